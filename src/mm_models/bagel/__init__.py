@@ -1,0 +1,1 @@
+"""BAGEL: two weight sets, one attention, and rectified flow."""

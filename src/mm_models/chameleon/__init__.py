@@ -1,0 +1,1 @@
+"""Chameleon and Anole: text and image codes in one vocabulary."""

@@ -1,0 +1,1 @@
+"""The `mm-models` command."""

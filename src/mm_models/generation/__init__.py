@@ -1,0 +1,1 @@
+"""Sampling that more than one family uses."""

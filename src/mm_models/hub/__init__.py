@@ -1,0 +1,1 @@
+"""Everything that faces transformers' registries and the Hub."""

@@ -1,0 +1,1 @@
+"""Janus-Pro: SigLIP to understand, VQ codes to draw."""

@@ -1,0 +1,1 @@
+"""The network parts that every family is built from."""

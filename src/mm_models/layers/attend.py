@@ -1,0 +1,43 @@
+"""The one attention function, and its plain definition."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .sdpa import sdpa_attention
+from .step import Step
+from .visibility import Visibility
+
+
+def attention_weights(query: Tensor, key: Tensor, visibility: Visibility | None) -> Tensor:
+    """(batch, heads, queries, keys). Each key head serves a consecutive group of query heads."""
+    key = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if visibility is None:
+        return scores.softmax(-1).to(query.dtype)
+    seen = visibility.derived(Visibility.dense)[:, None]
+    return (scores.masked_fill(~seen, torch.finfo(scores.dtype).min).softmax(-1) * seen).to(query.dtype)
+
+
+def eager_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
+    value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+    return attention_weights(query, key, visibility) @ value
+
+
+# Each takes query (batch, heads, queries, head_dim), key and value (batch, key heads, keys, head_dim).
+BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor]] = {
+    "eager": eager_attention,
+    "sdpa": sdpa_attention,
+}
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, step: Step) -> Tensor:
+    """Heads-first query, key and value in; (batch, queries, heads * head_dim) out."""
+    if step.visibility is not None and key.shape[2] != step.visibility.keys:
+        # A static cache also returns the room that it has not filled yet.
+        key, value = key[:, :, : step.visibility.keys], value[:, :, : step.visibility.keys]
+    if step.attentions is not None:
+        step.attentions.append(attention_weights(query, key, step.visibility))
+    return BACKENDS[step.backend](query, key, value, step.visibility).transpose(1, 2).flatten(2)

@@ -1,0 +1,1 @@
+"""Molmo: overlapping crops, and answers that point."""

@@ -1,0 +1,1 @@
+"""SmolVLM (Idefics3): the small default."""
