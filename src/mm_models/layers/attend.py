@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..kernels.availability import require_triton
 from .sdpa import sdpa_attention
 from .step import Step
 from .visibility import Visibility
@@ -31,6 +32,14 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor
     "eager": eager_attention,
     "sdpa": sdpa_attention,
 }
+
+
+def check_backend(name: str) -> None:
+    """Refuse a backend that does not exist, or that cannot run on this machine."""
+    if name == "triton":
+        require_triton()
+    elif name not in BACKENDS:
+        raise ValueError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(BACKENDS)}.")
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, step: Step) -> Tensor:
