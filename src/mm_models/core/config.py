@@ -1,0 +1,156 @@
+"""Base configs. They keep a checkpoint's published keys as they are, and derive the specs that layers are built from."""
+
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+
+from ..layers.attention import AttentionSpec
+from ..layers.decoder import DecoderSpec
+from ..layers.rotary import Llama3Scaling, Rotary
+from ..layers.vit import VitSpec
+from .source import Source
+
+# The module that an export's `auto_map` names. Any other entry is the authors' code, which we neither run nor copy.
+EXPORTED_MODULE = "modeling_mm_models"
+
+
+class Section(PreTrainedConfig):
+    """A config that is saved with every key it was read with, its `model_type` included."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"model_type": self.model_type}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        # Nested configs would lose the keys that equal our defaults, which are not transformers' defaults.
+        sections = {name: getattr(self, name).to_diff_dict() for name in self.sub_configs}
+        return super().to_diff_dict() | sections
+
+    def refuse_unless(self, **supported: Any) -> None:
+        """Refuse a variant that no published checkpoint uses, instead of computing something else."""
+        for key, value in supported.items():
+            if getattr(self, key, value) != value:
+                raise ValueError(f"{key}={getattr(self, key)!r} is not supported; published checkpoints have {value!r}.")
+
+
+class DecoderConfig(Section):
+    """Llama's keys, with Llama's defaults."""
+
+    model_type = "llama"
+
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    rope_parameters: dict[str, Any] | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def __post_init__(self, **published: Any) -> None:
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        super().__post_init__(**published)
+
+    def decoder_spec(self) -> DecoderSpec:
+        assert self.num_key_value_heads and self.head_dim
+        heads = (self.num_attention_heads, self.num_key_value_heads, self.head_dim)
+        return DecoderSpec(
+            embedding_rows=self.vocab_size,
+            depth=self.num_hidden_layers,
+            attention=AttentionSpec(self.hidden_size, *heads, self.attention_bias, self.attention_bias),
+            rotary=read_rotary(self.rope_parameters or {}, self.head_dim),
+            mlp_width=self.intermediate_size,
+            norm_eps=self.rms_norm_eps,
+            activation=self.hidden_act,
+            mlp_bias=self.mlp_bias,
+        )
+
+
+def read_rotary(parameters: dict[str, Any], head_dim: int) -> Rotary:
+    kind = parameters.get("rope_type", "default")
+    if kind == "default":
+        return Rotary(head_dim, parameters["rope_theta"])
+    if kind != "llama3":
+        raise ValueError(f"Rotary scaling {kind!r} is not supported; 'default' and 'llama3' are.")
+    scaling = Llama3Scaling(**{name: parameters[name] for name in Llama3Scaling.__dataclass_fields__})
+    return Rotary(head_dim, parameters["rope_theta"], scaling)
+
+
+class SiglipSection(Section):
+    """SigLIP's keys."""
+
+    hidden_size: int = 1152
+    intermediate_size: int = 3072
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 16
+    image_size: int = 224
+    patch_size: int = 32
+    hidden_act: str = "gelu_pytorch_tanh"
+    layer_norm_eps: float = 1e-6
+
+    def vit_spec(self) -> VitSpec:
+        return VitSpec(
+            width=self.hidden_size,
+            depth=self.num_hidden_layers,
+            heads=self.num_attention_heads,
+            mlp_width=self.intermediate_size,
+            patch_size=self.patch_size,
+            grid_side=self.image_size // self.patch_size,
+            activation=self.hidden_act,
+            norm_eps=self.layer_norm_eps,
+        )
+
+
+class MultimodalConfig(Section):
+    """A family's config. Its `get_text_config()` is a `DecoderConfig`."""
+
+    # What `architectures` says in the published checkpoints, and so in saved ones.
+    architecture: ClassVar[str]
+    # Fields that hold a token's id, and that token. Published configs lack them or have them wrong.
+    token_names: ClassVar[dict[str, str]] = {}
+
+    def __post_init__(self, **published: Any) -> None:
+        for name, section in self.sub_configs.items():
+            if not isinstance(value := getattr(self, name), PreTrainedConfig):
+                setattr(self, name, section(**(value or {})))
+        super().__post_init__(**published)
+        auto_map = getattr(self, "auto_map", None) or {}
+        self.auto_map = {key: code for key, code in auto_map.items() if str(code).startswith(f"{EXPORTED_MODULE}.")}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return super().to_diff_dict() | {"architectures": [self.architecture]}
+
+    @property
+    def context_length(self) -> int:
+        return self.get_text_config().max_position_embeddings
+
+    def token_id(self, field: str) -> int:
+        if (token_id := getattr(self, field)) is None:
+            raise ValueError(f"config.{field} is not set. Set it to the id of {self.token_names[field]!r}.")
+        return token_id
+
+    @classmethod
+    def read_checkpoint(cls, source: Source) -> dict[str, Any]:
+        """The fields that the checkpoint's other files know better than its config.json."""
+        return cls.read_token_ids(source) | cls.read_tensors(source)
+
+    @classmethod
+    def read_token_ids(cls, source: Source) -> dict[str, int]:
+        tokenizer = source.json("tokenizer.json")
+        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+        ids = dict(tokenizer.get("model", {}).get("vocab", {})) | added
+        return {field: ids[name] for field, name in cls.token_names.items() if name in ids}
+
+    @classmethod
+    def read_tensors(cls, source: Source) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        """Whether a checkpoint whose config.json names no model type belongs to this family."""
+        return False

@@ -1,0 +1,162 @@
+"""The base model: embed the tokens, merge the pictures, decode. It has no text head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from ..layers.decoder import Decoder
+from ..layers.step import Step
+from ..layers.visibility import Visibility
+from .compat import CACHE_NAME, attention_backend, save_with_layout
+from .layout import CheckpointLayout
+from .picture_batch import Encode, Picture, assign_slots, encode_distinct, fill_slots, unpack_pictures
+from .pretrained import Pretrained
+
+
+class Tokens(NamedTuple):
+    """The new tokens of a forward pass."""
+
+    ids: Tensor  # (batch, length); -1 where only embeddings were given
+    embeds: Tensor  # (batch, length, width)
+    real: Tensor  # (batch, past + length); False for padding
+
+    @property
+    def past(self) -> int:
+        return self.real.shape[1] - self.ids.shape[1]
+
+
+class PictureTargets(NamedTuple):
+    """What the model should produce at the slots of pictures."""
+
+    slots: Tensor  # (batch, length)
+    values: Tensor  # (True slots, ...), in order
+
+
+class Embedded(NamedTuple):
+    embeds: Tensor
+    step: Step
+    targets: PictureTargets | None = None
+
+
+@dataclass
+class MultimodalOutput(BaseModelOutputWithPast):
+    picture_targets: PictureTargets | None = None
+
+
+class MultimodalModel(Pretrained):
+    """A family builds `language_model`, `vision_model`, `connector` and, to draw, `autoencoder`.
+
+    It then writes `encode_pictures`, and overrides `embed` unless features simply replace the placeholders.
+    """
+
+    language_model: Decoder
+    _keys_to_ignore_on_load_unexpected = [r"(^|\.)lm_head\.weight$"]
+    # If set, it answers for `encode_pictures`, and calls it for the pictures that it does not know.
+    feature_store: Callable[[Sequence[Picture], Encode], list[Tensor]] | None = None
+
+    @property
+    def backend(self) -> str:
+        return attention_backend(self.config)
+
+    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
+        """Each picture through the vision tower or the autoencoder. Nothing here is random or depends on the text."""
+        raise NotImplementedError
+
+    def features(self, pictures: Sequence[Picture]) -> list[Tensor]:
+        if (store := self.feature_store) is None:
+            return encode_distinct(pictures, self.encode_pictures)
+        return encode_distinct(pictures, lambda distinct: store(distinct, self.encode_pictures))
+
+    def embed(self, tokens: Tokens, pictures: Sequence[Picture], step: Step) -> Embedded:
+        """The decoder's input. `step` arrives causal, with one position for each real token."""
+        if not pictures:
+            return Embedded(tokens.embeds, step)
+        vectors = self.connect(self.features(pictures))
+        slots = self.picture_slots(tokens, pictures, vectors) >= 0
+        return Embedded(fill_slots(tokens.embeds, slots, vectors), step)
+
+    def connect(self, features: Sequence[Tensor]) -> list[Tensor]:
+        """Each picture's features (tokens, channels) through the connector, in one call."""
+        return list(self.connector(torch.cat(list(features))).split([len(feature) for feature in features]))
+
+    def picture_slots(self, tokens: Tokens, pictures: Sequence[Picture], vectors: Sequence[Tensor]) -> Tensor:
+        """For each token, the index of the picture whose vector it takes, or -1."""
+        is_placeholder = tokens.ids == self.config.token_id("image_token_id")
+        return assign_slots(is_placeholder, pictures, [len(vector) for vector in vectors])
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        image_sizes: Tensor | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        cache: Cache | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        return_dict: bool | None = None,
+        **family_inputs: Any,
+    ) -> MultimodalOutput | tuple[Any, ...]:
+        """`cache` and `past_key_values` are two releases' names for the same thing."""
+        cache = cache if cache is not None else past_key_values
+        if self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing:
+            cache = None  # a layer that runs twice would fill it twice
+        elif cache is None and (not self.training if use_cache is None else use_cache):
+            cache = DynamicCache()
+        tokens = self.read_tokens(input_ids, inputs_embeds, attention_mask, cache)
+        length = tokens.ids.shape[1]
+        step = Step(
+            backend=self.backend,
+            visibility=Visibility.causal(tokens.real, length),
+            positions=(tokens.real.cumsum(1)[:, -length:] - 1).clamp(min=0),
+            cache=cache,
+            attentions=[] if output_attentions else None,
+        )
+        embeds, step, targets = self.embed(tokens, unpack_pictures(pixel_values, image_sizes), step, **family_inputs)
+        if position_ids is not None:
+            step = replace(step, positions=position_ids)
+        layer_inputs: list[Tensor] | None = [] if output_hidden_states else None
+        hidden = self.language_model(embeds, step, layer_inputs)
+        output = MultimodalOutput(
+            last_hidden_state=hidden,
+            hidden_states=None if layer_inputs is None else (*layer_inputs, hidden),
+            attentions=None if step.attentions is None else tuple(step.attentions),
+            picture_targets=targets,
+            **{CACHE_NAME: cache},
+        )
+        return output.to_tuple() if return_dict is False else output
+
+    def read_tokens(self, ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None, cache: Cache | None) -> Tokens:
+        if embeds is None:
+            if ids is None:
+                raise ValueError("Pass input_ids or inputs_embeds.")
+            embeds = self.get_input_embeddings()(ids)
+        batch, length = embeds.shape[:2]
+        keys = length + (0 if cache is None else int(cache.get_seq_length()))
+        if mask is not None and mask.shape != (batch, keys):
+            raise ValueError(
+                f"attention_mask has shape {tuple(mask.shape)}, but cached and new tokens together are {(batch, keys)}."
+            )
+        ids = torch.full((batch, length), -1) if ids is None else ids
+        real = torch.ones(batch, keys, dtype=torch.bool, device=embeds.device) if mask is None else mask != 0
+        return Tokens(ids.to(embeds.device), embeds, real.to(embeds.device))
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.language_model.embed_tokens
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.language_model.embed_tokens = value
+
+    def save_pretrained(self, *arguments: Any, **keywords: Any) -> None:
+        """No published checkpoint lacks a text head, so a base model is saved under our own tensor names."""
+        save_with_layout(self, CheckpointLayout())
+        super().save_pretrained(*arguments, **keywords)
