@@ -1,0 +1,1 @@
+"""Data sets as users keep them, read as conversations."""
