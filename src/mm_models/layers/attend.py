@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..kernels.attention import fused_attention
 from ..kernels.availability import require_triton
 from .sdpa import sdpa_attention
 from .step import Step
@@ -27,19 +28,28 @@ def eager_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visib
     return attention_weights(query, key, visibility) @ value
 
 
+def triton_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
+    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
+        return sdpa_attention(query, key, value, visibility)  # the kernel has no backward pass
+    if visibility is None:
+        return fused_attention(query, key, value, None, None, None)
+    return fused_attention(query, key, value, visibility.start, visibility.stop, visibility.expiry)
+
+
 # Each takes query (batch, heads, queries, head_dim), key and value (batch, key heads, keys, head_dim).
 BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor]] = {
     "eager": eager_attention,
     "sdpa": sdpa_attention,
+    "triton": triton_attention,
 }
 
 
 def check_backend(name: str) -> None:
     """Refuse a backend that does not exist, or that cannot run on this machine."""
+    if name not in BACKENDS:
+        raise ValueError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(BACKENDS)}.")
     if name == "triton":
         require_triton()
-    elif name not in BACKENDS:
-        raise ValueError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(BACKENDS)}.")
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, step: Step) -> Tensor:

@@ -24,7 +24,8 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibi
 
 def choose_plan(visibility: Visibility) -> Plan:
     """The cheapest way to compute exactly this visibility. It reads values, so it waits for the device."""
-    start, stop = visibility.start, visibility.stop
+    # Spans become slices, where a negative edge would count from the end.
+    start, stop = visibility.start.clamp(0, visibility.keys), visibility.stop.clamp(0, visibility.keys)
     if (visibility.expiry >= visibility.queries).all():
         first, last = int(start[0, 0]), int(stop[0, 0])
         if ((start == first) & (stop == last)).all() and first < last:
@@ -33,8 +34,9 @@ def choose_plan(visibility: Visibility) -> Plan:
         if visibility.queries == visibility.keys and ((start == 0) & (stop == diagonal)).all():
             return partial(fused, causal=True)
         opens_run = F.pad((start.diff() != 0) | (stop.diff() != 0), (1, 0), value=True)
-        if opens_run.sum() * SHORTEST_MEAN_RUN <= start.numel():
-            return partial(run_by_run, runs=list_runs(visibility, opens_run))
+        # If every run were blind, the inputs would get no gradients at all, not zeros.
+        if opens_run.sum() * SHORTEST_MEAN_RUN <= start.numel() and (start < stop).any():
+            return partial(run_by_run, runs=list_runs(start, stop, opens_run))
     return masked_plan(visibility)
 
 
@@ -50,11 +52,11 @@ def masked_plan(visibility: Visibility) -> Plan:
     return lambda query, key, value: fused(query, key, value, mask).masked_fill(blind, 0)
 
 
-def list_runs(visibility: Visibility, opens_run: Tensor) -> list[Run]:
+def list_runs(start: Tensor, stop: Tensor, opens_run: Tensor) -> list[Run]:
     """Stretches of consecutive queries that see the same keys."""
     rows, firsts = opens_run.nonzero().T.tolist()
-    ends = [following or visibility.queries for following in [*firsts[1:], 0]]
-    starts, stops = visibility.start[opens_run].tolist(), visibility.stop[opens_run].tolist()
+    ends = [following or start.shape[1] for following in [*firsts[1:], 0]]
+    starts, stops = start[opens_run].tolist(), stop[opens_run].tolist()
     return list(zip(rows, firsts, ends, starts, stops, strict=True))
 
 

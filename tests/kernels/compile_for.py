@@ -1,0 +1,73 @@
+"""Compile, for a GPU that need not be there, the kernels that some calls would launch. Prints a JSON line for each.
+
+python tests/kernels/compile_for.py 90 bfloat16,128,prefill float32,72,decode bfloat16,64,unmasked
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mm_models.kernels import attention_launch
+from mm_models.kernels.attention import empty_output
+from mm_models.kernels.attention_tiling import Gpu
+
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+def compiled_kernels(capability, dtype, head_dim, work):
+    """The launcher runs as it is, so the kernels are specialised as they would be for real tensors."""
+    queries, keys = 1 if work == "decode" else 1000, 1000
+    query = torch.empty(1, queries, 14, head_dim, dtype=dtype).transpose(1, 2)
+    key = torch.empty(1, 2, keys, head_dim, dtype=dtype)
+    vectors = [None if work == "unmasked" else torch.empty(1, n, dtype=torch.long) for n in (queries, queries, keys)]
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,  # Triton remembers one target for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **options):
+        kernels.append(run(kernel, *args, warmup=True, **options))
+
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(attention_launch, "describe", lambda device: Gpu(100, SHARED_MEMORY[capability])),
+    ):
+        attention_launch.launch_attention(query, key, key, *vectors, empty_output(query))
+    return kernels
+
+
+def usage(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(registers),
+        "spilled": int(stack),
+        "tensor_cores": "mma" in ptx,
+        "pipelined": "cp.async.cg" in ptx,
+    }
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    for call in sys.argv[2:]:
+        dtype, head_dim, work = call.split(",")
+        for kernel in compiled_kernels(capability, getattr(torch, dtype), int(head_dim), work):
+            print(json.dumps({"call": call, "limit": SHARED_MEMORY[capability], **usage(kernel)}), flush=True)

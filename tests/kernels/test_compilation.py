@@ -1,0 +1,32 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+# Heads of 128 need the most memory under each tiling, and float16 needs what bfloat16 does.
+LARGEST = ["bfloat16,128,prefill", "bfloat16,128,decode", "float32,128,prefill", "float32,128,decode"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "calls"),
+    [(80, LARGEST), (86, LARGEST[:1]), (90, [*LARGEST, "float16,72,unmasked"])],
+    ids=["sm_80", "sm_86", "sm_90"],
+)
+def test_the_kernels_compile_within_the_shared_memory(capability, calls):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), *calls]
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+    assert [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]] == []
+
+    tiles = [kernel for kernel in kernels if kernel["kernel"] == "attend_tile"]
+    assert [kernel["call"] for kernel in tiles] == calls
+    for kernel in tiles:
+        assert kernel["pipelined"], kernel
+        # On tensor cores, float32 would be TF32.
+        assert kernel["tensor_cores"] != kernel["call"].startswith("float32"), kernel
