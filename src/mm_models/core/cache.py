@@ -34,6 +34,10 @@ def remember(cache: Cache | None, slot: int, past: int, notes: Tensor) -> Tensor
         return notes
     layer = side_layer(cache, slot)
     if past:
-        notes = torch.cat([layer.keys[:, 0, :past, 0], notes], dim=1)
+        notes = torch.cat([recall(cache, slot)[:, :past], notes], dim=1)
     layer.store(notes[:, None, :, None], notes[:, None, :, None])
     return notes
+
+
+def recall(cache: Cache, slot: int) -> Tensor:
+    return side_layer(cache, slot).keys[:, 0, :, 0]

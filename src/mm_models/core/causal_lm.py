@@ -9,20 +9,23 @@ from transformers import Cache, GenerationConfig, LogitsProcessorList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..layers.loss import next_token_pairs, summed_cross_entropy
-from .compat import CACHE_NAME, PrivateGenerationHooks, load_with_layout, save_with_layout
+from .compat import CACHE_NAME, HookedGenerationMixin, load_with_layout, save_with_layout
 from .config import MultimodalConfig
 from .errors import cannot_draw
 from .layout import CheckpointLayout
 from .model import MultimodalModel, PictureTargets
 from .padding import pad_on_the_left
 from .pretrained import Pretrained
+from .source import Source
 
 # Saved in generation_config.json. A file that has it holds our settings, or the user's changes to them.
 FORMAT_KEY, FORMAT_VERSION = "mm_models_format", 1
 
 
-class MultimodalForCausalLM(Pretrained, PrivateGenerationHooks):
+class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
     base_class: ClassVar[type[MultimodalModel]]
+    # The modules, as patterns of their names, that serve drawing more than anything else.
+    drawing_modules: ClassVar[tuple[str, ...]] = (r"model\.(.*\.)?generation",)
     accepts_loss_kwargs = True
 
     def __init__(self, config: MultimodalConfig) -> None:
@@ -39,9 +42,13 @@ class MultimodalForCausalLM(Pretrained, PrivateGenerationHooks):
     def layout(self) -> CheckpointLayout:
         return self.model.layout
 
+    def extra_weight_files(self, files: list[str], source: Source) -> list[str]:
+        return self.model.extra_weight_files(files, source)
+
     def generation_defaults(self) -> dict[str, Any]:
         """The authors' settings, where the published generation_config.json has others."""
-        return {}
+        fields = {"bos_token_id", "eos_token_id", "pad_token_id"} & self.config.token_names.keys()
+        return {field: token_id for field in fields if (token_id := getattr(self.config, field)) is not None}
 
     def adopt_generation_defaults(self) -> None:
         if getattr(self.generation_config, FORMAT_KEY, None) is None:
@@ -113,7 +120,9 @@ class MultimodalForCausalLM(Pretrained, PrivateGenerationHooks):
         )
         return result.to_tuple() if return_dict is False else result
 
-    def loss(self, hidden: Tensor, labels: Tensor, targets: PictureTargets | None, items: int | Tensor | None) -> Tensor:
+    def loss(
+        self, hidden: Tensor, labels: Tensor, targets: PictureTargets | None, items: int | Tensor | None
+    ) -> Tensor:
         """The mean over labelled tokens. `items` is their number in all the batches that `Trainer` accumulates."""
         total, count = self.text_loss(hidden, labels)
         return total / divisor(items, count, total)
@@ -161,7 +170,9 @@ class MultimodalForCausalLM(Pretrained, PrivateGenerationHooks):
     def check_prompt(self, input_ids: Tensor, attention_mask: Tensor | None, has_pictures: bool) -> None:
         length = input_ids.shape[1] if attention_mask is None else int(attention_mask.sum(1).max())
         if length > self.config.context_length:
-            raise ValueError(f"The prompt has {length} tokens, but the model's context is {self.config.context_length}.")
+            raise ValueError(
+                f"The prompt has {length} tokens, but the model's context is {self.config.context_length}."
+            )
         if (placeholder := self.config.image_token_id) is None or has_pictures:
             return
         # A stray placeholder may be the model's own word, if its head has one.
@@ -170,10 +181,11 @@ class MultimodalForCausalLM(Pretrained, PrivateGenerationHooks):
             raise ValueError("The prompt has image tokens but no pixel_values. Pass all that the processor returned.")
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **keywords: Any
+        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **keywords)
-        if keywords.get("use_cache", True) and not keywords.get("is_first_iteration"):
+        # `generate` accepts the inputs of `forward` only if it finds the name "kwargs" here.
+        inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+        if kwargs.get("use_cache", True) and not kwargs.get("is_first_iteration"):
             inputs.pop("pixel_values", None)
         return inputs
 

@@ -127,7 +127,9 @@ class WideScores(LogitsProcessor):
         return self.processor(input_ids, F.pad(scores, (0, max(0, self.width - classes))))[:, :classes]
 
 
-class PrivateGenerationHooks(GenerationMixin):
+class HookedGenerationMixin(GenerationMixin):
+    """transformers decides that a model can generate by finding "GenerationMixin" in the name of a base class."""
+
     def _get_logits_processor(self, *arguments: Any, **keywords: Any) -> LogitsProcessorList:
         indexing = (
             RepetitionPenaltyLogitsProcessor,

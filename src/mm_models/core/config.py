@@ -1,4 +1,4 @@
-"""Base configs. They keep a checkpoint's published keys as they are, and derive the specs that layers are built from."""
+"""Base configs. They keep a checkpoint's published keys as they are, and derive the layers' specs from them."""
 
 from typing import Any, ClassVar
 
@@ -29,7 +29,9 @@ class Section(PreTrainedConfig):
         """Refuse a variant that no published checkpoint uses, instead of computing something else."""
         for key, value in supported.items():
             if getattr(self, key, value) != value:
-                raise ValueError(f"{key}={getattr(self, key)!r} is not supported; published checkpoints have {value!r}.")
+                raise ValueError(
+                    f"{key}={getattr(self, key)!r} is not supported; published checkpoints have {value!r}."
+                )
 
 
 class DecoderConfig(Section):
@@ -113,6 +115,11 @@ class MultimodalConfig(Section):
     architecture: ClassVar[str]
     # Fields that hold a token's id, and that token. Published configs lack them or have them wrong.
     token_names: ClassVar[dict[str, str]] = {}
+    # The fields that leave out the weights which only drawing needs.
+    without_drawing: ClassVar[dict[str, Any]] = {}
+
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
 
     def __post_init__(self, **published: Any) -> None:
         for name, section in self.sub_configs.items():

@@ -33,7 +33,9 @@ def join_rows(*tensors: Tensor) -> list[Tensor]:
 
 def split(prefix: str, fused: str, parts: Mapping[str, int]) -> Recast:
     """One published tensor holds ours, with these numbers of rows."""
-    return Recast(prefix, (fused,), tuple(parts), partial(torch.split, split_size_or_sections=[*parts.values()]), join_rows)
+    return Recast(
+        prefix, (fused,), tuple(parts), partial(torch.split, split_size_or_sections=[*parts.values()]), join_rows
+    )
 
 
 def join(prefix: str, parts: Mapping[str, int], joined: str) -> Recast:

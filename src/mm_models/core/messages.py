@@ -41,6 +41,11 @@ class Message:
 Conversation = list[Message]
 
 
+def user_message(text: str, pictures: Iterable[PictureSource] = ()) -> dict[str, Any]:
+    parts = [{"type": "image", "image": picture} for picture in pictures]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
 def read_conversation(messages: Any) -> Conversation:
     """Raises ValueError for anything that would otherwise be dropped or misread. Pictures are not opened."""
     if not isinstance(messages, list | tuple) or not messages:

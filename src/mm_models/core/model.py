@@ -135,7 +135,9 @@ class MultimodalModel(Pretrained):
         )
         return output.to_tuple() if return_dict is False else output
 
-    def read_tokens(self, ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None, cache: Cache | None) -> Tokens:
+    def read_tokens(
+        self, ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None, cache: Cache | None
+    ) -> Tokens:
         if embeds is None:
             if ids is None:
                 raise ValueError("Pass input_ids or inputs_embeds.")

@@ -17,5 +17,13 @@ def stack_prompts(prompts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Ten
     """Batches of (ids, tokens to keep) as one left-padded batch that is no wider than its longest row."""
     length = max(int(keep.sum(1).max()) for _, keep in prompts)
     shifted = [pad_on_the_left(ids, keep) for ids, keep in prompts]
-    ids, mask = (torch.cat([F.pad(part, (length - part.shape[1], 0)) for part in parts]) for parts in zip(*shifted, strict=True))
+    ids, mask = (
+        torch.cat([F.pad(part, (length - part.shape[1], 0)) for part in parts]) for parts in zip(*shifted, strict=True)
+    )
     return ids * mask, mask
+
+
+def end_with(ids: Tensor, real: Tensor, token_id: int) -> tuple[Tensor, Tensor]:
+    """Append the token to each left-padded row that does not end in it."""
+    ids, mask = pad_on_the_left(F.pad(ids, (0, 1), value=token_id), torch.cat([real, ids[:, -1:] != token_id], dim=1))
+    return ids, mask.bool()

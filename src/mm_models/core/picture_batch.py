@@ -112,6 +112,16 @@ def assign_slots(is_placeholder: Tensor, pictures: Sequence[Picture], counts: Se
     return owner
 
 
+def slots_of(owner: Tensor, pictures: Sequence[Picture], *purposes: Purpose) -> Tensor:
+    """Which tokens (batch, length) belong to a picture with one of these purposes."""
+    # The last entry is the one that an owner of -1 selects.
+    return torch.tensor([*(p.layout.purpose in purposes for p in pictures), False], device=owner.device)[owner]
+
+
+def of_purpose(features: Sequence[Tensor], pictures: Sequence[Picture], purpose: Purpose) -> list[Tensor]:
+    return [feature for feature, picture in zip(features, pictures, strict=True) if picture.layout.purpose == purpose]
+
+
 def fill_slots(embeds: Tensor, slots: Tensor, features: Sequence[Tensor]) -> Tensor:
     """Write features (tokens, width), in order, into the True slots (batch, length) of embeds."""
     # Out of place: under LoRA with checkpointing, embeds is a leaf that requires grad.

@@ -33,7 +33,9 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
     settings_class: type[FamilySettings]
     needs_published_settings: ClassVar[bool] = True
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, files: ProcessorFiles | None = None, **settings: Any) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, files: ProcessorFiles | None = None, **settings: Any
+    ) -> None:
         ProcessorMixin.__init__(self, tokenizer, chat_template=tokenizer.chat_template)
         self.files = files or ProcessorFiles()
         self.settings = self.settings_class.from_published(self.files.keys)
@@ -71,12 +73,17 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
             return {}
         return {"context_length": cls.config_class.from_pretrained(source.name, **source.options).context_length}
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **hub: Any) -> list[str]:
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **hub: Any
+    ) -> list[str]:
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
         published = asdict(self.settings_class.from_published(self.files.keys))
         own = {name: value for name, value in asdict(self.settings).items() if value != published[name]}
-        written = [*self.tokenizer.save_pretrained(folder), *self.files.write(folder, self.config_class.model_type, own)]
+        written = [
+            *self.tokenizer.save_pretrained(folder),
+            *self.files.write(folder, self.config_class.model_type, own),
+        ]
         if push_to_hub:
             self.push_to_hub(hub.pop("repo_id", folder.name), **hub)
         return list(map(str, written))
@@ -135,7 +142,9 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
             raise ValueError("Pass either add_generation_prompt or continue_final_message.")
         processor, options = self.read_keywords(keywords)
         request = Request(add_generation_prompt, is_drawing(generation_mode), think)
-        batched = isinstance(conversation, list | tuple) and any(isinstance(item, list | tuple) for item in conversation)
+        batched = isinstance(conversation, list | tuple) and any(
+            isinstance(item, list | tuple) for item in conversation
+        )
         conversations = [read_conversation(messages) for messages in (conversation if batched else [conversation])]
         if tokenize:
             shares = share_out(images, [empty_places(messages) for messages in conversations])
@@ -190,7 +199,9 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         ]
         inputs = stack_rows(rows, options, self.tokenizer.pad_token_id, self.tokenizer.padding_side)
         inputs |= pack_pictures(pictures, len(rows))
-        return BatchFeature({name: value.numpy() for name, value in inputs.items()} if options.return_tensors == "np" else inputs)
+        return BatchFeature(
+            {name: value.numpy() for name, value in inputs.items()} if options.return_tensors == "np" else inputs
+        )
 
     def fitted_row(self, pieces: list[Piece], index: int, options: BatchOptions) -> Row:
         limit = self.settings.context_length

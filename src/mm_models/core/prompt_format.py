@@ -69,6 +69,9 @@ class PromptFormat(Generic[FamilySettings]):
         """Sometimes hide what leads to a picture answer, so that guidance keeps working after training."""
         return pieces
 
+    def has_token(self, name: str) -> bool:
+        return self.tokenizer.backend_tokenizer.token_to_id(name) is not None
+
     def shrink(self, image: Image.Image) -> Image.Image:
         """Apply `longest_edge`."""
         scale = (self.settings.longest_edge or max(image.size)) / max(image.size)

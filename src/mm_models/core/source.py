@@ -3,10 +3,12 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import file_exists, parse_safetensors_file_metadata
 from huggingface_hub.constants import HF_HUB_OFFLINE
 from safetensors import SafetensorError, safe_open
@@ -51,6 +53,13 @@ class Source:
         except ValueError as error:
             raise OSError(f"{path} is not valid JSON: {error}") from None
 
+    def model_type(self) -> str | None:
+        """What config.json says, if there is one and it is JSON."""
+        path = self.path("config.json")
+        with suppress(ValueError):
+            return json.loads(path.read_bytes()).get("model_type") if path else None
+        return None
+
     def has(self, file: str) -> bool:
         """Whether the file exists. Weights are too large to download for an answer."""
         if self.at_hand(file):
@@ -76,6 +85,14 @@ class Source:
         shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
         whole = "model.safetensors"
         return [whole] if (self.at_hand(whole) if shards else self.has(whole)) else shards
+
+    def tensor_names(self) -> list[str]:
+        if self.weight_files() == ["model.safetensors"]:
+            return list(self.shapes("model.safetensors"))
+        index = self.json("model.safetensors.index.json") or self.json("pytorch_model.bin.index.json")
+        if index or not (pickled := self.path("pytorch_model.bin")):
+            return list(index.get("weight_map", {}))
+        return list(torch.load(pickled, map_location="meta", weights_only=True))
 
     def at_hand(self, file: str) -> Path | None:
         offline = {**self.options, "local_files_only": True, "force_download": False}

@@ -1,0 +1,79 @@
+"""Answers in which the model itself decides when to write and when to draw."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, LogitsProcessorList
+
+from ..core.compat import CACHE_NAME
+from ..core.processor import MultimodalProcessor
+from ..generation.sampling import GeneratorChoice, row_generators
+
+Part = dict[str, Any]
+
+
+@torch.no_grad()
+def generate_interleaved(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    pixel_values: Tensor | None = None,
+    image_sizes: Tensor | None = None,
+    *,
+    processor: MultimodalProcessor[Any],
+    max_new_tokens: int | None = None,
+    generator: GeneratorChoice = None,
+    image_options: dict[str, Any] | None = None,
+    **text_options: Any,
+) -> list[list[Part]]:
+    """For each prompt, the parts of an assistant message: {"type": "text", "text"} and {"type": "image", "image"}.
+
+    A picture's tokens count towards `max_new_tokens`, and one is begun only if all of it fits. `image_options` go to
+    `generate_images`, and other keywords to `generate`. `generator` seeds the pictures; text uses torch's own seed.
+    """
+    ids, real = model.drawing_prompt(input_ids, attention_mask, pixel_values)
+    ids = model.model.with_codes(ids, pixel_values, image_sizes)
+    shared = {"do_sample": text_options["do_sample"]} if "do_sample" in text_options else {}
+    answers = []
+    for row, keep, row_generator in zip(ids, real, row_generators(generator, len(ids)), strict=True):
+        limit = model.config.context_length
+        if max_new_tokens is not None:
+            limit = min(limit, int(keep.sum()) + max_new_tokens)
+        drawing = shared | (image_options or {}) | {"generator": row_generator}
+        answers.append(list(answer_parts(model, processor, row[keep][None], limit, text_options, drawing)))
+    return answers
+
+
+def answer_parts(
+    model: Any,
+    processor: MultimodalProcessor[Any],
+    sequence: Tensor,
+    limit: int,
+    text_options: dict[str, Any],
+    image_options: dict[str, Any],
+) -> Iterator[Part]:
+    """Continue one sequence (1, length) until it ends or holds `limit` tokens."""
+    boi, eoi, eos = map(model.config.token_id, ("boi_token_id", "eoi_token_id", "eos_token_id"))
+    last_start = limit - (model.grid_side**2 + 2)
+    text_only = model.text_bias.to(sequence.device)
+    text_or_picture = text_only.index_fill(0, sequence.new_tensor([boi]), 0)
+
+    def constrain(ids: Tensor, scores: Tensor) -> Tensor:
+        return scores + (text_or_picture if ids.shape[1] <= last_start else text_only)
+
+    processors = LogitsProcessorList([constrain, *text_options.get("logits_processor", [])])
+    options = text_options | {"logits_processor": processors, "eos_token_id": [eos, boi], CACHE_NAME: DynamicCache()}
+    while (start := sequence.shape[1]) < limit:
+        mask = torch.ones_like(sequence)
+        sequence = model.generate_freely(sequence, attention_mask=mask, max_new_tokens=limit - start, **options)
+        words = [token for token in sequence[0, start:].tolist() if token not in (boi, eos)]
+        if words:
+            yield {"type": "text", "text": processor.decode(words)}
+        if sequence[0, -1] != boi:
+            return
+        drawn = model.generate_images(sequence, **image_options)
+        yield {"type": "image", "image": drawn.images[0]}
+        codes = model.model.code_token_ids[drawn.tokens.flatten(1).cpu()].to(sequence.device)
+        sequence = torch.cat([sequence, codes, sequence.new_tensor([[eoi]])], dim=1)

@@ -1,0 +1,76 @@
+"""Chameleon's prompts and pictures."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import Any, Self
+
+from PIL import Image
+from torch import Tensor
+
+from ..core.messages import Conversation, fold_system
+from ..core.picture_batch import Layout, Purpose
+from ..core.pieces import Figure, Piece, Text, Token
+from ..core.pixels import cover_square, resize_and_crop, to_tensor
+from ..core.processor import MultimodalProcessor
+from ..core.prompt_format import UNCONDITIONAL_RATE, Request, first_target
+from ..core.settings import Settings
+from .configuration import BOI, BOS, END_OF_TURN, EOI, EOS, PAD, PLACEHOLDER, MMChameleonConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChameleonSettings(Settings):
+    image_size: int = 512
+    image_seq_length: int = 1024
+    resample: int = Image.Resampling.LANCZOS.value
+    rescale_factor: float = 0.0078
+    image_mean: tuple[float, ...] = (1.0, 1.0, 1.0)
+    image_std: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+    @classmethod
+    def from_published(cls, keys: Mapping[str, Any]) -> Self:
+        return super().from_published({"image_size": keys.get("crop_size", {}).get("height"), **keys})
+
+
+class MMChameleonProcessor(MultimodalProcessor[ChameleonSettings]):
+    family = "Chameleon"
+    config_class = MMChameleonConfig
+    settings_class = ChameleonSettings
+    can_draw = can_edit = True
+    start_token = BOS
+    pad_token = PAD
+    image_token = PLACEHOLDER
+
+    def is_control_token(self, name: str) -> bool:
+        return True  # every added token is a marker, a reserved id or an image code
+
+    def render(self, conversation: Conversation, request: Request) -> list[Piece]:
+        pieces: list[Piece] = []
+        for turn in fold_system(conversation):
+            purpose = Purpose.TARGET if turn.is_answer else Purpose.LOOK
+            for part in turn.parts:
+                pieces.append(Text(part, turn.is_answer) if isinstance(part, str) else Figure(part.source, purpose))
+            pieces.append(Token(EOS, answer=True) if turn.is_answer else Token(END_OF_TURN))
+        return [*pieces, Token(BOI)] if request.draws and request.add_generation_prompt else pieces
+
+    def drop_conditioning(self, pieces: list[Piece], chance: Random) -> list[Piece]:
+        """One of the two reduced inputs that guidance uses: the prompt's pictures alone, or nothing."""
+        target = first_target(pieces)
+        if target is None or chance.random() >= UNCONDITIONAL_RATE:
+            return pieces
+        pictures = [piece for piece in pieces[:target] if isinstance(piece, Figure)] if chance.random() < 0.5 else []
+        return [pieces[0], *pictures, *pieces[target:]]
+
+    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+        return Layout(1, self.settings.image_size, self.settings.image_size, purpose)
+
+    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
+        answer = layout.purpose == Purpose.TARGET
+        return [Token(BOI, answer), Token(PLACEHOLDER, answer, self.settings.image_seq_length), Token(EOI, answer)]
+
+    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
+        side = layout.height
+        width, height = cover_square(image.size, side)
+        corner = ((width - side) // 2, (height - side) // 2)
+        square = resize_and_crop(image, (width, height), corner, side, self.settings.resample)
+        return self.settings.normalise(to_tensor(square))[None]

@@ -1,0 +1,98 @@
+"""`draw`."""
+
+import inspect
+import math
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from PIL import Image
+
+from ..core.messages import user_message
+from ..core.pictures import read_picture
+from ..generation.answers import MODEL_INPUTS
+from ..hub.families import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL
+from ..hub.loading import Checkpoint
+from .options import Bits, Compile, Device, Dtype, Overwrite, Think, check_picture_output
+
+SHEET_GAP = 8
+AUTHORS = "the authors'"
+
+
+def draw(
+    prompt: str,
+    output: Annotated[Path, typer.Option(help="The picture or, with --count, the contact sheet.")],
+    image: Annotated[list[str] | None, typer.Option(help="A picture to edit. May be repeated.")] = None,
+    model: Annotated[str | None, typer.Option(show_default="Janus-Pro-1B, or BAGEL with --image")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**62, help="Each further picture takes the next one.")] = None,
+    count: Annotated[int, typer.Option(min=1, max=256, help="Several are saved as OUTPUT-1, OUTPUT-2, ...")] = 1,
+    size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT, or one number for a square.")] = None,
+    guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
+    image_guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Of BAGEL's flow.", show_default=AUTHORS)] = None,
+    think: Think = False,
+    vq_decoder: Annotated[str | None, typer.Option(help="For Meta's Chameleon: vqgan.ckpt, or Anole.")] = None,
+    overwrite: Overwrite = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    bits: Bits = None,
+    compile: Compile = False,
+) -> None:
+    """Draw a picture, or edit one."""
+    paths = [output.with_stem(f"{output.stem}-{number}") for number in range(1, count + 1)] if count > 1 else [output]
+    for path in (output, *paths):
+        check_picture_output(path, overwrite)
+    message = user_message(prompt, map(read_picture, image or []))
+    options = read_size(size) | {"guidance_scale": guidance, "image_guidance_scale": image_guidance}
+    options = {name: value for name, value in (options | {"num_inference_steps": steps}).items() if value is not None}
+
+    checkpoint = Checkpoint.find(model or (DEFAULT_EDITING_MODEL if image else DEFAULT_DRAWING_MODEL))
+    processor, model_class = checkpoint.processor(), checkpoint.family.model
+    inputs = processor.apply_chat_template([message], generation_mode="image", think=think, **MODEL_INPUTS)
+    if foreign := options.keys() - inspect.signature(model_class.generate_images).parameters.keys():
+        raise ValueError(f"{processor.family} has no {min(foreign).replace('_', ' ')} to set.")
+    if vq_decoder and not hasattr(model_class, "attach_vq_decoder"):
+        raise ValueError(f"{processor.family} has its own decoder; --vq-decoder is for Chameleon.")
+    if not vq_decoder:
+        checkpoint.skeleton().require_autoencoder(decoding=True)
+    loaded = checkpoint.model(device, dtype, bits, compile=compile)
+    if vq_decoder:
+        loaded.attach_vq_decoder(vq_decoder)
+
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    generators = [torch.Generator().manual_seed(seed + index) for index in range(count)]
+    options |= {"think": True, "processor": processor} if think else {}
+    drawn = loaded.generate_images(
+        **inputs, num_images_per_prompt=count, generator=generators, progress_bar=True, **options
+    )
+    for thought in drawn.thoughts or []:
+        print(thought, file=sys.stderr)
+    for index, (picture, path) in enumerate(zip(drawn.images, paths, strict=True)):
+        picture.save(path)
+        print(f"{path} (seed {seed + index})")
+    if count > 1:
+        contact_sheet(drawn.images).save(output)
+        print(f"{output} (contact sheet)")
+
+
+def read_size(size: str | None) -> dict[str, Any]:
+    if size is None:
+        return {}
+    sides = [side.strip() for side in size.lower().split("x")]
+    if len(sides) > 2 or not all(side.isdecimal() for side in sides):
+        raise ValueError(f"--size must look like 384x384 or 384, not {size!r}.")
+    return {"width": int(sides[0]), "height": int(sides[-1])}
+
+
+def contact_sheet(pictures: Sequence[Image.Image]) -> Image.Image:
+    columns = math.ceil(math.sqrt(len(pictures)))
+    width, height = (side + SHEET_GAP for side in pictures[0].size)
+    rows = math.ceil(len(pictures) / columns)
+    sheet = Image.new("RGB", (columns * width - SHEET_GAP, rows * height - SHEET_GAP), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, index // columns * height))
+    return sheet

@@ -1,0 +1,35 @@
+"""The `mm-models` command."""
+
+import os
+import sys
+
+import typer
+
+from ..core.errors import CheckpointError
+from .ask import ask, chat, point
+from .draw import draw
+
+# What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
+MISTAKES = (ValueError, OSError, ImportError, CheckpointError)
+
+app = typer.Typer(
+    help="Ask, draw and fine-tune with Janus-Pro, Chameleon, BAGEL, Mllama, Molmo and SmolVLM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (ask, chat, draw, point):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="mm-models")
+    except MISTAKES as error:
+        if os.environ.get("MM_MODELS_TRACEBACK"):
+            raise
+        sys.exit(one_line(error))
+
+
+def one_line(error: BaseException) -> str:
+    return f"Error: {' '.join(str(error).split())}"

@@ -1,0 +1,46 @@
+"""The options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from PIL import Image
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def checked_device(name: str | None) -> str | None:
+    if name not in (None, "auto"):
+        try:
+            torch.empty(0, device=name)
+        except (RuntimeError, AssertionError, ImportError):
+            raise ValueError(f"This machine has no device {name!r}. Try cpu, or leave --device out.") from None
+    return name
+
+
+Model = Annotated[str, typer.Option(help="A Hub name, a folder, or an adapter's folder.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1, mps...", show_default="the best", callback=checked_device)
+]
+Dtype = Annotated[Precision | None, typer.Option(show_default="bfloat16 on a GPU, float32 on a CPU")]
+Bits = Annotated[int | None, typer.Option(help="Load the weights with 8 or 4 bits. This approximates.")]
+Compile = Annotated[bool, typer.Option("--compile", help="Compile the decoding step: slow to start, then faster.")]
+LongestEdge = Annotated[int | None, typer.Option(min=1, help="Lower pictures to this many pixels, for speed.")]
+MaxNewTokens = Annotated[int | None, typer.Option(min=1, show_default="512")]
+Think = Annotated[bool, typer.Option("--think", help="Let BAGEL think first.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+
+
+def check_picture_output(path: Path, overwrite: bool) -> None:
+    """Fail before the slow part rather than after it."""
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
+        raise ValueError(f"Cannot write a picture to {path}. Give it an extension such as .png or .jpg.")
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise ValueError(f"{path} exists. Choose another --output, or pass --overwrite.")
+    path.parent.mkdir(parents=True, exist_ok=True)

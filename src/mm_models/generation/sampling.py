@@ -1,0 +1,60 @@
+"""Random choices that give each row of a batch what it would get alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+GeneratorChoice: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
+RowGenerators: TypeAlias = Sequence[torch.Generator | None]
+
+
+def row_generators(generator: GeneratorChoice, rows: int) -> RowGenerators:
+    if not isinstance(generator, Sequence):
+        return [generator] * rows
+    if len(generator) != rows:
+        raise ValueError(f"Got {len(generator)} generators for {rows} pictures. Pass one, or one for each picture.")
+    return generator
+
+
+def blank_for(generator: torch.Generator | None, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Memory that the generator can fill: a CPU generator gives the same numbers whatever the model runs on."""
+    return torch.empty(tuple(shape), dtype=torch.float32, device=device if generator is None else generator.device)
+
+
+def normal(shape: Sequence[int], generator: torch.Generator | None, device: torch.device) -> Tensor:
+    return blank_for(generator, shape, device).normal_(generator=generator).to(device)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    generators: RowGenerators
+    do_sample: bool = True
+    temperature: float = 1.0
+    top_p: float | None = None
+    top_k: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.do_sample and not 0 < self.temperature < math.inf:
+            raise ValueError(f"temperature must be positive, not {self.temperature}. For none, pass do_sample=False.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if self.top_k is not None and self.top_k < 0:
+            raise ValueError(f"top_k must not be negative, but is {self.top_k}.")
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        """A logits processor whose argmax is a sample (the Gumbel trick), so no step waits for the device."""
+        if not self.do_sample:
+            return scores
+        scores = scores.float() / self.temperature
+        if self.top_k:
+            scores = TopKLogitsWarper(self.top_k)(input_ids, scores)
+        if self.top_p is not None and self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(input_ids, scores)
+        blanks = ((blank_for(generator, scores.shape[1:], scores.device), generator) for generator in self.generators)
+        waits = torch.stack([blank.exponential_(generator=generator) for blank, generator in blanks])
+        return scores - waits.to(scores.device, non_blocking=True).clamp(min=1e-30).log()

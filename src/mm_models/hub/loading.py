@@ -1,0 +1,95 @@
+"""From a name to a model and its processor, on a device and in a precision that suit this machine."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from transformers import BitsAndBytesConfig
+
+from ..core.errors import require_extra
+from ..core.family import Family
+from ..core.source import Source
+from ..generation.optimize import optimize
+from .families import FAMILIES, family_of
+
+FLOAT32_SHARE_OF_MEMORY = 0.7
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint or an adapter. Nothing large is read until `model` is called, so mistakes show early."""
+
+    name: str
+    family: Family
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str]) -> "Checkpoint":
+        source = Source.of(name)
+        if family := family_of(source):
+            return cls(source.name, family)
+        base = source.base()
+        base.required_path("config.json")
+        base.json("config.json")
+        known = ", ".join(family.processor.family for family in FAMILIES)
+        raise ValueError(f"{source.name} is a {base.model_type()!r} model. mm_models runs {known}.")
+
+    def processor(self, **settings: Any) -> Any:
+        given = {name: value for name, value in settings.items() if value is not None}
+        return self.family.processor.from_pretrained(self.name, **given)
+
+    def config(self, **changes: Any) -> Any:
+        base, config_class = Source.of(self.name).base(), self.family.model.config_class
+        return config_class.from_pretrained(base.name, **(config_class.read_checkpoint(base) | changes))
+
+    def model(
+        self,
+        device: str | None = None,
+        dtype: str | None = None,
+        bits: int | None = None,
+        draws: bool = True,
+        compile: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """With `draws=False`, a family that can leave out its drawing weights does so."""
+        whole = draws or Source.of(self.name).json("adapter_config.json")  # an adapter may adapt those weights
+        config = self.config(**({} if whole else self.family.model.config_class.without_drawing))
+        device = device or best_device()
+        precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
+        if bits is not None:
+            keywords["quantization_config"] = quantization(bits, precision)
+        model = self.family.model.from_pretrained(
+            self.name, config=config, device_map=device, dtype=precision, **keywords
+        )
+        return optimize(model) if compile else model
+
+    def skeleton(self, config: Any = None) -> Any:
+        """The model without weights."""
+        with torch.device("meta"):
+            return self.family.model(config or self.config())
+
+    def best_dtype(self, config: Any, device: str, bits: int | None) -> torch.dtype:
+        """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
+        if device != "cpu":
+            emulated = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.float16 if emulated else torch.bfloat16
+        size = self.skeleton(config).num_parameters() * (bits or 32) / 8
+        fits = size <= psutil.virtual_memory().available * FLOAT32_SHARE_OF_MEMORY
+        return torch.float32 if fits else torch.bfloat16
+
+
+def best_device() -> str:
+    if torch.cuda.is_available():
+        return "auto"  # spreads a model that is too large for one GPU
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def quantization(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
+    require_extra("quantize", "8-bit and 4-bit loading", "bitsandbytes")
+    if bits not in (4, 8):
+        raise ValueError(f"Weights can be loaded with 4 or 8 bits, not {bits}.")
+    if bits == 8:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)

@@ -1,0 +1,119 @@
+"""Janus-Pro's prompts and pictures."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import Any, Self
+
+from PIL import Image
+from torch import Tensor
+
+from ..core.messages import Conversation, Message, require_alternation, split_system
+from ..core.picture_batch import Layout, Purpose
+from ..core.pieces import Figure, Piece, Text, Token
+from ..core.pixels import cover_square, resize_and_crop, to_tensor
+from ..core.processor import MultimodalProcessor
+from ..core.prompt_format import UNCONDITIONAL_RATE, Request, first_target, has_picture_answer
+from ..core.settings import Settings
+from .configuration import BOI, BOS, EOI, EOS, PAD, PLACEHOLDER, MMJanusProConfig
+
+ROLES = {"user": "<|User|>", "assistant": "<|Assistant|>"}
+SYSTEM_PROMPT = (
+    "You are a helpful language and vision assistant. You are able to understand the visual content that the user "
+    "provides, and assist the user with a variety of tasks using natural language."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JanusSettings(Settings):
+    image_size: int = 384
+    min_size: int = 14
+    num_image_tokens: int = 576
+    use_default_system_prompt: bool = True
+    plain_role_names: bool = False  # Janus-1.3B writes "User" for "<|User|>"
+
+    @classmethod
+    def from_published(cls, keys: Mapping[str, Any]) -> Self:
+        return super().from_published({"image_size": keys.get("size", {}).get("height"), **keys})
+
+
+class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
+    family = "Janus-Pro"
+    config_class = MMJanusProConfig
+    settings_class = JanusSettings
+    can_draw = True
+    start_token = BOS
+    pad_token = PAD
+    image_token = PLACEHOLDER
+    control_tokens = (EOS, BOI, EOI, *ROLES.values())
+
+    def render(self, conversation: Conversation, request: Request) -> list[Piece]:
+        system, turns = split_system(conversation)
+        require_alternation(turns)
+        draws = request.draws or has_picture_answer(turns)
+        if system is None and self.settings.use_default_system_prompt and not draws:
+            system = SYSTEM_PROMPT
+        pieces: list[Piece] = [Text(f"{system}\n\n")] if system else []
+        for turn in turns:
+            pieces += self.header(turn.role)
+            if turn.is_answer and turn.figures:
+                pieces += [picture_answer(turn), Token(EOS)]
+            else:
+                pieces += [*content(turn), Token(EOS, answer=True) if turn.is_answer else Text("\n\n")]
+        if request.add_generation_prompt:
+            pieces += [*self.header("assistant"), *([Token(BOI)] if request.draws else [])]
+        return pieces
+
+    def header(self, role: str) -> list[Piece]:
+        if self.settings.plain_role_names or not self.has_token(ROLES[role]):
+            return [Text(f"{role.capitalize()}:")]
+        return [Token(ROLES[role]), Text(":")]
+
+    def drop_conditioning(self, pieces: list[Piece], chance: Random) -> list[Piece]:
+        """The same row of pads that guidance uses."""
+        target = first_target(pieces)
+        if target is None or chance.random() >= UNCONDITIONAL_RATE:
+            return pieces
+        prompt = self.encode(pieces[1:target])
+        return [pieces[0], Token(PAD, count=len(prompt.ids)), *pieces[target:]]
+
+    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+        return Layout(1, self.settings.image_size, self.settings.image_size, purpose)
+
+    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
+        placeholders = Token(PLACEHOLDER, layout.purpose == Purpose.TARGET, self.settings.num_image_tokens)
+        return [Token(BOI), placeholders, Token(EOI)]
+
+    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
+        side, bicubic = layout.height, Image.Resampling.BICUBIC
+        if layout.purpose == Purpose.TARGET:  # cropped, or the model would learn to draw the padding
+            width, height = cover_square(image.size, side)
+            corner = (round((width - side) / 2), round((height - side) / 2))
+            return to_tensor(resize_and_crop(image, (width, height), corner, side, bicubic))[None] * 2 / 255 - 1
+        width, height = (max(int(edge / max(image.size) * side), self.settings.min_size) for edge in image.size)
+        canvas = Image.new("RGB", (side, side), tuple(int(255 * mean) for mean in self.settings.image_mean))
+        canvas.paste(image.resize((width, height), bicubic), ((side - width) // 2, (side - height) // 2))
+        return self.settings.normalise(to_tensor(canvas))[None]
+
+
+def content(turn: Message) -> list[Piece]:
+    """The parts joined by line breaks and stripped as one string, after a space."""
+    runs = [""]  # the texts before, between and after the pictures
+    for index, part in enumerate(turn.parts):
+        runs[-1] += "\n" * (index > 0)
+        if isinstance(part, str):
+            runs[-1] += part
+        else:
+            runs.append("")
+    runs[0] = runs[0].lstrip()
+    runs[-1] = runs[-1].rstrip()
+    pieces: list[Piece] = [Text(" " + runs[0], turn.is_answer)]
+    for figure, run in zip(turn.figures, runs[1:], strict=True):
+        pieces += [figure, Text(run, turn.is_answer)]
+    return pieces
+
+
+def picture_answer(turn: Message) -> Figure:
+    if len(turn.figures) > 1 or "".join(turn.texts).strip():
+        raise ValueError("An answer of Janus-Pro is text or one picture. Chameleon and BAGEL can mix them.")
+    return Figure(turn.figures[0].source, Purpose.TARGET)

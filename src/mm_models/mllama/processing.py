@@ -1,0 +1,80 @@
+"""Llama 3.2 Vision's prompts and tiles, as Meta's own formatter makes them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from einops import rearrange
+from PIL import Image
+from torch import Tensor
+
+from ..core.messages import Conversation
+from ..core.picture_batch import Layout, Purpose
+from ..core.pieces import Piece, Text, Token
+from ..core.pixels import to_tensor
+from ..core.processor import MultimodalProcessor
+from ..core.prompt_format import Request
+from ..core.settings import Settings
+from .configuration import IMAGE, MMMllamaConfig, tile_grids
+
+HEADER_START, HEADER_END, END_OF_TURN = "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MllamaSettings(Settings):
+    tile_size: int = 560
+    max_image_tiles: int = 4
+
+    @classmethod
+    def from_published(cls, keys: Mapping[str, Any]) -> Self:
+        return super().from_published({"tile_size": keys.get("size", {}).get("height"), **keys})
+
+
+class MMMllamaProcessor(MultimodalProcessor[MllamaSettings]):
+    family = "Mllama"
+    config_class = MMMllamaConfig
+    settings_class = MllamaSettings
+    start_token = "<|begin_of_text|>"
+    pad_token = "<|finetune_right_pad_id|>"
+    image_token = IMAGE
+    control_tokens = (HEADER_START, HEADER_END, END_OF_TURN)
+
+    def render(self, conversation: Conversation, request: Request) -> list[Piece]:
+        pieces: list[Piece] = []
+        for turn in conversation:
+            parts = [Text(part, turn.is_answer, alone=True) if isinstance(part, str) else part for part in turn.parts]
+            pieces += [*header(turn.role), *parts, Token(END_OF_TURN, turn.is_answer)]
+        return pieces + header("assistant") if request.add_generation_prompt else pieces
+
+    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+        """The details are the rows and columns of tiles: the tightest grid that holds the picture, or the roomiest."""
+        (width, height), tile = size, self.settings.tile_size
+        grids = tile_grids(self.settings.max_image_tiles)
+        scales = {(rows, columns): min(columns * tile / width, rows * tile / height) for rows, columns in grids}
+        best = min((scale for scale in scales.values() if scale >= 1), default=max(scales.values()))
+        grid = min((grid for grid in grids if scales[grid] == best), key=math.prod)
+        return Layout(math.prod(grid), tile, tile, purpose, grid)
+
+    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
+        return [Token(IMAGE)]
+
+    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
+        (rows, columns), tile = layout.details, layout.height
+        canvas = Image.new("RGB", (columns * tile, rows * tile))
+        canvas.paste(image.resize(size_on_canvas(image.size, canvas.size, tile), Image.Resampling.BILINEAR))
+        tiles = rearrange(to_tensor(canvas), "c (row y) (column x) -> (row column) c y x", y=tile, x=tile)
+        return self.settings.normalise(tiles)
+
+
+def header(role: str) -> list[Piece]:
+    return [Token(HEADER_START), Text(role), Token(HEADER_END), Text("\n\n", alone=True)]
+
+
+def size_on_canvas(size: tuple[int, int], canvas: tuple[int, int], tile: int) -> tuple[int, int]:
+    """A picture is enlarged only up to one tile, never to fill a larger canvas."""
+    width, height = size
+    box_width, box_height = (min(max(edge, tile), room) for edge, room in zip(size, canvas, strict=True))
+    if box_width / width < box_height / height:
+        return box_width, max(1, min(math.floor(height * (box_width / width)), box_height))
+    return max(1, min(math.floor(width * (box_height / height)), box_width)), box_height

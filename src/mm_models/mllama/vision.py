@@ -1,0 +1,145 @@
+"""The tiled ViT.
+
+Meta pads every picture to four tiles, and every tile with zero vectors ("fillers") to a multiple of 8 tokens. Real
+tokens attend to that padding, so it cannot be left out. But equal tokens stay equal in every layer: here each is
+computed once, and its keys and values are repeated. Padding attends to the real tokens only.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.picture_batch import Picture
+from ..layers.attention import Attention
+from ..layers.block import Block
+from ..layers.step import Step
+from ..layers.visibility import Visibility
+from ..layers.vit import PatchEmbedding
+from .configuration import MllamaVisionSection, tile_grids
+
+
+class RepeatingAttention(Attention):
+    """The step's context lists, for each key, the token that it is a copy of."""
+
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, step: Step) -> Tensor:
+        return super().mix(query, key[:, step.context], value[:, step.context], step)
+
+
+class GatedBlock(Block):
+    def __init__(self, attention: Attention, mlp: nn.Module, norm: Callable[[], nn.Module]) -> None:
+        super().__init__(attention, mlp, norm)
+        self.gate_attn, self.gate_ffn = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        hidden = hidden + self.gate_attn.tanh() * self.self_attn(self.input_layernorm(hidden), step)
+        return hidden + self.gate_ffn.tanh() * self.mlp(self.post_attention_layernorm(hidden))
+
+
+class TileEmbedding(nn.Module):
+    def __init__(self, grids: int, slots: int, width: int) -> None:
+        super().__init__()
+        self.slots = slots
+        self.embedding, self.gate = nn.Embedding(grids + 1, slots * width), nn.Parameter(torch.zeros(1))
+
+    def forward(self, grid_id: Tensor) -> Tensor:  # (slots, 1, width)
+        return self.gate.tanh() * self.embedding(grid_id).view(self.slots, 1, -1)
+
+
+class TilePositionEmbedding(nn.Module):
+    """A blend of one table for all tiles and one for each grid and slot."""
+
+    def __init__(self, grids: int, slots: int, tokens: int, width: int) -> None:
+        super().__init__()
+        self.embedding, self.gate = nn.Parameter(torch.zeros(tokens, width)), nn.Parameter(torch.zeros(1))
+        self.tile_embedding = nn.Embedding(grids + 1, slots * tokens * width)
+
+    def forward(self, grid_id: Tensor) -> Tensor:  # (slots, tokens, width)
+        gate = self.gate.tanh()
+        return (1 - gate) * self.embedding + gate * self.tile_embedding(grid_id).view(-1, *self.embedding.shape)
+
+
+class DistinctTokens(NamedTuple):
+    """One picture: its real tokens, then those of the padding tiles, then one filler for each tile."""
+
+    states: Tensor  # (tokens, width)
+    tile_terms: Tensor  # (tokens, width), added between the two stacks
+    copies: Tensor  # (tokens,): how many of Meta's tokens each stands for
+    real: int
+
+
+class TiledTower(nn.Module):
+    def __init__(self, config: MllamaVisionSection) -> None:
+        super().__init__()
+        spec, self.slots = config.vit_spec(), config.max_num_tiles
+        self.grids, self.kept_layers = tile_grids(self.slots), set(config.intermediate_layers_indices)
+        tokens = spec.grid_side**2 + 1
+        self.patch_embedding = PatchEmbedding(spec, bias=False)
+        self.class_embedding = nn.Parameter(torch.zeros(spec.width))
+        self.pre_tile_positional_embedding = TileEmbedding(len(self.grids), self.slots, spec.width)
+        self.gated_positional_embedding = TilePositionEmbedding(len(self.grids), self.slots, tokens, spec.width)
+        self.post_tile_positional_embedding = TileEmbedding(len(self.grids), self.slots, spec.width)
+        self.layernorm_pre, self.layernorm_post = spec.norm(), spec.norm()
+        self.layers = nn.ModuleList(spec.block(Block, RepeatingAttention) for _ in range(spec.depth))
+        self.global_layers = nn.ModuleList(
+            spec.block(GatedBlock, RepeatingAttention) for _ in range(config.num_global_layers)
+        )
+
+    def forward(self, pictures: Sequence[Picture], backend: str) -> list[Tensor]:
+        """For each picture, the features (real tokens, channels) of its tiles."""
+        embedded = [self.embed(picture) for picture in pictures]
+        step, is_real = pack(embedded, backend)
+        hidden, kept = torch.cat([tokens.states for tokens in embedded])[None], []
+        for index, layer in enumerate(self.layers):
+            if index in self.kept_layers:
+                kept.append(hidden[0, is_real])
+            hidden = layer(hidden, step)
+        hidden = self.layernorm_post(hidden) + torch.cat([tokens.tile_terms for tokens in embedded])
+        for layer in self.global_layers:
+            hidden = layer(hidden, step)
+        # The kept states are interleaved: channel by channel, not state by state.
+        features = torch.cat([hidden[0, is_real], torch.stack(kept, dim=-1).flatten(1)], dim=1)
+        return list(features.split([tokens.real for tokens in embedded]))
+
+    def embed(self, picture: Picture) -> DistinctTokens:
+        patches = self.patch_embedding(picture.pixels)  # (real tiles, patches, width)
+        real = len(patches)
+        grid_id = torch.tensor([self.grids.index(picture.layout.details) + 1], device=patches.device)
+        modules = (
+            self.pre_tile_positional_embedding,
+            self.gated_positional_embedding,
+            self.post_tile_positional_embedding,
+        )
+        terms = [module(grid_id) for module in modules]
+        if real < self.slots and all((term[real:] == term[-1]).all() for term in terms):
+            # As in the published tables, the padding tiles are all alike. The mean gives each slot its gradient.
+            terms = [torch.cat([term[:real], term[real:].mean(0, keepdim=True)]) for term in terms]
+        before, positions, after = terms
+        tiles, length = positions.shape[:2]
+
+        patches = F.pad(patches, (0, 0, 0, 0, 0, tiles - real)) + before  # a padding tile's pixels are zeros
+        states = self.layernorm_pre(torch.cat([self.class_embedding.expand(tiles, 1, -1), patches], dim=1) + positions)
+        copies = torch.ones(tiles, dtype=torch.long, device=states.device)
+        copies[-1] += self.slots - tiles
+        return DistinctTokens(
+            states=F.pad(states.flatten(0, 1), (0, 0, 0, tiles)),
+            tile_terms=torch.cat([after.expand_as(states).flatten(0, 1), after[:, 0]]),
+            copies=torch.cat([copies.repeat_interleave(length), copies * (-length % 8)]),
+            real=real * length,
+        )
+
+
+def pack(pictures: Sequence[DistinctTokens], backend: str) -> tuple[Step, Tensor]:
+    """The step for pictures that lie end to end in one row, and which of its tokens are real."""
+    is_real, starts, stops, first = [], [], [], 0
+    for tokens in pictures:
+        keys = int(tokens.copies.sum())
+        is_real.append(torch.arange(len(tokens.copies), device=tokens.copies.device) < tokens.real)
+        starts.append(torch.full_like(tokens.copies, first))
+        stops.append(first + torch.where(is_real[-1], keys, tokens.real))
+        first += keys
+    originals = torch.repeat_interleave(torch.cat([tokens.copies for tokens in pictures]))
+    visibility = Visibility.spans(torch.cat(starts)[None], torch.cat(stops)[None], len(originals))
+    return Step(backend, visibility, context=originals), torch.cat(is_real)

@@ -1,0 +1,89 @@
+"""Molmo's config. The dense models and MolmoE use different keys under one model type."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..core.config import DecoderConfig, MultimodalConfig, Section
+from ..layers.decoder import DecoderSpec
+from ..layers.vit import VitSpec
+
+END_OF_TEXT, PATCH = "<|endoftext|>", "<im_patch>"
+
+
+class MolmoVisionSection(Section):
+    """Published dense configs have no such section; these defaults are their ViT."""
+
+    image_default_input_size: list[int] | tuple[int, ...] = (336, 336)
+    image_patch_size: int = 14
+    image_emb_dim: int = 1024
+    image_num_heads: int = 16
+    image_head_dim: int = 64
+    image_mlp_dim: int = 4096
+    image_num_layers: int = 23
+    image_mlp_activations: str = "quick_gelu"
+    image_norm_eps: float = 1e-5
+
+    def vit_spec(self) -> VitSpec:
+        side = self.image_default_input_size[0] // self.image_patch_size
+        self.refuse_unless(image_num_key_value_heads=self.image_num_heads, image_num_pos=side**2 + 1)
+        sizes = (self.image_emb_dim, self.image_num_layers, self.image_num_heads, self.image_mlp_dim)
+        arithmetic = (self.image_mlp_activations, self.image_norm_eps)
+        return VitSpec(*sizes, self.image_patch_size, side, *arithmetic, head_dim=self.image_head_dim)
+
+
+class MMMolmoConfig(MultimodalConfig):
+    model_type = "molmo"
+    sub_configs = {"vision_backbone": MolmoVisionSection}
+    token_names = {"image_token_id": PATCH, "eos_token_id": END_OF_TEXT}
+
+    vision_backbone: MolmoVisionSection = None  # type: ignore[assignment]
+    vit_layers: list[int] | tuple[int, ...] = (-2, -9)
+    image_token_id: int | None = None
+    embedding_size: int = 50304  # rows of the head
+    additional_vocab_size: int = 128  # further rows of the embedding
+    max_position_embeddings: int = 4096
+    layer_norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+    qkv_bias: bool = False
+    attention_layer_norm: bool = False
+    norm_after: bool = False
+
+    @property
+    def has_experts(self) -> bool:
+        return getattr(self, "block_type", None) == "moe"
+
+    @property
+    def architecture(self) -> str:  # type: ignore[override]
+        return "OLMoForCausalLM" if self.has_experts else "MolmoForCausalLM"
+
+    def get_text_config(self, *_: Any, **__: Any) -> DecoderConfig:
+        """Either set of keys as Llama's. Both state twice the MLP's width."""
+        stated = vars(self).get
+        width = stated("d_model") or stated("hidden_size", 4096)
+        twice_mlp = stated("mlp_hidden_size") or stated("mlp_ratio", 0) * width or stated("intermediate_size", 11008)
+        return DecoderConfig(
+            vocab_size=self.embedding_size,
+            hidden_size=width,
+            intermediate_size=int(twice_mlp) // 2,
+            num_hidden_layers=stated("n_layers") or stated("num_hidden_layers", 32),
+            num_attention_heads=stated("n_heads") or stated("num_attention_heads", 32),
+            num_key_value_heads=stated("n_kv_heads") or stated("num_key_value_heads"),
+            max_position_embeddings=self.max_position_embeddings,
+            rms_norm_eps=self.layer_norm_eps,
+            rope_theta=self.rope_theta,
+        )
+
+    def decoder_spec(self) -> DecoderSpec:
+        self.refuse_unless(layer_norm_type="rms", clip_qkv=None, weight_tying=False)
+        spec = self.get_text_config().decoder_spec()
+        return replace(
+            spec,
+            embedding_rows=self.embedding_size + self.additional_vocab_size,
+            attention=replace(spec.attention, qkv_bias=self.qkv_bias),
+            norm_after=self.norm_after,
+        )
+
+    @property
+    def feature_blocks(self) -> list[int]:
+        """The ViT blocks whose outputs are joined, in that order."""
+        return [range(self.vision_backbone.image_num_layers)[layer] for layer in self.vit_layers]

@@ -1,0 +1,78 @@
+"""Molmo: CLIP reads overlapping crops, and their pooled cells are added to the placeholders' embeddings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from ..core.causal_lm import MultimodalForCausalLM
+from ..core.layout import CheckpointLayout
+from ..core.model import Embedded, MultimodalModel, Tokens
+from ..core.picture_batch import Picture, fill_slots
+from ..layers.attention import Attention
+from ..layers.decoder import Decoder, DecoderSpec
+from ..layers.norms import AcrossHeadsRMSNorm
+from ..layers.step import Step
+from .checkpoint import molmo_layout
+from .configuration import MMMolmoConfig
+from .experts import Experts
+from .tiling import Tiling
+from .vision import ClipTower, PoolingConnector
+
+
+def decoder_layer(config: MMMolmoConfig, spec: DecoderSpec, slot: int) -> nn.Module:
+    heads = spec.attention
+    widths = [count * heads.head_dim for count in (heads.heads, heads.key_heads)] if config.attention_layer_norm else []
+    attention = Attention(heads, slot, *(AcrossHeadsRMSNorm(width, spec.norm_eps) for width in widths))
+    return spec.block(
+        attention, Experts(spec, config.moe_num_experts, config.moe_top_k) if config.has_experts else None
+    )
+
+
+class MMMolmoModel(MultimodalModel):
+    config_class = MMMolmoConfig
+
+    def __init__(self, config: MMMolmoConfig) -> None:
+        super().__init__(config)
+        spec, vit = config.decoder_spec(), config.vision_backbone.vit_spec()
+        self.language_model = Decoder(spec, [decoder_layer(config, spec, slot) for slot in range(spec.depth)])
+        self.vision_model = ClipTower(vit, config.feature_blocks)
+        self.connector = PoolingConnector(vit, vit.width * len(config.vit_layers), spec.mlp_width, spec.width)
+        self.post_init()
+
+    @property
+    def layout(self) -> CheckpointLayout:
+        return molmo_layout(self.config)
+
+    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
+        features = self.vision_model(torch.cat([picture.pixels for picture in pictures]), self.backend)
+        return list(features.split([picture.layout.views for picture in pictures]))
+
+    def embed(self, tokens: Tokens, pictures: Sequence[Picture], step: Step) -> Embedded:
+        if not pictures:
+            return Embedded(tokens.embeds, step)
+        features = zip(self.features(pictures), pictures, strict=True)
+        cells = [self.connector(crops, Tiling(*picture.layout.details), self.backend) for crops, picture in features]
+        slots = self.picture_slots(tokens, pictures, cells) >= 0
+        return Embedded(tokens.embeds + fill_slots(torch.zeros_like(tokens.embeds), slots, cells), step)
+
+
+class MMMolmoForCausalLM(MultimodalForCausalLM):
+    config_class = MMMolmoConfig
+    base_class = MMMolmoModel
+
+    def generation_defaults(self) -> dict[str, Any]:
+        defaults = super().generation_defaults()
+        return defaults | {"pad_token_id": defaults.get("eos_token_id")}
+
+    def generate_from_batch(
+        self, batch: Mapping[str, Tensor], generation_config: GenerationConfig | None = None, **keywords: Any
+    ) -> Any:
+        """The model card's call. `batch` holds `processor.process(...)`, with a batch dimension; -1 pads its ids."""
+        ids = batch["input_ids"]
+        inputs = {"attention_mask": batch.get("attention_mask", (ids >= 0).long())}
+        if batch.get("images") is not None:
+            inputs |= {"pixel_values": batch["images"], "image_sizes": batch["image_sizes"].clamp(min=0)}
+        return self.generate(ids.clamp(min=0), generation_config, **inputs, **keywords)

@@ -1,0 +1,44 @@
+"""SmolVLM: SigLIP reads square tiles, neighbouring patches merge, and the result replaces the placeholders."""
+
+from collections.abc import Sequence
+
+from einops import rearrange
+from torch import Tensor, nn
+
+from ..core.causal_lm import MultimodalForCausalLM
+from ..core.layout import CheckpointLayout
+from ..core.model import MultimodalModel
+from ..core.picture_batch import Picture
+from ..layers.decoder import Decoder
+from ..layers.vit import SiglipTower
+from .checkpoint import LAYOUT
+from .configuration import MMSmolVLMConfig
+
+
+class MMSmolVLMModel(MultimodalModel):
+    config_class = MMSmolVLMConfig
+
+    def __init__(self, config: MMSmolVLMConfig) -> None:
+        super().__init__(config)
+        self.language_model = Decoder(config.text_config.decoder_spec())
+        self.vision_model = SiglipTower(config.vision_config.vit_spec())
+        merged_width = config.vision_config.hidden_size * config.scale_factor**2
+        self.connector = nn.Linear(merged_width, config.text_config.hidden_size, bias=False)
+        self.post_init()
+
+    @property
+    def layout(self) -> CheckpointLayout:
+        return LAYOUT
+
+    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
+        scale = self.config.scale_factor
+        rows = pictures[0].layout.height // (self.vision_model.spec.patch_size * scale)
+        return [
+            rearrange(tiles, "tile (y dy x dx) c -> (tile y x) (dy dx c)", y=rows, dy=scale, dx=scale)
+            for tiles in self.vision_model([picture.pixels for picture in pictures], self.backend)
+        ]
+
+
+class MMSmolVLMForCausalLM(MultimodalForCausalLM):
+    config_class = MMSmolVLMConfig
+    base_class = MMSmolVLMModel

@@ -1,0 +1,109 @@
+"""SmolVLM's prompts and tiles."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from einops import rearrange
+from PIL import Image
+from torch import Tensor
+
+from ..core.messages import Conversation
+from ..core.picture_batch import Layout, Purpose
+from ..core.pieces import Figure, Piece, Text, Token
+from ..core.pixels import to_tensor
+from ..core.processor import MultimodalProcessor
+from ..core.prompt_format import Request
+from ..core.settings import Settings
+from .configuration import MMSmolVLMConfig
+
+AROUND_TILE, OVERVIEW, END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
+LARGEST_EDGE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmolVLMSettings(Settings):
+    """Here `longest_edge` is the size that every picture is given, small ones too."""
+
+    tile_size: int = 364
+    image_seq_len: int = 169  # tokens for one tile
+    do_image_splitting: bool = True
+    resample: int = Image.Resampling.LANCZOS.value
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        # The published files, and programs written for transformers' processor, nest these two.
+        nested = {"size": "longest_edge", "max_image_size": "tile_size"}
+        unnested = {ours: changes[theirs]["longest_edge"] for theirs, ours in nested.items() if theirs in changes}
+        return super().changed(unnested | {name: value for name, value in changes.items() if name not in nested})
+
+    @classmethod
+    def names(cls) -> set[str]:
+        return super().names() | {"size", "max_image_size"}
+
+
+class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
+    family = "SmolVLM"
+    config_class = MMSmolVLMConfig
+    settings_class = SmolVLMSettings
+    start_token = "<|im_start|>"
+    pad_token = "<|im_end|>"
+    image_token = "<image>"
+    control_tokens = (AROUND_TILE, OVERVIEW, END_OF_TURN)
+
+    def render(self, conversation: Conversation, request: Request) -> list[Piece]:
+        pieces: list[Piece] = []
+        for turn in conversation:
+            space = "" if turn.parts and isinstance(turn.parts[0], Figure) else " "
+            pieces += [Text(f"{turn.role.capitalize()}:"), Text(space, turn.is_answer)]
+            pieces += [Text(part, turn.is_answer) if isinstance(part, str) else part for part in turn.parts]
+            pieces += [Token(END_OF_TURN, turn.is_answer), Text("\n")]
+        return [*pieces, Text("Assistant:")] if request.add_generation_prompt else pieces
+
+    def shrink(self, image: Image.Image) -> Image.Image:
+        return image  # `picture_pixels` applies longest_edge
+
+    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+        """The details are the rows and columns of tiles. A picture of one tile is its own overview."""
+        tile = self.settings.tile_size
+        width, height = whole_tiles(self.scaled(size), tile) if self.settings.do_image_splitting else (tile, tile)
+        rows, columns = height // tile, width // tile
+        return Layout(rows * columns + (rows * columns > 1), tile, tile, purpose, (rows, columns))
+
+    def scaled(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The size with its long side at `longest_edge`, and the other one even."""
+        long, aspect = min(self.settings.longest_edge or max(size), LARGEST_EDGE), size[0] / size[1]
+        short = int(long / aspect if aspect >= 1 else long * aspect)
+        short = max(1, short + short % 2)
+        return (long, short) if aspect >= 1 else (short, long)
+
+    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
+        rows, columns = layout.details if layout.views > 1 else (0, 0)
+        placeholders = Token(self.image_token, count=self.settings.image_seq_len)
+        tokens: list[Text | Token] = []
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                tokens += [Token(AROUND_TILE), self.tag(f"<row_{row}_col_{column}>"), placeholders]
+            tokens.append(Text("\n" if row < rows else "\n\n"))
+        return [*tokens, Token(AROUND_TILE), self.tag(OVERVIEW), placeholders, Token(AROUND_TILE)]
+
+    def tag(self, name: str) -> Text | Token:
+        """Tags are single tokens only up to six tiles a side, and in some checkpoints not at all."""
+        return Token(name) if self.has_token(name) else Text(name)
+
+    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
+        (rows, columns), tile, resample = layout.details, layout.height, self.settings.resample
+        canvas = image.resize(self.scaled(image.size), resample).resize((columns * tile, rows * tile), resample)
+        views = rearrange(to_tensor(canvas), "c (row y) (column x) -> (row column) c y x", y=tile, x=tile)
+        if layout.views > 1:
+            views = torch.cat([views, to_tensor(canvas.resize((tile, tile), resample))[None]])
+        return self.settings.normalise(views)
+
+
+def whole_tiles(size: tuple[int, int], tile: int) -> tuple[int, int]:
+    """The size stretched to multiples of `tile`, the long side first."""
+    aspect = size[0] / size[1]
+    long = math.ceil(max(size) / tile) * tile
+    short = max(1, math.ceil(int(long / aspect if aspect >= 1 else long * aspect) / tile)) * tile
+    return (long, short) if aspect >= 1 else (short, long)

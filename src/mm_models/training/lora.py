@@ -1,0 +1,68 @@
+"""Which modules make up each part of a model, for LoRA and for freezing."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from ..core.errors import cannot_draw, require_extra
+
+SHARED_PARTS = {"language": "model.language_model", "vision": "model.vision_model", "connector": "model.connector"}
+PARTS = (*SHARED_PARTS, "drawing")
+
+
+def part_of(model: Any, name: str) -> str | None:
+    """The part that a module or parameter belongs to. Autoencoders belong to none."""
+    if any(re.match(rf"{pattern}(\.|$)", name) for pattern in model.drawing_modules):
+        return "drawing"
+    if re.match(r"lm_head(\.|$)", name):
+        return "language"
+    return next((part for part, root in SHARED_PARTS.items() if f"{name}.".startswith(f"{root}.")), None)
+
+
+def chosen_parts(model: Any, parts: str | Iterable[str]) -> set[str]:
+    chosen = {parts} if isinstance(parts, str) else set(parts)
+    if not chosen or chosen - set(PARTS):
+        raise ValueError(f"Choose parts from {', '.join(PARTS)}, not {sorted(chosen - set(PARTS))}.")
+    present = {part_of(model, name) for name, _ in model.named_parameters()}
+    if "drawing" in chosen - present:
+        raise cannot_draw(type(model).__name__)
+    if absent := sorted(chosen - present):
+        raise ValueError(f"{type(model).__name__} has no {absent[0]} part.")
+    return chosen
+
+
+def default_parts(model: Any) -> list[str]:
+    """The decoder, with whatever else a picture answer needs in order to be learned."""
+    draws = any(part_of(model, name) == "drawing" for name, _ in model.named_parameters())
+    return ["language", "drawing"] if draws else ["language"]
+
+
+def lora_config(model: Any, parts: str | Iterable[str] | None = None, **options: Any) -> Any:
+    """A peft `LoraConfig` for the linear layers of these parts. `options` are its other arguments."""
+    require_extra("train", "LoRA", "peft")
+    from peft import LoraConfig
+
+    chosen = chosen_parts(model, default_parts(model) if parts is None else parts)
+    targets = [name for name, module in model.named_modules() if adaptable(name, module, part_of(model, name), chosen)]
+    pattern = "|".join(sorted({re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in targets}))
+    rank = options.get("r", 16)
+    return LoraConfig(
+        **({"r": rank, "lora_alpha": 2 * rank, "task_type": "CAUSAL_LM", "target_modules": pattern} | options)
+    )
+
+
+def adaptable(name: str, module: nn.Module, part: str | None, chosen: set[str]) -> bool:
+    if part not in chosen or name.endswith(".router"):  # moving a router would reassign tokens, not refine them
+        return False
+    if part == "drawing":
+        return isinstance(module, nn.Linear | nn.Embedding)
+    return isinstance(module, nn.Linear) and name != "lm_head"
+
+
+def train_only(model: Any, parts: str | Iterable[str]) -> None:
+    """For full fine-tuning: freeze everything but these parts."""
+    chosen = chosen_parts(model, parts)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(part_of(model, name) in chosen)

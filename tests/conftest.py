@@ -1,0 +1,39 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """name -> the folder of that tiny checkpoint. Do not change its files."""
+    from tests.checkpoints import build
+
+    return cache(lambda name: build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def load(checkpoint):
+    """name, keywords of from_pretrained -> a new (model, processor)."""
+    from transformers import AutoModelForCausalLM, AutoProcessor
+
+    def load(name, **keywords):
+        model = AutoModelForCausalLM.from_pretrained(checkpoint(name), **({"dtype": torch.float32} | keywords))
+        return model, AutoProcessor.from_pretrained(checkpoint(name))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def tiny(load):
+    """name -> a (model, processor) that all tests share. Do not change them."""
+    return cache(load)
