@@ -251,6 +251,8 @@ def test_any_answer_survives_a_file(folder, answer, suffix):
         ("a.json", b"", "has no rows"),
         ("a.json", b'[\n{"a": 1}\n{"a": 2}]', "line 3: Not valid JSON"),
         ("a.jsonl", b'\n{"a": ', r"row 1 \(line 2\): Not valid JSON"),
+        ("a.json", b"// Fruit\n[\n{}\n]", "line 1: Not valid JSON.*one list of rows"),
+        ("a.csv", b"Fruit\nimage,text\npear.jpg,Ripe", "The header must come first"),
         ("a.json", b"[3]", "row 1: A row must be a JSON object"),
         ("a.parquet", b"PAR1", "as Parquet"),
         ("a.xlsx", b"PK", "ends in one of"),

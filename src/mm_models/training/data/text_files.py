@@ -73,7 +73,10 @@ def parse_json(text: str) -> Any:
 def read_json(path: Path) -> Iterator[Record | BadRow]:
     """Either suffix is used for a list of rows and for a row on each line, so the first line decides."""
     first = next((line.strip() for line in read_lines(path) if line.strip()), "")
-    return read_json_document(path) if first.startswith("[") or first == "{" else read_json_lines(path)
+    whole_row = first.startswith("{") and first.endswith("}")
+    if first and not whole_row and (first.startswith("[") or path.suffix.lower() == ".json"):
+        return read_json_document(path)
+    return read_json_lines(path)
 
 
 def read_json_document(path: Path) -> Iterator[Record | BadRow]:
