@@ -8,7 +8,11 @@ from .chameleon.modeling import MMChameleonForCausalLM, MMChameleonModel
 from .chameleon.processing import MMChameleonProcessor
 from .core.errors import CheckpointError
 from .core.pictures import read_picture
+from .core.points import Point, draw_points, format_points, parse_points
 from .generation.chat import Chat
+from .generation.optimize import optimize
+from .hub.export import export
+from .hub.push import push_to_hub
 from .hub.registration import register, unregister
 from .janus_pro.configuration import MMJanusConvertedConfig, MMJanusProConfig
 from .janus_pro.modeling import MMJanusProForCausalLM, MMJanusProModel
@@ -19,10 +23,13 @@ from .mllama.processing import MMMllamaProcessor
 from .molmo.configuration import MMMolmoConfig
 from .molmo.modeling import MMMolmoForCausalLM, MMMolmoModel
 from .molmo.processing import MMMolmoProcessor
+from .parallel.sharding import tensor_parallel
 from .smolvlm.configuration import MMSmolVLMConfig
 from .smolvlm.modeling import MMSmolVLMForCausalLM, MMSmolVLMModel
 from .smolvlm.processing import MMSmolVLMProcessor
 from .training.collator import ConversationCollator
+from .training.data.load import load_conversations
+from .training.features import cache_features
 from .training.lora import lora_config, train_only
 
 __all__ = [
@@ -54,9 +61,19 @@ __all__ = [
     "MMSmolVLMForCausalLM",
     "MMSmolVLMModel",
     "MMSmolVLMProcessor",
+    "Point",
+    "cache_features",
+    "draw_points",
+    "export",
+    "format_points",
+    "load_conversations",
     "lora_config",
+    "optimize",
+    "parse_points",
+    "push_to_hub",
     "read_picture",
     "register",
+    "tensor_parallel",
     "train_only",
     "unregister",
 ]

@@ -14,7 +14,7 @@ from mm_models.kernels.attention_tiling import cut_head
 from mm_models.layers.attend import triton_attention
 from mm_models.layers.visibility import Visibility
 from tests.layers import layouts
-from tests.layers.layouts import LAYOUTS, random_heads, reference
+from tests.layers.layouts import LAYOUTS, moved, random_heads, reference
 
 pytest.importorskip("triton")
 
@@ -29,7 +29,7 @@ def seed():
 
 def assert_matches_reference(query, key, value, visibility, actual=None):
     if actual is None:
-        actual = triton_attention(query, key, value, visibility and visibility.to(DEVICE))
+        actual = triton_attention(query, key, value, moved(visibility, DEVICE))
     assert actual.dtype == query.dtype
     # Half precision rounds the weights, then the result. Each errs by at most eps times the weighted mean of |value|.
     # Float32 errs mostly in the scores; TF32 would be a hundred times past this bound.
@@ -101,7 +101,7 @@ def test_rows_that_see_nothing_yield_zeros(queries, keys):
     heads = random_heads(2, 1, 1, queries, keys, 16, torch.float16, DEVICE)
     visibility = layouts.causal(2, queries, keys)
     visibility.stop[0], visibility.expiry[1] = 0, 0
-    assert (triton_attention(*heads, visibility.to(DEVICE)) == 0).all()
+    assert (triton_attention(*heads, moved(visibility, DEVICE)) == 0).all()
 
 
 @VARIANTS
@@ -152,7 +152,7 @@ def test_one_compiled_graph_serves_every_length():
     for stance, queries, keys in [("default", 3, 9), ("fail_on_recompile", 40, 50)]:
         heads, visibility = random_heads(1, 4, 2, queries, keys, 16, device=DEVICE), layouts.padded(1, queries, keys)
         with torch.compiler.set_stance(stance):
-            assert_matches_reference(*heads, visibility, compiled(*heads, visibility.to(DEVICE)))
+            assert_matches_reference(*heads, visibility, compiled(*heads, moved(visibility, DEVICE)))
 
 
 def test_a_second_copy_of_the_module_leaves_both_working(tmp_path, monkeypatch):
@@ -169,7 +169,7 @@ def test_a_second_copy_of_the_module_leaves_both_working(tmp_path, monkeypatch):
 @VARIANTS
 def test_a_cuda_graph_follows_the_visibility_it_is_replayed_with(queries):
     heads = random_heads(2, 4, 2, queries, 300, 128, torch.bfloat16, DEVICE)
-    visibility = layouts.causal(2, queries, 300).to(DEVICE)
+    visibility = moved(layouts.causal(2, queries, 300), DEVICE)
     triton_attention(*heads, visibility)  # compiles
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         output = triton_attention(*heads, visibility)

@@ -2,6 +2,7 @@
 
 import torch
 
+from mm_models.layers.step import map_tensors
 from mm_models.layers.visibility import Visibility
 
 
@@ -86,3 +87,7 @@ def scattered(batch, queries, keys):
 
 
 LAYOUTS = [everything, one_span, causal, padded, spans, expiring, scattered]
+
+
+def moved(visibility, device):
+    return map_tensors(visibility, lambda tensor: tensor.to(device))

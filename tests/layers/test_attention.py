@@ -10,7 +10,7 @@ from mm_models.layers.attend import BACKENDS, attend, check_backend
 from mm_models.layers.step import Step
 from mm_models.layers.visibility import Visibility
 from tests.layers import layouts
-from tests.layers.layouts import LAYOUTS, random_heads, reference
+from tests.layers.layouts import LAYOUTS, moved, random_heads, reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -24,7 +24,7 @@ def output_and_gradients(attention, heads, visibility, upstream):
 def assert_matches_reference(backend, heads, visibility):
     upstream = torch.randn(heads[0].shape)
     expected = output_and_gradients(reference, heads, visibility, upstream)
-    actual = output_and_gradients(BACKENDS[backend], heads, visibility and visibility.to(DEVICE), upstream)
+    actual = output_and_gradients(BACKENDS[backend], heads, moved(visibility, DEVICE), upstream)
     tolerance = 1e-12 if heads[0].dtype == torch.float64 else 1e-5
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mm_models.layers.visibility import Visibility
-from tests.layers.layouts import scattered, seen_keys
+from tests.layers.layouts import moved, scattered, seen_keys
 
 quick = settings(derandomize=True, deadline=None, max_examples=50)
 sizes = st.integers(1, 9)
@@ -51,5 +51,5 @@ def test_packed_sequences_see_only_themselves(lengths):
 def test_what_is_derived_is_computed_once_for_each_device():
     visibility = Visibility.packed(torch.tensor([2, 3]))
     dense = visibility.derived(Visibility.dense)
-    assert visibility.to("cpu").derived(Visibility.dense) is dense
-    assert visibility.to("meta").derived(Visibility.dense).is_meta
+    assert moved(visibility, "cpu").derived(Visibility.dense) is dense
+    assert moved(visibility, "meta").derived(Visibility.dense).is_meta

@@ -18,6 +18,7 @@ from ..core.picture_batch import Picture, assign_slots, fill_slots, unpack_pictu
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options
 from ..generation.guided import Branch, CodeHead, sample_codes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
+from ..kernels.narrow_linear import NarrowLinear
 from ..layers.attention import Attention
 from ..layers.autoencoder import CodeAutoencoder
 from ..layers.decoder import Decoder, DecoderSpec
@@ -193,6 +194,6 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
 
         project: Callable[[Tensor], Tensor] = whole_head
         # The image rows can be cut out of a plain matrix only, not from an adapted, quantised or offloaded one.
-        if type(self.lm_head) is nn.Linear and self.lm_head.weight.device == self.device:
-            project = partial(F.linear, weight=self.lm_head.weight[token_ids])
+        if type(self.lm_head) in (nn.Linear, NarrowLinear) and self.lm_head.weight.device == self.device:
+            project = partial(F.linear, weight=self.lm_head.weight[token_ids].to(self.dtype))
         return CodeHead(lambda codes: self.get_input_embeddings()(token_ids[codes]), nn.Identity(), project)

@@ -8,6 +8,9 @@ import typer
 from ..core.errors import CheckpointError
 from .ask import ask, chat, point
 from .draw import draw
+from .evaluate import evaluate
+from .export import export
+from .finetune import finetune
 
 # What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
 MISTAKES = (ValueError, OSError, ImportError, CheckpointError)
@@ -18,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, chat, draw, point):
+for command in (ask, chat, draw, point, finetune, evaluate, export):
     app.command()(command)
 
 

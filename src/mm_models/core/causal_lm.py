@@ -16,6 +16,7 @@ from .layout import CheckpointLayout
 from .model import MultimodalModel, PictureTargets
 from .padding import pad_on_the_left
 from .pretrained import Pretrained
+from .ranks import keep_ranks_in_step
 from .source import Source
 
 # Saved in generation_config.json. A file that has it holds our settings, or the user's changes to them.
@@ -37,6 +38,7 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
         load_with_layout(self.model, CheckpointLayout())  # or its conversions would be applied after ours again
         self._keys_to_ignore_on_load_unexpected -= set(MultimodalModel._keys_to_ignore_on_load_unexpected)
         self.adopt_generation_defaults()
+        keep_ranks_in_step(self)
 
     @property
     def layout(self) -> CheckpointLayout:

@@ -1,4 +1,4 @@
-"""Every private name of transformers that we use, and every difference between its releases (5.17 and later)."""
+"""Every private name of transformers and torch that we use, and every difference between their releases."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -6,6 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
@@ -32,6 +33,12 @@ CACHE_NAME = "cache" if "cache" in inspect.signature(BaseModelOutputWithPast).pa
 
 def attention_backend(config: PreTrainedConfig) -> str:
     return config._attn_implementation
+
+
+def mark_dynamic(tensors: Iterable[Tensor], dim: int) -> None:
+    """Have `torch.compile` serve every size of this dimension with one graph."""
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def read_config_file(config_class: Any, name: Any, file: str, **keywords: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Base configs. They keep a checkpoint's published keys as they are, and derive the layers' specs from them."""
 
+import copy
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
@@ -9,9 +10,6 @@ from ..layers.decoder import DecoderSpec
 from ..layers.rotary import Llama3Scaling, Rotary
 from ..layers.vit import VitSpec
 from .source import Source
-
-# The module that an export's `auto_map` names. Any other entry is the authors' code, which we neither run nor copy.
-EXPORTED_MODULE = "modeling_mm_models"
 
 
 class Section(PreTrainedConfig):
@@ -117,6 +115,8 @@ class MultimodalConfig(Section):
     token_names: ClassVar[dict[str, str]] = {}
     # The fields that leave out the weights which only drawing needs.
     without_drawing: ClassVar[dict[str, Any]] = {}
+    # The keys that name code. An export's entry module sets them. A checkpoint's own name code that we would not save.
+    remote_code: ClassVar[dict[str, Any]] = {"auto_map": {}}
 
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
@@ -125,12 +125,11 @@ class MultimodalConfig(Section):
         for name, section in self.sub_configs.items():
             if not isinstance(value := getattr(self, name), PreTrainedConfig):
                 setattr(self, name, section(**(value or {})))
-        super().__post_init__(**published)
-        auto_map = getattr(self, "auto_map", None) or {}
-        self.auto_map = {key: code for key, code in auto_map.items() if str(code).startswith(f"{EXPORTED_MODULE}.")}
+        published.pop("custom_pipelines", None)
+        super().__post_init__(**(published | copy.deepcopy(self.remote_code)))
 
     def to_diff_dict(self) -> dict[str, Any]:
-        return super().to_diff_dict() | {"architectures": [self.architecture]}
+        return super().to_diff_dict() | self.remote_code | {"architectures": [self.architecture]}
 
     @property
     def context_length(self) -> int:

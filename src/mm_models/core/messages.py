@@ -89,7 +89,7 @@ def read_part(part: Any, where: str) -> str | Figure:
     source = part[given[0]]
     if isinstance(source, Mapping) and "url" in source:
         source = source["url"]
-    if given == ["base64"] and not source.startswith("data:"):
+    if given == ["base64"] and not checked_text(source, where).startswith("data:"):
         source = f"data:;base64,{source}"
     return Figure(source)
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from transformers import PreTrainedConfig
 
 from ..layers.attend import check_backend
+from .adapters import check_adapter_keys, check_after_loading
 from .compat import PrivateModelHooks, load_with_layout
 from .config import MultimodalConfig
 from .errors import CheckpointError
@@ -39,6 +40,7 @@ class Pretrained(PrivateModelHooks):
         self._no_split_modules = {type(module).__name__ for module in (*blocks, *whole)}
         super().post_init()
         self.freeze_autoencoder()
+        self.register_load_state_dict_post_hook(check_after_loading)
         load_with_layout(self, self.layout)
 
     def freeze_autoencoder(self) -> None:
@@ -61,6 +63,11 @@ class Pretrained(PrivateModelHooks):
         loaded = super().from_pretrained(pretrained_model_name_or_path, *arguments, **keywords)
         (loaded[0] if isinstance(loaded, tuple) else loaded).freeze_autoencoder()
         return loaded
+
+    def load_adapter(self, *arguments: Any, **keywords: Any) -> Any:
+        loading = super().load_adapter(*arguments, **keywords)
+        check_adapter_keys(loading.missing_keys, loading.unexpected_keys)
+        return loading
 
     def check_loaded(self, missing: Iterable[str], misshapen: Iterable[Any], failed: dict[str, str]) -> None:
         prefix = "" if self.base_model is not self else f"{self.base_model_prefix}."

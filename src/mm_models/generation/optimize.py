@@ -1,7 +1,116 @@
-"""The fastest exact inference path."""
+"""The fastest exact inference path: a compiled decoding step over a static cache."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from ..core.compat import mark_dynamic
+from ..kernels.narrow_linear import few_rows_product, narrow
+from ..layers.attend import COMPILED_BACKENDS
+from ..layers.block import Block
+from ..layers.decoder import Decoder
+from ..layers.step import Step
+from ..layers.visibility import Visibility
+from .cuda_graph import CudaGraph
+from .static_cache import Slot, StaticBuffers, write_index
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Each batch size and kind of layer is compiled once. Past torch's limit of 8 it would silently stop compiling.
+MOST_VARIANTS = 256
+COMPILER_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast"}  # fused multiply-add, as BLAS uses
 
 
-def optimize(model: Any) -> Any:
-    raise NotImplementedError
+def optimize(model: Model) -> Model:
+    """Speed up the decoding of text and of image codes, in place. The answers stay the same.
+
+    Do it last: the result is for inference. The first step at each batch size compiles, which takes some seconds.
+    """
+    if len({tensor.device for tensor in model.parameters()}) > 1 or next(model.parameters()).is_meta:
+        raise ValueError("optimize needs the whole model on one device. This one is offloaded or spread over several.")
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, MOST_VARIANTS)
+    for name, module in model.named_modules():
+        parts = set(name.split("."))
+        if isinstance(module, Decoder):
+            module.forward = CompiledDecoder(module)  # type: ignore[method-assign]
+        elif parts.isdisjoint(("vision_model", "connector")) and narrow(module) and "language_model" not in parts:
+            module.uncompiled_product = compiled(few_rows_product)  # a head, which no compiled layer calls
+    return model.eval()
+
+
+@cache
+def compiled(function: Callable[..., Tensor]) -> Any:
+    return torch.compile(function, dynamic=False, options=COMPILER_OPTIONS)  # type: ignore[arg-type]
+
+
+def run_block(block: Block, hidden: Tensor, step: Step) -> Tensor:
+    """All of a model's blocks share this one compiled function, so compiling does not take longer with depth."""
+    return block.forward(hidden, step)
+
+
+class CompiledDecoder:
+    """Takes the place of `Decoder.forward`, and leaves everything but a cached step of one token to it."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.steps: WeakKeyDictionary[DynamicCache, tuple[StaticBuffers, Callable[..., Tensor]]] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.decoder,)  # a copy of the model starts without this one's buffers
+
+    def __call__(self, hidden: Tensor, step: Step, layer_inputs: list[Tensor] | None = None) -> Tensor:
+        cache, visibility = step.cache, step.visibility
+        observed = torch.is_grad_enabled() or layer_inputs is not None or step.attentions is not None
+        if observed or hidden.shape[1] > 1 or not isinstance(cache, DynamicCache) or not cache.get_seq_length():
+            return type(self.decoder).forward(self.decoder, hidden, step, layer_inputs)
+        assert visibility is not None
+        buffers, run = self.prepare(cache, hidden.is_cuda)
+        padded = Visibility(
+            visibility.start, visibility.stop, F.pad(visibility.expiry, (0, buffers.capacity - visibility.keys))
+        )
+        step = replace(step, backend=COMPILED_BACKENDS[step.backend], visibility=padded, cache=None)
+        hidden = run(hidden, step, write_index(cache, hidden.device))
+        buffers.publish(cache, visibility.keys)
+        return hidden
+
+    def prepare(self, cache: DynamicCache, on_gpu: bool) -> tuple[StaticBuffers, Callable[..., Tensor]]:
+        if cache not in self.steps or not self.steps[cache][0].follow(cache):
+            buffers = StaticBuffers(cache, len(self.decoder.layers))
+            buffers.follow(cache)
+            for layer in buffers.layers:
+                if layer.is_initialized:
+                    mark_dynamic([layer.keys, layer.values], dim=2)
+            run: Callable[..., Tensor] = partial(self.decode, buffers)
+            recordable = not any(getattr(module, "waits_for_device", False) for module in self.decoder.modules())
+            self.steps[cache] = buffers, CudaGraph(run) if on_gpu and recordable else run
+        return self.steps[cache]
+
+    def decode(self, buffers: StaticBuffers, hidden: Tensor, step: Step, index: Tensor) -> Tensor:
+        """Nothing here reads a tensor's value, and only the capacity of the buffers varies between prompts."""
+        assert step.positions is not None and step.visibility is not None
+        mark_dynamic([step.visibility.expiry], dim=1)
+        rotation = self.decoder.spec.rotary(step.positions)
+        seen = Visibility(
+            *(
+                part.clone(memory_format=torch.contiguous_format)
+                for part in (step.visibility.start, step.visibility.stop)
+            ),
+            step.visibility.expiry,
+        )
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        for layer in self.decoder.layers:
+            if isinstance(layer, Block):
+                own = buffers.layers[layer.self_attn.slot]
+                hidden = compiled(run_block)(
+                    layer, hidden, Step(step.backend, seen, None, rotation, Slot(own.keys, own.values, index))
+                )
+            else:  # a family's own kind of layer, which reads the step's context
+                hidden = layer(hidden, replace(step, cache=buffers))  # type: ignore[arg-type]
+        return self.decoder.final_norm(hidden, step)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.attention import fused_attention
 from ..kernels.availability import require_triton
-from .sdpa import sdpa_attention
+from .sdpa import planless_attention, sdpa_attention
 from .step import Step
 from .visibility import Visibility
 
@@ -41,13 +41,16 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor
     "eager": eager_attention,
     "sdpa": sdpa_attention,
     "triton": triton_attention,
+    "planless": planless_attention,
 }
+# Those that users choose from, and what stands for each inside a compiled step.
+COMPILED_BACKENDS = {"eager": "planless", "sdpa": "planless", "triton": "triton"}
 
 
 def check_backend(name: str) -> None:
     """Refuse a backend that does not exist, or that cannot run on this machine."""
-    if name not in BACKENDS:
-        raise ValueError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(BACKENDS)}.")
+    if name not in COMPILED_BACKENDS:
+        raise ValueError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(COMPILED_BACKENDS)}.")
     if name == "triton":
         require_triton()
 

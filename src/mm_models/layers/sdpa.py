@@ -22,6 +22,13 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibi
     return visibility.derived(choose_plan)(query, key, value)
 
 
+def planless_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
+    """Always with a mask. It reads no values, so it can be compiled and recorded."""
+    if visibility is None:
+        return fused(query, key, value)
+    return guarded(query, key, value, visibility.dense()[:, None])
+
+
 def choose_plan(visibility: Visibility) -> Plan:
     """The cheapest way to compute exactly this visibility. It reads values, so it waits for the device."""
     # Spans become slices, where a negative edge would count from the end.
@@ -44,12 +51,13 @@ def masked_plan(visibility: Visibility) -> Plan:
     mask = visibility.dense()[:, None]  # (batch, 1, queries, keys)
     if (mask == mask[:, :, :1]).all():
         mask = mask[:, :, :1].clone()
+    return partial(fused if mask.any(-1).all() else guarded, mask=mask)
+
+
+def guarded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Some kernels give NaN for a query with no key. Let it see all, then erase the result."""
     blind = ~mask.any(-1, keepdim=True)
-    if not blind.any():
-        return partial(fused, mask=mask)
-    # Some kernels give NaN for a row with no key. Let it see all, then erase the result.
-    mask = mask | blind
-    return lambda query, key, value: fused(query, key, value, mask).masked_fill(blind, 0)
+    return fused(query, key, value, mask | blind).masked_fill(blind, 0)
 
 
 def list_runs(start: Tensor, stop: Tensor, opens_run: Tensor) -> list[Run]:

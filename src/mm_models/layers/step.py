@@ -1,6 +1,8 @@
 """What every layer of one forward pass needs besides its hidden states."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from operator import is_
 from typing import Any, Protocol
 
 import torch
@@ -26,10 +28,17 @@ class Step:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Step":
         """accelerate calls this where a model continues on another device."""
-        return replace(self, **{field.name: moved(getattr(self, field.name), device) for field in fields(self)})
+        return map_tensors(self, lambda tensor: tensor.to(device))
 
 
-def moved(value: Any, device: torch.device | str | int) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """The same steps, visibilities and tuples around changed tensors. What has not changed is the same object."""
+    if isinstance(value, Step | Visibility):
+        names = [field.name for field in fields(value) if field.init]
+        before = tuple(getattr(value, name) for name in names)
+        after = map_tensors(before, change)
+        return value if after is before else type(value)(*after)
     if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor | Visibility) else value
+        items = [map_tensors(item, change) for item in value]
+        return value if all(map(is_, items, value)) else getattr(value, "_make", tuple)(items)
+    return change(value) if isinstance(value, Tensor) else value

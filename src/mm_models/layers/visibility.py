@@ -59,7 +59,3 @@ class Visibility:
         if derive not in self.memo:
             self.memo[derive] = derive(self)
         return self.memo[derive]
-
-    def to(self, device: torch.device | str | int) -> "Visibility":
-        start = self.start.to(device)
-        return self if start is self.start else Visibility(start, self.stop.to(device), self.expiry.to(device))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...core.messages import Message, as_list, empty_places, read_message
+from ...core.messages import Message, empty_places, read_message
 from ...core.pieces import Figure
 from .fields import Fields, Picture
 from .records import FieldError, blame
@@ -70,6 +70,4 @@ def as_typed(message: Any) -> Any:
         first, *rest = MARKER.split(content)
         parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
         typed["content"] = [part for part in parts if not isinstance(part, str) or part.strip()]
-    elif any(isinstance(part, Mapping) and not isinstance(part.get("base64"), str | None) for part in as_list(content)):
-        raise ValueError("Expected a string as the 'base64' of an image part.")
     return typed

@@ -1,0 +1,88 @@
+"""The module that an export's `auto_map` names, and the config keys that name it.
+
+Everything is reached through this one module. With several, transformers would load several unequal copies of a class.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from ..core.family import Family
+from .chat_pipeline import ChatPipeline
+from .exported import ExportedProcessor
+from .flatten import PACKAGE
+from .pipelines import ImageToImage, ImageToText, TextToImage
+
+ENTRY = "modeling_mm_models"
+FULL_MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
+
+TEMPLATE = '''"""{family} for transformers, copied from mm_models. This code is under the Apache License 2.0."""
+
+from transformers import GenerationMixin
+
+{imports}
+
+{config}.remote_code = {keys}
+
+
+# transformers saves a remote class together with the module that defines it, so these are defined here.
+class {base}(Library{base}):
+    config_class = {config}
+
+
+class {model}(Library{model}, GenerationMixin):
+    config_class = {config}
+
+
+class {processor}(ExportedProcessor, Library{processor}):
+    pass
+'''
+
+
+def pipelines_of(family: Family, draws: bool) -> dict[str, type]:
+    pipelines: dict[str, type] = {"image-to-text": ImageToText, "image-text-to-text": ChatPipeline}
+    if draws:
+        pipelines["text-to-image"] = TextToImage
+    if draws and family.processor.can_edit:
+        pipelines["image-to-image"] = ImageToImage
+    return pipelines
+
+
+def reference(exported: type) -> str:
+    return f"{ENTRY}.{exported.__name__}"
+
+
+def config_keys(family: Family, config: type, draws: bool) -> dict[str, Any]:
+    classes = {"AutoConfig": config, "AutoModel": family.model.base_class, "AutoProcessor": family.processor}
+    classes |= dict.fromkeys(FULL_MODEL_CLASSES, family.model)
+    return {
+        "auto_map": {auto_class: reference(ours) for auto_class, ours in classes.items()},
+        "custom_pipelines": {
+            task: {"impl": reference(pipeline), "pt": ["AutoModelForImageTextToText"]}
+            for task, pipeline in pipelines_of(family, draws).items()
+        },
+    }
+
+
+def entry_source(family: Family, config: type, draws: bool) -> str:
+    """Its imports are written as if it lay at the package's root."""
+    subclassed = {"base": family.model.base_class, "model": family.model, "processor": family.processor}
+    imports = [
+        *import_lines([config, ExportedProcessor, *pipelines_of(family, draws).values()]),
+        *import_lines(subclassed.values(), alias_prefix="Library"),
+    ]
+    return TEMPLATE.format(
+        family=family.processor.family,
+        imports="\n".join(sorted(imports)),
+        config=config.__name__,
+        keys=json.dumps(config_keys(family, config, draws), indent=4),
+        **{role: ours.__name__ for role, ours in subclassed.items()},
+    )
+
+
+def import_lines(classes: Iterable[type], alias_prefix: str = "") -> list[str]:
+    return [
+        f"from {ours.__module__.removeprefix(PACKAGE)} import {ours.__name__}"
+        + (f" as {alias_prefix}{ours.__name__}" if alias_prefix else "")
+        for ours in classes
+    ]
