@@ -1,6 +1,13 @@
-"""RMSNorm, and the two other norms that families apply to queries and keys."""
+"""RMSNorm, and the two other norms that families apply to queries and keys.
+
+Under tensor parallelism those two see only some of the heads. Every rank keeps their whole weights, and uses its part.
+"""
+
+from importlib import import_module
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,7 +30,13 @@ class AcrossHeadsRMSNorm(RMSNorm):
     """One norm over all the heads of a token together."""
 
     def forward(self, hidden: Tensor) -> Tensor:  # (..., heads, head_dim)
-        return super().forward(hidden.flatten(-2)).view_as(hidden)
+        flat = hidden.flatten(-2)
+        if flat.shape[-1] == len(self.weight):
+            return super().forward(flat).view_as(hidden)
+        precise = flat.float()
+        squares = SumOverRanks.apply(precise.square().sum(-1, keepdim=True))
+        scale = (squares / len(self.weight) + self.eps).rsqrt()
+        return ((precise * scale).to(hidden.dtype) * own_part(self.weight, flat.shape[-1])).view_as(hidden)
 
 
 class PerHeadLayerNorm(nn.Module):
@@ -36,4 +49,28 @@ class PerHeadLayerNorm(nn.Module):
         self.eps = eps
 
     def forward(self, hidden: Tensor) -> Tensor:  # (..., heads, head_dim)
-        return F.layer_norm(hidden, hidden.shape[-1:], eps=self.eps) * self.weight + self.bias
+        weight, bias = (own_part(whole, hidden.shape[-2]) for whole in (self.weight, self.bias))
+        return F.layer_norm(hidden, hidden.shape[-1:], eps=self.eps) * weight + bias
+
+
+def shard_group() -> Any:
+    """The ranks that share this rank's model. Only a model that DeepSpeed has sharded asks."""
+    return import_module("deepspeed.utils.groups").get_tensor_model_parallel_group()
+
+
+def own_part(whole: Tensor, length: int) -> Tensor:
+    return whole if length == len(whole) else whole.split(length)[dist.get_rank(shard_group())]
+
+
+class SumOverRanks(torch.autograd.Function):
+    """Each rank uses the sum for its own heads, so the gradients are summed as well."""
+
+    @staticmethod
+    def forward(_: Any, part: Tensor) -> Tensor:
+        total = part.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=shard_group())
+        return total
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        return SumOverRanks.apply(gradient)

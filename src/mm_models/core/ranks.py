@@ -1,0 +1,121 @@
+"""Keeps data-parallel ranks in step when their batches use different weights.
+
+DDP waits for a gradient of every weight. ZeRO-2 needs them in the same order on every rank, and ZeRO-3 also needs
+the same calls of the same modules. Yet one batch has no picture, another has three, and each picks its own experts.
+So the model is treated as units that every batch passes once: each decoder layer, and all the rest.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .shards import check_adapters_kept, shard_count
+
+
+def rank_count() -> int:
+    """The launcher's environment knows it before there is a process group."""
+    return dist.get_world_size() if has_process_group() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_main_rank() -> bool:
+    """Whether this process is the one that prints and writes."""
+    return (dist.get_rank() if has_process_group() else int(os.environ.get("RANK", 0))) == 0
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def keep_ranks_in_step(model: Any) -> None:
+    """Install the hooks on a full model. A single process gets none."""
+    if rank_count() == 1:
+        return
+    rest, decoder = OutsideTheLayers(model), model.model.language_model
+    model.model.register_forward_pre_hook(rest.before_embedding)  # peft and TRL bypass the full model's hooks
+    decoder.register_forward_pre_hook(rest.before_decoding)
+    for layer in decoder.layers:
+        layer.register_forward_pre_hook(before_layer)
+        layer._z3_leaf = True  # ZeRO-3 then gathers and reduces the layer as a whole
+
+
+class ZeroGradient(torch.autograd.Function):
+    """Passes a tensor on, and gives a weight a gradient of zeros when the backward pass comes by."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, weight: Tensor) -> Tensor:
+        context.zeros = weight.new_zeros(()).expand(weight.shape)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, context.zeros
+
+
+def touched(tensor: Tensor, weights: Iterable[Tensor]) -> Tensor:
+    """Autograd undoes the earliest operation last. So these weights' gradients all finish here, in a fixed order."""
+    for weight in weights:
+        if weight.requires_grad:
+            tensor = ZeroGradient.apply(tensor, weight)
+    return tensor
+
+
+def trains_on_other_batches(module: nn.Module) -> bool:
+    """Whether another rank is learning from a different batch. The ranks that share a model's shards read the same."""
+    return module.training and torch.is_grad_enabled() and has_process_group() and rank_count() > shard_count(module)
+
+
+def under_zero3(module: nn.Module) -> bool:
+    return hasattr(module, "ds_id")
+
+
+def before_layer(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if under_zero3(layer) or not trains_on_other_batches(layer):
+        return None
+    return touched(inputs[0], layer.parameters()), *inputs[1:]
+
+
+class OutsideTheLayers:
+    """The embeddings, towers, connectors, autoencoders and heads, as one unit."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.zero: Tensor | None = None  # made before any picture is read, and added to the decoder's input
+
+    def before_embedding(self, base: Any, _: Any) -> None:
+        if base.training:
+            check_adapters_kept(self.model)
+        if under_zero3(base):
+            gather_until_the_step([*outside_the_layers(base), *self.model.lm_head.modules()], base)
+        if trains_on_other_batches(base):
+            # ZeRO-3 reduces a layer's gradients when its input's is ready, and too early if the input needs none.
+            learns = any(weight.requires_grad for weight in base.parameters())
+            zero = torch.zeros((), device=base.device, requires_grad=learns)
+            self.zero = touched(zero, (w for module in outside_the_layers(base) for w in module.parameters(False)))
+
+    def before_decoding(self, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        zero, self.zero = self.zero, None
+        return None if zero is None else (inputs[0] + zero, *inputs[1:])
+
+
+def outside_the_layers(base: Any) -> list[nn.Module]:
+    inside = set(base.language_model.layers.modules())
+    return [module for module in base.modules() if module not in inside]
+
+
+def gather_until_the_step(modules: Iterable[nn.Module], running: nn.Module) -> None:
+    """Take modules out of ZeRO-3's gathering call by call. The optimizer's step partitions their weights again."""
+    for module in modules:
+        for weight in module.parameters(recurse=False):
+            weight.all_gather()  # type: ignore[attr-defined]
+        if module is not running:
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                for key in [key for key, hook in hooks.items() if is_deepspeeds(hook)]:
+                    del hooks[key]
+
+
+def is_deepspeeds(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("deepspeed.")

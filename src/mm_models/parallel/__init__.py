@@ -1,0 +1,1 @@
+"""Several GPUs, through DeepSpeed."""

@@ -1,0 +1,45 @@
+"""Loading without copying. Until something casts them, weights are pages of their files, which all ranks share."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+import torch
+from transformers.modeling_utils import load_state_dict
+
+from ..core.source import Source
+from ..hub.families import family_of
+from ..hub.loading import Checkpoint
+
+
+def read_config(source: Source) -> Any:
+    config_class, base = model_class(source).config_class, source.base()
+    return config_class.from_pretrained(base.name, **base.options, **config_class.read_checkpoint(base))
+
+
+def model_class(source: Source) -> Any:
+    return (family_of(source) or Checkpoint.find(source.name).family).model  # `find` explains an unknown checkpoint
+
+
+def load_mapped(source: Source, config: Any, keywords: dict[str, Any]) -> tuple[Any, torch.dtype]:
+    """The model in the precision of its files, and the precision that `from_pretrained` would have given it."""
+    wanted = config.dtype if keywords.get("dtype") in (None, "auto") else keywords["dtype"]
+    wanted = getattr(torch, wanted) if isinstance(wanted, str) else wanted
+    config = copy.deepcopy(config)
+    config.dtype = None  # or "auto" would believe the config rather than the files
+    dtype = mappable_dtype(source.base(), wanted) or "auto"
+    model = model_class(source).from_pretrained(source.name, **(keywords | {"config": config, "dtype": dtype}))
+    return model, wanted or model.dtype
+
+
+def mappable_dtype(source: Source, wanted: torch.dtype | None) -> torch.dtype | None:
+    """What most weights are stored in, unless that would round the others. None if there are no safetensors files."""
+    counts: Counter[torch.dtype] = Counter()
+    for file in source.weight_files():
+        for tensor in load_state_dict(source.required_path(file), map_location="meta").values():
+            if tensor.is_floating_point():
+                counts[tensor.dtype] += tensor.numel()
+    if not counts:
+        return None
+    ((usual, _),) = counts.most_common(1)
+    return wanted if wanted and len(counts) > 1 and wanted.itemsize > usual.itemsize else usual
