@@ -1,1 +1,1 @@
-"""Data sets, collation and LoRA presets."""
+"""Data sets, collation, LoRA presets, the feature cache, fine-tuning and evaluation."""

@@ -38,11 +38,14 @@ class ConversationCollator:
             return_dict=True,
             return_tensors="pt",
             return_assistant_tokens_mask=True,
-            # Seeded by torch, whose state Trainer saves, restores and varies between workers.
-            drop_conditioning=Random(int(torch.randint(2**62, ()))) if self.drop_conditioning else None,
+            drop_conditioning=self.chance(rows) if self.drop_conditioning else None,
             **self.keywords,
         )
         answers = batch.pop("assistant_masks").bool()
         if not (answered := answers.any(1)).all():
             raise ValueError(f"Row {int(answered.long().argmin())} has no assistant message to learn from.")
         return {**batch, "labels": batch["input_ids"].masked_fill(~answers, IGNORED)}
+
+    def chance(self, rows: Sequence[Mapping[str, Any]]) -> Random:
+        """Seeded by torch, whose state `Trainer` sets, and varies between workers."""
+        return Random(int(torch.randint(2**62, ())))

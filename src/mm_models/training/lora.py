@@ -10,6 +10,7 @@ from ..core.errors import cannot_draw, require_extra
 
 SHARED_PARTS = {"language": "model.language_model", "vision": "model.vision_model", "connector": "model.connector"}
 PARTS = (*SHARED_PARTS, "drawing")
+RANK = 16
 
 
 def part_of(model: Any, name: str) -> str | None:
@@ -21,11 +22,16 @@ def part_of(model: Any, name: str) -> str | None:
     return next((part for part, root in SHARED_PARTS.items() if f"{name}.".startswith(f"{root}.")), None)
 
 
+def present_parts(model: Any) -> list[str]:
+    present = {part_of(model, name) for name, _ in model.named_parameters()}
+    return [part for part in PARTS if part in present]
+
+
 def chosen_parts(model: Any, parts: str | Iterable[str]) -> set[str]:
     chosen = {parts} if isinstance(parts, str) else set(parts)
     if not chosen or chosen - set(PARTS):
         raise ValueError(f"Choose parts from {', '.join(PARTS)}, not {sorted(chosen - set(PARTS))}.")
-    present = {part_of(model, name) for name, _ in model.named_parameters()}
+    present = set(present_parts(model))
     if "drawing" in chosen - present:
         raise cannot_draw(type(model).__name__)
     if absent := sorted(chosen - present):
@@ -35,8 +41,7 @@ def chosen_parts(model: Any, parts: str | Iterable[str]) -> set[str]:
 
 def default_parts(model: Any) -> list[str]:
     """The decoder, with whatever else a picture answer needs in order to be learned."""
-    draws = any(part_of(model, name) == "drawing" for name, _ in model.named_parameters())
-    return ["language", "drawing"] if draws else ["language"]
+    return [part for part in present_parts(model) if part in ("language", "drawing")]
 
 
 def lora_config(model: Any, parts: str | Iterable[str] | None = None, **options: Any) -> Any:
@@ -47,7 +52,7 @@ def lora_config(model: Any, parts: str | Iterable[str] | None = None, **options:
     chosen = chosen_parts(model, default_parts(model) if parts is None else parts)
     targets = [name for name, module in model.named_modules() if adaptable(name, module, part_of(model, name), chosen)]
     pattern = "|".join(sorted({re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in targets}))
-    rank = options.get("r", 16)
+    rank = options.get("r", RANK)
     return LoraConfig(
         **({"r": rank, "lora_alpha": 2 * rank, "task_type": "CAUSAL_LM", "target_modules": pattern} | options)
     )

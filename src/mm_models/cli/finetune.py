@@ -1,0 +1,69 @@
+"""`finetune`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..hub.families import DEFAULT_MODEL
+from .data_options import Columns, Data, ImageRoot, MaxLength, Split, Task, reading_options
+from .options import Dtype, LongestEdge, Model, Overwrite
+
+PARTS_HELP = "Any of language, vision, connector and drawing, with commas."
+USUAL_PARTS = "language, with drawing for picture answers; all with --full"
+
+
+def finetune(
+    data: Data,
+    output: Annotated[Path, typer.Option(help="A folder for the weights, the processor and the checkpoints.")],
+    model: Model = DEFAULT_MODEL,
+    task: Task = None,
+    epochs: Annotated[float | None, typer.Option(show_default="3, or enough for 30 steps")] = None,
+    learning_rate: Annotated[float | None, typer.Option(show_default="3e-4; 2e-5 with --full")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, show_default="4, fewer for long rows")] = None,
+    arguments: Annotated[Path | None, typer.Option(help="A YAML file of TrainingArguments.")] = None,
+    parts: Annotated[list[str] | None, typer.Option(help=PARTS_HELP, show_default=USUAL_PARTS)] = None,
+    rank: Annotated[int | None, typer.Option(min=1, help="Of the LoRA adapter.", show_default="16")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Train the weights themselves, not an adapter.")] = False,
+    bits: Annotated[int | None, typer.Option(help="Keep the frozen weights in 4 or 8 bits (QLoRA).")] = None,
+    dtype: Dtype = None,
+    longest_edge: LongestEdge = None,
+    max_length: MaxLength = None,
+    held_out: Annotated[int | None, typer.Option(min=0, help="Rows.", show_default="a tenth, up to 100")] = None,
+    eval_data: Annotated[str | None, typer.Option(help="Evaluate on this data set, and hold nothing out.")] = None,
+    eval_split: Annotated[str | None, typer.Option(help="Evaluate on this split, and hold nothing out.")] = None,
+    split: Split = None,
+    image_root: ImageRoot = None,
+    column: Columns = None,
+    feature_cache: Annotated[Path | None, typer.Option(help="Keep picture features here, for later runs.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last whole checkpoint.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fine-tune a model on your own data, with LoRA unless you pass --full."""
+    # Importing Trainer takes seconds, which the other commands should not pay.
+    from ..training.finetuning import run_finetuning
+    from ..training.recipe import Recipe, read_arguments
+
+    flags = {"num_train_epochs": epochs, "learning_rate": learning_rate, "per_device_train_batch_size": batch_size}
+    given = read_arguments(arguments) if arguments else {}
+    if epochs is not None:
+        given.pop("max_steps", None)  # or the file would win
+    recipe = Recipe(
+        model=model,
+        data=data,
+        reading=reading_options(task, split, image_root, column),
+        eval_data=eval_data,
+        eval_split=eval_split,
+        held_out=held_out,
+        full=full,
+        parts=[part.strip() for listed in parts or [] for part in listed.split(",")] or None,
+        rank=rank,
+        bits=bits,
+        dtype=dtype and dtype.value,
+        longest_edge=longest_edge,
+        max_length=max_length,
+        feature_cache=feature_cache,
+        arguments=given | {name: value for name, value in flags.items() if value is not None},
+    )
+    run_finetuning(recipe, output, resume, overwrite, say=partial(print, flush=True))

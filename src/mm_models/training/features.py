@@ -1,0 +1,127 @@
+"""The features of frozen towers, computed once and kept on disk."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from ..core.model import MultimodalModel
+from ..core.picture_batch import Encode, Picture, Purpose
+
+FORMAT = 1  # raise it whenever a family's `encode_pictures` changes its results
+VALUES_SAMPLED = 8
+
+
+def cache_features(model: nn.Module, folder: str | os.PathLike[str] | None) -> None:
+    """From now on, keep what the model's frozen vision tower and autoencoder compute in `folder`. None ends this.
+
+    A tower that trains or has an adapter is always run. Processes may share the folder, and it may be deleted at
+    any time.
+    """
+    base = next((module for module in model.modules() if isinstance(module, MultimodalModel)), None)
+    if base is None:
+        raise TypeError(f"cache_features needs a model of mm_models, not {type(model).__name__}.")
+    base.feature_store = None if folder is None else FeatureStore(base, Path(folder).absolute())
+
+
+class FeatureStore:
+    def __init__(self, model: MultimodalModel, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.model, self.folder = model, folder
+        self.config = model.config.to_json_string()
+        self.reserve = shutil.disk_usage(folder).free // 2  # features are large, and checkpoints need room too
+        self.digests: dict[str, tuple[list[Any], str]] = {}  # for each tower: a glance at its weights, and their hash
+
+    def __call__(self, pictures: Sequence[Picture], encode: Encode) -> list[Tensor]:
+        towers = [self.tower_of(picture) for picture in pictures]
+        weights = {tower: self.weights_digest(tower) for tower in set(towers)}
+        paths = [self.path(picture, weights[tower]) for picture, tower in zip(pictures, towers, strict=True)]
+        live = [picture for picture, path in zip(pictures, paths, strict=True) if path is None]
+        computed = iter(encode(live) if live else [])
+        return [
+            next(computed) if path is None else self.kept(picture, path, encode)
+            for picture, path in zip(pictures, paths, strict=True)
+        ]
+
+    def tower_of(self, picture: Picture) -> str:
+        looks = picture.layout.purpose == Purpose.LOOK and hasattr(self.model, "vision_model")
+        return "vision_model" if looks else "autoencoder"
+
+    def weights_digest(self, name: str) -> str | None:
+        """None if the tower's results cannot be kept. Hashing is slow, so it is repeated only after a change."""
+        tower = getattr(self.model, name, None)
+        if tower is None or not is_frozen(tower):
+            self.digests.pop(name, None)
+            return None
+        seen = glance(tower)
+        if name not in self.digests or self.digests[name][0] != seen:
+            self.digests[name] = seen, digest(self.config, *tower.state_dict().values())
+        return self.digests[name][1]
+
+    def path(self, picture: Picture, weights: str | None) -> Path | None:
+        """Prepared pixels stand for both the picture and its preprocessing."""
+        if weights is None or picture.pixels.requires_grad:
+            return None
+        device = picture.pixels.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        key = digest(FORMAT, weights, device, autocast, self.model.backend, picture.layout, picture.pixels)
+        return self.folder / key[:2] / f"{key}.safetensors"
+
+    def kept(self, picture: Picture, path: Path, encode: Encode) -> Tensor:
+        with suppress(OSError, SafetensorError):
+            return load(path.read_bytes())["features"].to(picture.pixels.device)
+        # Alone, because rounding depends on the batch, and a resumed run must find the very same values.
+        with torch.no_grad():
+            features = encode([picture])[0].contiguous()
+        self.write(features, path)
+        return features
+
+    def write(self, features: Tensor, path: Path) -> None:
+        """The file appears whole or not at all. If it cannot be written, the features are computed again."""
+        draft = path.with_name(f"{uuid.uuid4().hex}.part")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(self.folder).free > self.reserve:
+                draft.write_bytes(save({"features": features.cpu()}))
+                draft.replace(path)
+
+
+def is_frozen(tower: nn.Module) -> bool:
+    """Whether nothing in it trains or adapts, and all its weights are here: neither offloaded nor partitioned."""
+    adapted = any(hasattr(module, "adapter_layer_names") for module in tower.modules())
+    return not adapted and not any(
+        weight.requires_grad or weight.is_meta or is_partitioned(weight) for weight in tower.parameters()
+    )
+
+
+def is_partitioned(weight: Tensor) -> bool:
+    """By ZeRO-3 or FSDP, whose ranks must all run the same modules."""
+    return hasattr(weight, "ds_id") or hasattr(weight, "placements") or not weight.numel()
+
+
+def glance(tower: nn.Module) -> list[Any]:
+    """A cheap sign of changed weights. Writes through `.data`, as when LoRA is merged, show only in the values."""
+    tensors = [*tower.parameters(), *tower.buffers()]
+    versions = [(t.data_ptr(), t.dtype, None if t.is_inference() else t._version) for t in tensors]
+    samples = [t.detach().flatten()[:: max(1, t.numel() // VALUES_SAMPLED)] for t in tensors]
+    return [versions, digest(torch.cat([sample.to(samples[0].device, torch.float32) for sample in samples]))]
+
+
+def digest(*values: Any) -> str:
+    hashed = hashlib.sha256()
+    for value in values:
+        if isinstance(value, Tensor):
+            hashed.update(f"{value.dtype}{tuple(value.shape)}".encode())
+            hashed.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        else:
+            hashed.update(repr(value).encode())
+    return hashed.hexdigest()
