@@ -30,6 +30,11 @@ class ProcessorFiles:
         pictures, processor = (self.published.get(name, {}) for name in PUBLISHED_FILES)
         return pictures | processor.get("image_processor", {}) | processor
 
+    def naming(self, code: str) -> "ProcessorFiles":
+        """These files, telling AutoProcessor to load the class `code` ("module.Class") from the same folder."""
+        keys = self.published.get("processor_config.json", {}) | {"auto_map": {"AutoProcessor": code}}
+        return ProcessorFiles(self.published | {"processor_config.json": keys})
+
     def write(self, folder: Path, model_type: str, settings: dict[str, Any]) -> list[Path]:
         own = {"format": FORMAT_VERSION, "model_type": model_type, "settings": settings}
         contents = self.published | {OWN_FILE: own}

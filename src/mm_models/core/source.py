@@ -2,21 +2,41 @@
 
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import file_exists, parse_safetensors_file_metadata
-from huggingface_hub.constants import HF_HUB_OFFLINE
+from huggingface_hub import (
+    file_exists,
+    get_hf_file_metadata,
+    hf_hub_url,
+    is_offline_mode,
+    parse_safetensors_file_metadata,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError, safe_open
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from .errors import CheckpointError
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# A repository that was loaded before has left one of these in the cache.
+LANDMARKS = ("config.json", "adapter_config.json", "preprocessor_config.json", "tokenizer_config.json")
+# ConnectionError is what offline mode raises.
+NO_CONNECTION = (httpx.TransportError, ConnectionError, LocalEntryNotFoundError)
 
 
 @dataclass(frozen=True)
@@ -38,12 +58,63 @@ class Source:
 
     def path(self, file: str) -> Path | None:
         """Where the file is, downloaded if need be, or None if the checkpoint has none of that name."""
-        found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.options)
+        # Without a network, each request for a file that is not in the cache retries for a long time.
+        if self.is_remote and not self.options.get("force_download"):
+            if not any(map(self.at_hand, LANDMARKS)):
+                self.check_access(file)
+            elif self.known_absent(file):
+                return None
+        with self.explaining():
+            found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.options)
         return Path(found) if found else None
 
     def required_path(self, file: str) -> Path:
         """Unlike `path`, this explains a missing network connection."""
-        return self.path(file) or Path(cached_file(self.name, file, **self.options))
+        if path := self.path(file):
+            return path
+        self.check_access(file)
+        raise FileNotFoundError(f"{self.name} has no {file}. Name a whole checkpoint or adapter.")
+
+    @property
+    def is_remote(self) -> bool:
+        return not (Path(self.name).is_dir() or self.options.get("local_files_only") or is_offline_mode())
+
+    def known_absent(self, file: str) -> bool:
+        """Whether the Hub has said before that the latest commit we know of lacks the file."""
+        place = {key: self.options.get(key) for key in ("cache_dir", "revision")}
+        with self.explaining():
+            cached = try_to_load_from_cache(self.name, self.in_repository(file), **place)
+        return cached is not None and not isinstance(cached, str)
+
+    def check_access(self, file: str) -> None:
+        """Ask the Hub once whether it can be reached, and would let us read such a file."""
+        if Path(self.name).is_dir():
+            return
+        with self.explaining(), suppress(RemoteEntryNotFoundError):
+            if self.options.get("local_files_only"):
+                raise LocalEntryNotFoundError(self.name)
+            url = hf_hub_url(self.name, self.in_repository(file), revision=self.options.get("revision"))
+            get_hf_file_metadata(url, token=self.options.get("token"))
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns the Hub's refusals into one line that says what to do. transformers wraps them in errors of its own."""
+        advice = {
+            (
+                GatedRepoError,
+            ): f"is gated. Ask for access at https://huggingface.co/{self.name}, then run `hf auth login`.",
+            (RepositoryNotFoundError, HFValidationError): "is neither a folder nor a Hub repository that you can see. "
+            "Check the spelling and, if the repository is private, run `hf auth login`.",
+            NO_CONNECTION: "is neither a folder nor downloaded in full, and the Hub cannot be reached. "
+            "Check the spelling, the network and HF_HUB_OFFLINE.",
+        }
+        try:
+            yield
+        except Exception as error:
+            for kinds, sentence in advice.items():
+                if isinstance(error, kinds) or isinstance(error.__cause__, kinds):
+                    raise OSError(f"{self.name} {sentence}") from error
+            raise
 
     def json(self, file: str) -> dict[str, Any]:
         """The file's content, or {} if there is no such file."""
@@ -64,8 +135,11 @@ class Source:
         """Whether the file exists. Weights are too large to download for an answer."""
         if self.at_hand(file):
             return True
-        remote = not (Path(self.name).is_dir() or self.options.get("local_files_only") or HF_HUB_OFFLINE)
-        return remote and file_exists(self.name, self.in_repository(file), **self.repository_options())
+        return (
+            self.is_remote
+            and not self.known_absent(file)
+            and file_exists(self.name, self.in_repository(file), **self.repository_options())
+        )
 
     def shapes(self, file: str) -> dict[str, tuple[int, ...]]:
         """The tensors of a safetensors file, from its header alone."""
@@ -85,6 +159,15 @@ class Source:
         shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
         whole = "model.safetensors"
         return [whole] if (self.at_hand(whole) if shards else self.has(whole)) else shards
+
+    def stored_dtype(self) -> torch.dtype | None:
+        """The precision of most numbers in the safetensors files, which config.json may misstate. Downloads them."""
+        numbers: Counter[torch.dtype] = Counter()
+        for file in self.weight_files():
+            for tensor in load_state_dict(str(self.required_path(file)), map_location="meta").values():
+                if tensor.is_floating_point():
+                    numbers[tensor.dtype] += tensor.numel()
+        return max(numbers, key=numbers.__getitem__, default=None)
 
     def tensor_names(self) -> list[str]:
         if self.weight_files() == ["model.safetensors"]:
