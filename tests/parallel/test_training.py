@@ -1,0 +1,69 @@
+from functools import cache
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.checkpoints import FAMILIES
+from tests.parallel.ranks import Ranks
+from tests.parallel.runs import Run, train, train_and_save
+
+pytestmark = pytest.mark.slow
+
+# The three kinds of QK norm: shared by the heads, one for each head, and across heads. Two have picture answers.
+NORMS = ["bagel", "chameleon_anole", "molmo_e"]
+DATA_PARALLEL = [
+    *(f"ddp {name} checkpointing" for name in [*NORMS, "mllama", "janus_pro_hf"]),
+    *(f"ddp {name} lora" for name in NORMS),
+    "ddp smolvlm lora vision",
+    *(f"zero2 {name}" for name in [*NORMS, "mllama"]),
+    *(f"zero2 {name} lora checkpointing" for name in NORMS),
+    *(f"zero3 {name} partitioned" for name in [*NORMS, "mllama"]),
+    *(f"zero3 {name} lora" for name in NORMS),
+    "zero3 janus_pro_hf checkpointing",
+    "zero3 mllama lora checkpointing",
+    "zero3 smolvlm lora vision",
+]
+TENSOR_PARALLEL = [
+    *(f"tp {name} lora" for name in [*FAMILIES, "molmo_e"]),
+    *(f"tp {name} accumulation" for name in NORMS),
+    *(f"tp+zero2 {name} checkpointing" for name in NORMS),
+    *(f"tp+zero2 {name} lora" for name in NORMS),
+]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, checkpoint):
+    def cases(folder):
+        # In this order: once DeepSpeed has made tensor-parallel groups, it uses them for good.
+        runs = map(Run, [*DATA_PARALLEL, *TENSOR_PARALLEL])
+        return {run.text: (train_and_save, run.text, checkpoint(run.checkpoint), folder / run.text) for run in runs}
+
+    return Ranks(tmp_path_factory, "training", cases)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, checkpoint):
+    @cache
+    def alone(name, options):
+        return train(checkpoint(name), tmp_path_factory.mktemp("alone"), options).model.state_dict()
+
+    return alone
+
+
+@pytest.mark.parametrize("text", [*DATA_PARALLEL, *TENSOR_PARALLEL])
+def test_two_ranks_save_what_one_process_learns(text, ranks, alone, load, tiny):
+    run, held = Run(text), ranks.results(text)
+    start = tiny(run.checkpoint)[0]
+    if "lora" in run.options:
+        saved = PeftModel.from_pretrained(load(run.checkpoint)[0], ranks.folder / text).state_dict()
+        changes = [weight for name, weight in saved.items() if "lora_B" in name]
+    else:
+        saved = AutoModelForCausalLM.from_pretrained(ranks.folder / text).state_dict()
+        changes = [saved[name] - weight for name, weight in start.state_dict().items()]
+
+    torch.testing.assert_close(saved, alone(run.checkpoint, run.options & {"lora", "vision"}), atol=1e-5, rtol=0)
+    assert max(change.abs().max() for change in changes) > 1e-3
+    whole = next(w for name, w in start.named_parameters() if "language_model" in name and "up_proj" in name).numel()
+    assert held == [{"tp": whole // 2, "tp+zero2": whole // 2, "zero3": 0}.get(run.mode, whole)] * 2
