@@ -9,6 +9,7 @@ from .chameleon.processing import MMChameleonProcessor
 from .core.errors import CheckpointError
 from .core.pictures import read_picture
 from .core.points import Point, draw_points, format_points, parse_points
+from .core.ranks import is_main_rank
 from .generation.chat import Chat
 from .generation.optimize import optimize
 from .hub.export import export
@@ -24,6 +25,7 @@ from .molmo.configuration import MMMolmoConfig
 from .molmo.modeling import MMMolmoForCausalLM, MMMolmoModel
 from .molmo.processing import MMMolmoProcessor
 from .parallel.sharding import tensor_parallel
+from .parallel.training import deepspeed_config
 from .smolvlm.configuration import MMSmolVLMConfig
 from .smolvlm.modeling import MMSmolVLMForCausalLM, MMSmolVLMModel
 from .smolvlm.processing import MMSmolVLMProcessor
@@ -63,9 +65,11 @@ __all__ = [
     "MMSmolVLMProcessor",
     "Point",
     "cache_features",
+    "deepspeed_config",
     "draw_points",
     "export",
     "format_points",
+    "is_main_rank",
     "load_conversations",
     "lora_config",
     "optimize",

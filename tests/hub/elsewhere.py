@@ -58,8 +58,7 @@ def use(folder, messages, picture, drawing, edits, save_to=None):
     if edits:
         results["pictures"].append(pipe("image-to-image")(picture, prompt="Make it red", **seeded()).tobytes())
     if save_to:
-        describe.model.save_pretrained(save_to)  # a pipeline's, because `pipeline` changes the config
-        processor.save_pretrained(save_to)
+        describe.save_pretrained(save_to)  # the model and the processor, after `pipeline` has changed the config
         results["logits when saved again"] = logits(*load(save_to), messages)
     return results
 

@@ -75,6 +75,7 @@ class MMBagelConfig(MultimodalConfig):
     # The real sizes have keys of their own. The published keys stay as they are, so nothing is corrected twice.
     stored_vit_layers: int | None = None  # published checkpoints: one fewer than vit_config says
     latent_table_side: int = 64  # whatever max_latent_size says
+    transformers_weights: str | None = None  # names the main file where no index does; never saved
     text_start_token_id: int | None = None
     block_start_token_id: int | None = None
     block_end_token_id: int | None = None

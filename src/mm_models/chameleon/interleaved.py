@@ -64,7 +64,9 @@ def answer_parts(
         return scores + (text_or_picture if ids.shape[1] <= last_start else text_only)
 
     processors = LogitsProcessorList([constrain, *text_options.get("logits_processor", [])])
-    options = text_options | {"logits_processor": processors, "eos_token_id": [eos, boi], CACHE_NAME: DynamicCache()}
+    options = text_options | {"logits_processor": processors, "eos_token_id": [eos, boi]}
+    if options.get("use_cache", True):
+        options[CACHE_NAME] = DynamicCache()  # kept from text to text
     while (start := sequence.shape[1]) < limit:
         mask = torch.ones_like(sequence)
         sequence = model.generate_freely(sequence, attention_mask=mask, max_new_tokens=limit - start, **options)

@@ -1,6 +1,6 @@
 """The full model: a base model, a text head, the loss and `generate`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,6 +17,7 @@ from .model import MultimodalModel, PictureTargets
 from .padding import pad_on_the_left
 from .pretrained import Pretrained
 from .ranks import keep_ranks_in_step
+from .shards import state_to_save
 from .source import Source
 
 # Saved in generation_config.json. A file that has it holds our settings, or the user's changes to them.
@@ -67,8 +68,16 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
 
     def save_pretrained(self, *arguments: Any, **keywords: Any) -> None:
         """Writes the published tensor names. Quantised tensors cannot be fused or reshaped, so they keep ours."""
-        save_with_layout(self, CheckpointLayout() if getattr(self, "is_quantized", False) else self.layout)
+        keywords["state_dict"] = state_to_save(self, keywords.get("state_dict"))
+        save_with_layout(self, self.layout.with_our_names() if getattr(self, "is_quantized", False) else self.layout)
         super().save_pretrained(*arguments, **keywords)
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], *arguments: Any, **keywords: Any) -> Any:
+        """Also takes what `save_pretrained` wrote, which is how `Trainer` resumes and returns to its best model."""
+        own = self.state_dict().keys()
+        if not state_dict.keys() <= own and (converted := self.layout.converted(state_dict)).keys() <= own:
+            state_dict = converted
+        return super().load_state_dict(state_dict, *arguments, **keywords)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.get_input_embeddings()
@@ -189,6 +198,7 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
         inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         if kwargs.get("use_cache", True) and not kwargs.get("is_first_iteration"):
             inputs.pop("pixel_values", None)
+        inputs.pop("tokenizer", None)  # meant for the stop strings
         return inputs
 
     @staticmethod

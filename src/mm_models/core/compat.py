@@ -1,4 +1,4 @@
-"""Every private name of transformers and torch that we use, and every difference between their releases."""
+"""Every private name of another library that we use, and every difference between transformers releases."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -39,6 +39,13 @@ def mark_dynamic(tensors: Iterable[Tensor], dim: int) -> None:
     """Have `torch.compile` serve every size of this dimension with one graph."""
     for tensor in tensors:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def keep_4bit_weights_as_loaded(model: PreTrainedModel) -> None:
+    """On some CPUs bitsandbytes repacks weights at their first use, and fails on widths such as SigLIP's 4304."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def read_config_file(config_class: Any, name: Any, file: str, **keywords: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -89,6 +96,18 @@ def load_with_layout(model: PreTrainedModel, layout: CheckpointLayout) -> None:
 
 def save_with_layout(model: PreTrainedModel, layout: CheckpointLayout) -> None:
     model._weight_conversions = conversions(layout)
+
+
+class NamesItsBackend(PreTrainedConfig):
+    """No model is built from a text section, so nothing sets its backend. TRL expects a string there."""
+
+    @property
+    def _attn_implementation(self) -> str:
+        return self._attn_implementation_internal or "sdpa"
+
+    @_attn_implementation.setter
+    def _attn_implementation(self, value: Any) -> None:
+        PreTrainedConfig._attn_implementation.fset(self, value)
 
 
 class PrivateModelHooks(PreTrainedModel):

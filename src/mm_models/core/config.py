@@ -9,6 +9,7 @@ from ..layers.attention import AttentionSpec
 from ..layers.decoder import DecoderSpec
 from ..layers.rotary import Llama3Scaling, Rotary
 from ..layers.vit import VitSpec
+from .compat import NamesItsBackend
 from .source import Source
 
 
@@ -32,7 +33,7 @@ class Section(PreTrainedConfig):
                 )
 
 
-class DecoderConfig(Section):
+class DecoderConfig(Section, NamesItsBackend):
     """Llama's keys, with Llama's defaults."""
 
     model_type = "llama"

@@ -5,7 +5,7 @@ result of the ones before; saving undoes them in reverse. Recasts see the rename
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -81,6 +81,21 @@ class CheckpointLayout:
     renames: Mapping[str, str] = field(default_factory=dict)  # published: ours
     recasts: Sequence[Recast] = ()
 
+    def converted(self, published: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Published tensors under our names and in our shapes."""
+        tensors = {renamed(name, self.renames.items()): tensor for name, tensor in published.items()}
+        for recast in self.recasts:
+            first = recast.published[0]
+            for name in [name for name in tensors if re.fullmatch(name_pattern(f"{recast.prefix}.{first}"), name)]:
+                stem = name.removesuffix(first)
+                results = recast.load(*(tensors.pop(stem + tail) for tail in recast.published))
+                tensors |= {stem + tail: result for tail, result in zip(recast.ours, results, strict=True)}
+        return tensors
+
+    def with_our_names(self) -> "CheckpointLayout":
+        """For saving under our names. A reshape that keeps the name is applied on every load, so it must be undone."""
+        return CheckpointLayout(recasts=[recast for recast in self.recasts if recast.published == recast.ours])
+
     def published_name(self, name: str) -> str:
         """What the checkpoint calls one of our tensors, for error messages."""
         for recast in self.recasts:
@@ -91,6 +106,10 @@ class CheckpointLayout:
         return self.renamed_back(name)
 
     def renamed_back(self, name: str) -> str:
-        for published, ours in reversed(list(self.renames.items())):
-            name = re.sub(name_pattern(ours) + r"(?=\.|$)", published.replace("*", r"\1"), name)
-        return name
+        return renamed(name, ((ours, published) for published, ours in reversed(list(self.renames.items()))))
+
+
+def renamed(name: str, renames: Iterable[tuple[str, str]]) -> str:
+    for old, new in renames:
+        name = re.sub(name_pattern(old) + r"(?=\.|$)", new.replace("*", r"\1"), name)
+    return name

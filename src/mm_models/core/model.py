@@ -108,7 +108,7 @@ class MultimodalModel(Pretrained):
     ) -> MultimodalOutput | tuple[Any, ...]:
         """`cache` and `past_key_values` are two releases' names for the same thing."""
         cache = cache if cache is not None else past_key_values
-        if self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing:
+        if self.training and torch.is_grad_enabled() and self.language_model.layers[0].gradient_checkpointing:
             cache = None  # a layer that runs twice would fill it twice
         elif cache is None and (not self.training if use_cache is None else use_cache):
             cache = DynamicCache()

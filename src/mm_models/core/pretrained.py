@@ -5,14 +5,16 @@ import os
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
+import torch
 from transformers import PreTrainedConfig
 
 from ..layers.attend import check_backend
 from .adapters import check_adapter_keys, check_after_loading
-from .compat import PrivateModelHooks, load_with_layout
+from .compat import PrivateModelHooks, keep_4bit_weights_as_loaded, load_with_layout
 from .config import MultimodalConfig
 from .errors import CheckpointError
 from .layout import CheckpointLayout
+from .pushing import explaining_push
 from .source import Source
 
 FAULTS_SHOWN = 8
@@ -32,6 +34,14 @@ class Pretrained(PrivateModelHooks):
     @property
     def layout(self) -> CheckpointLayout:
         raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs belong, even if the first weights are offloaded and so lie on the meta device."""
+        device = super().device
+        if device.type != "meta" or not (places := getattr(self, "hf_device_map", None)):
+            return device
+        return torch.device(next((place for place in places.values() if place not in ("cpu", "disk")), "cpu"))
 
     def post_init(self) -> None:
         blocks = (module for module in self.modules() if hasattr(module, "gradient_checkpointing"))
@@ -61,8 +71,14 @@ class Pretrained(PrivateModelHooks):
             own_fields = config.__dataclass_fields__.keys() - PreTrainedConfig.__dataclass_fields__.keys()
             config.update({name: keywords.pop(name) for name in own_fields & keywords.keys()})
         loaded = super().from_pretrained(pretrained_model_name_or_path, *arguments, **keywords)
-        (loaded[0] if isinstance(loaded, tuple) else loaded).freeze_autoencoder()
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.freeze_autoencoder()
+        keep_4bit_weights_as_loaded(model)
         return loaded
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        with explaining_push(repo_id):
+            return super().push_to_hub(repo_id, **options)
 
     def load_adapter(self, *arguments: Any, **keywords: Any) -> Any:
         loading = super().load_adapter(*arguments, **keywords)

@@ -19,6 +19,7 @@ from .pictures import PictureSource, read_picture
 from .pieces import Figure, Piece, Row, Text, Token
 from .processor_files import ProcessorFiles, read_own_settings, read_tokenizer
 from .prompt_format import FamilySettings, PromptFormat, Request
+from .pushing import explaining_push
 from .source import HUB_OPTIONS, Source
 
 # Passed to every processor by the Auto classes, by TRL and by programs written for transformers' processors.
@@ -87,6 +88,10 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         if push_to_hub:
             self.push_to_hub(hub.pop("repo_id", folder.name), **hub)
         return list(map(str, written))
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        with explaining_push(repo_id):
+            return super().push_to_hub(repo_id, **options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.settings})"

@@ -1,5 +1,6 @@
 """The pipelines that transformers 5 lacks: image-to-text, text-to-image and image-to-image."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -36,6 +37,11 @@ class BatchingPipeline(Pipeline):
         remaining, (before, during, after) = iter(inputs), stages
         while batch := list(islice(remaining, batch_size)):
             yield from self.postprocess(self.forward(self.preprocess(batch, **before), **during), **after)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: Any) -> None:
+        """transformers leaves the processor out."""
+        super().save_pretrained(save_directory, **keywords)
+        self.processor.save_pretrained(save_directory)
 
     def run_single(self, inputs: Any, *stages: Options) -> Any:
         return next(self.get_iterator([inputs], 0, 1, *stages))

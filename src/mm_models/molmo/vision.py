@@ -23,7 +23,8 @@ class ClipTower(nn.Module):
         self.positional_embedding = nn.Parameter(torch.zeros(spec.grid_side**2 + 1, spec.width))
         self.pre_ln = spec.norm()
         self.layers = nn.ModuleList(spec.block() for _ in range(max(feature_blocks) + 1))
-        shapes = {name: tuple(tensor.shape) for name, tensor in self.layers[0].named_parameters()}
+        # Under ZeRO-3 the parameters are already partitioned, and `ds_shape` is what they were.
+        shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.layers[0].named_parameters()}
         self.layers.extend(StoredOnly(shapes) for _ in range(len(self.layers), spec.depth))  # published, but never read
 
     def forward(self, crops: Tensor, backend: str) -> Tensor:

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the figures in docs/ were measured with. Any from 2.11 on should do.
+TORCH ?= torch==2.13.0
+OLDEST_TRANSFORMERS = 5.17.0
+
+BIN = $(VENV)/bin
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-quick test-oldest test-install lint docs
+
+demo: $(VENV)/with-demo
+	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/cat.png', data.chelsea())"
+	$(BIN)/mm-models ask "Describe this photo in one sentence." $(VENV)/cat.png --longest-edge 512
+
+test: lint docs
+	$(PYTEST)
+
+test-quick: $(VENV)/with-dev
+	$(PYTEST) tests/conformance tests/core tests/layers tests/test_structure.py -m "not slow"
+
+# The kernels and the data readers do not touch transformers.
+test-oldest: $(VENV)/with-dev $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
+	PYTHONPATH=$(abspath $(VENV))/transformers-$(OLDEST_TRANSFORMERS) $(PYTEST) -m "not real_weights" \
+		--ignore tests/kernels --ignore-glob "tests/training/test_data*"
+
+test-install: $(VENV)/with-dev
+	scripts/check_install.sh $(BIN)/python
+
+lint: $(VENV)/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/with-dev
+	$(BIN)/mkdocs build --strict --quiet
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(VENV)/transformers-%: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ "transformers==$*"

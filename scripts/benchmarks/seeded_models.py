@@ -1,0 +1,71 @@
+"""Models at their real widths with seeded weights, as ours and as transformers' port."""
+
+import tempfile
+
+import torch
+import transformers
+
+import mm_models
+
+
+def janus(layers, large=False):
+    width, inner, heads, depth = (4096, 11008, 32, 30) if large else (2048, 5632, 16, 24)
+    text = {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads, "vocab_size": 102400}
+    config = mm_models.MMJanusConvertedConfig(
+        text_config=text | {"num_hidden_layers": layers or depth, "max_position_embeddings": 16384},
+        vision_config={"num_hidden_layers": layers or 24, "projection_dim": width},
+        vq_config={"projection_dim": width, "image_token_embed_dim": width},
+        tie_word_embeddings=False,
+        image_token_id=100581,
+        boi_token_id=100003,
+        eos_token_id=100001,
+        pad_token_id=100002,
+    )
+    return config, transformers.JanusForConditionalGeneration
+
+
+def chameleon(layers):
+    digits = str.maketrans("0123456789", "ABCDEFGHIJ")
+    codes = [f"IMGIMG{str(code).translate(digits)}Z" for code in range(8192)]
+    names = ["<s>", "<pad>", "</s>", "<unk>", *codes, "<eoss>", "<racm3:break>", "<image>"]
+    names += [f"word{index}" for index in range(len(names), 65536)]
+    config = mm_models.MMChameleonConfig(
+        num_hidden_layers=layers or 32, vocabulary_map={n: i for i, n in enumerate(names)}
+    )
+    return config, transformers.ChameleonForConditionalGeneration
+
+
+def mllama(layers):
+    depth, tower = layers or 40, layers or 32
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    text = {"num_hidden_layers": depth, "cross_attention_layers": list(range(min(3, depth - 1), depth, 5))}
+    kept = [index for index in (3, 7, 15, 23, 30) if index < tower] or [0]
+    vision = {"num_hidden_layers": tower, "num_global_layers": max(1, tower // 4), "intermediate_layers_indices": kept}
+    config = mm_models.MMMllamaConfig(
+        text_config=text | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **scaling}},
+        vision_config=vision | {"vision_output_dim": 1280 * (1 + len(kept))},
+    )
+    return config, transformers.MllamaForConditionalGeneration
+
+
+def seeded(config, device):
+    """bfloat16 values, as the published weights are."""
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, tensor in model.to_empty(device=device).state_dict().items():
+        if "tile" in name and tensor.ndim == 2:
+            tensor.zero_()  # as the published tables are in the slots of padding tiles
+        else:
+            tensor.normal_(float("norm" in name and name.endswith("weight")), 0.02)
+    return model.eval()
+
+
+def pair(bench, config, port):
+    """(ours, transformers') from the same files."""
+    with tempfile.TemporaryDirectory() as folder:
+        seeded(config, bench.device).save_pretrained(folder)
+        placed = {"dtype": bench.dtype, "device_map": bench.device}
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **placed), port.from_pretrained(
+            folder, **placed
+        )

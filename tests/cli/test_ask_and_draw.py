@@ -1,0 +1,103 @@
+import io
+import sys
+
+import pytest
+from PIL import Image
+
+from mm_models import Chat
+from mm_models.cli.main import main
+from tests.checkpoints import DRAWING, FAMILIES
+from tests.conversations import WIDE
+
+SHORT = ["--max-new-tokens", "5", "--temperature", "0"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """arguments -> (exit code or error line, what was printed), in a folder that holds `my photo.png`."""
+    monkeypatch.chdir(tmp_path)
+    WIDE.save("my photo.png")
+
+    def run(*arguments, typed=""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["mm-models", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return exit_info.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_ask_prints_the_answer_alone(run, checkpoint, tiny, name):
+    wanted = Chat(*tiny(name)).ask("What?", WIDE, max_new_tokens=5, do_sample=False)
+    assert run("ask", "What?", "my photo.png", "--model", checkpoint(name), "--device", "cpu", *SHORT) == (
+        0,
+        wanted + "\n",
+    )
+
+
+@pytest.mark.parametrize(
+    "flags", [["--bits", "4"], ["--bits", "8"], ["--dtype", "bfloat16"], ["--longest-edge", "32"]], ids=str
+)
+def test_ask_takes_its_loading_flags(run, checkpoint, flags):
+    code, printed = run("ask", "What?", "my photo.png", "--model", checkpoint("mllama"), *SHORT, *flags)
+    assert code == 0 and printed.strip()
+
+
+def test_chat_takes_pictures_in_any_turn_and_survives_a_mistake(run, checkpoint, tiny):
+    chat = Chat(*tiny("mllama"), max_new_tokens=5, do_sample=False)
+    first, second = chat.ask("Hello"), chat.ask("What?", WIDE)
+    typed = "Hello\n/image absent.png\n/image my photo.png\n\nWhat?\n/reset\nHello\n"
+    assert run("chat", "--model", checkpoint("mllama"), "--device", "cpu", *SHORT, typed=typed) == (
+        0,
+        f"{first}\n{second}\n{first}\n",
+    )
+
+
+def test_point_prints_pixels_and_marks_them(run, checkpoint, monkeypatch):
+    monkeypatch.setattr(Chat, "ask", lambda *_, **__: '<point x="50.0" y="10.0" alt="cup">cup</point>')
+    assert run("point", "the cup", "my photo.png", "--model", checkpoint("molmo_o"), "--output", "out.png") == (
+        0,
+        "65.0\t7.0\tcup\n",
+    )
+    assert Image.open("out.png").getpixel((65, 7)) != WIDE.getpixel((65, 7))
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_draw_saves_each_picture_and_a_sheet(run, checkpoint, name):
+    common = ["draw", "a pear", "--model", checkpoint(name), *(["--steps", "2"] if name == "bagel" else [])]
+    assert run(*common, "--output", "new/sheet.png", "--count", "3", "--seed", "5")[0] == 0
+    assert run(*common, "--output", "one.png", "--seed", "6") == (0, "one.png (seed 6)\n")
+    one, second, sheet = map(Image.open, ("one.png", "new/sheet-2.png", "new/sheet.png"))
+    assert max(abs(a - b) for a, b in zip(one.tobytes(), second.tobytes(), strict=True)) <= 1
+    assert sheet.crop((sheet.width - one.width, 0, sheet.width, one.height)).tobytes() == second.tobytes()
+
+
+def test_draw_edits_at_the_size_asked_for(run, checkpoint):
+    edit = ["--image", "my photo.png", "--size", "96x80", "--steps", "2", "--guidance", "2"]
+    assert run("draw", "redder", "--model", checkpoint("bagel"), "--output", "out.jpg", *edit)[0] == 0
+    assert Image.open("out.jpg").size == (96, 80)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "complaint"),
+    [
+        ("smolvlm", ["ask", "What?", "absent.png"], "absent.png"),
+        ("smolvlm", ["ask", "What?", "--think"], "no think mode"),
+        ("smolvlm", ["ask", "word " * 1000], "context is 2048"),
+        ("smolvlm", ["ask", "What?", "--device", "gpu"], "no device 'gpu'"),
+        ("smolvlm", ["ask", "What?", "--bits", "3"], "4 or 8 bits"),
+        ("smolvlm", ["draw", "a pear", "--output", "out.png"], "cannot draw"),
+        ("chameleon", ["draw", "a pear", "--output", "out.png"], "--vq-decoder"),
+        ("janus_pro_hf", ["draw", "red", "--output", "out.png", "--image", "my photo.png"], "cannot edit"),
+        ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--steps", "3"], "no num inference steps"),
+        ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--size", "big"], "--size"),
+        ("janus_pro_hf", ["draw", "a pear", "--output", "out.txt"], "extension"),
+        ("janus_pro_hf", ["draw", "a pear", "--output", "my photo.png"], "--overwrite"),
+    ],
+)
+def test_a_mistake_gives_one_line(run, checkpoint, name, arguments, complaint):
+    line, printed = run(*arguments, "--model", checkpoint(name))
+    assert complaint in line and "\n" not in line and not printed
