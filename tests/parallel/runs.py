@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+import pytest
 import torch
 from accelerate.state import AcceleratorState
 from peft import get_peft_model
@@ -76,6 +77,7 @@ def train(folder, output, options, settings=None, rows_per_step=2):
             per_device_train_batch_size=rows_per_step // accumulated,
             gradient_accumulation_steps=accumulated,
             gradient_checkpointing="checkpointing" in options,
+            bf16="bf16" in options,
             max_steps=3,
             optim="sgd",
             learning_rate=0.2,
@@ -88,7 +90,7 @@ def train(folder, output, options, settings=None, rows_per_step=2):
         )
 
     # ZeRO-3 partitions a model while it loads, if its arguments exist by then.
-    early = arguments(AutoConfig.from_pretrained(folder)) if "partitioned" in options else None
+    early = arguments(AutoConfig.from_pretrained(folder)) if "early" in options else None
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     processor = AutoProcessor.from_pretrained(folder)
     if "lora" in options:
@@ -113,3 +115,9 @@ def train_and_save(text, folder, output):
     trainer.save_model()
     weights = trainer.model.named_parameters()
     return next(w.numel() for name, w in weights if "language_model" in name and "up_proj" in name)
+
+
+def add_adapters_too_late(folder, output):
+    with pytest.raises(ValueError) as refusal:
+        train(folder, output, {"early", "lora"}, MODES["tp"])
+    return str(refusal.value)

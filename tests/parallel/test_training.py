@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import FAMILIES
 from tests.parallel.ranks import Ranks
-from tests.parallel.runs import Run, train, train_and_save
+from tests.parallel.runs import Run, add_adapters_too_late, train, train_and_save
 
 pytestmark = pytest.mark.slow
 
@@ -15,16 +15,17 @@ pytestmark = pytest.mark.slow
 NORMS = ["bagel", "chameleon_anole", "molmo_e"]
 DATA_PARALLEL = [
     *(f"ddp {name} checkpointing" for name in [*NORMS, "mllama", "janus_pro_hf"]),
-    *(f"ddp {name} lora" for name in NORMS),
+    "ddp bagel lora",
     "ddp smolvlm lora vision",
     *(f"zero2 {name}" for name in [*NORMS, "mllama"]),
     *(f"zero2 {name} lora checkpointing" for name in NORMS),
-    *(f"zero3 {name} partitioned" for name in [*NORMS, "mllama"]),
+    *(f"zero3 {name} early" for name in [*NORMS, "mllama"]),
     *(f"zero3 {name} lora" for name in NORMS),
     "zero3 janus_pro_hf checkpointing",
     "zero3 mllama lora checkpointing",
     "zero3 smolvlm lora vision",
 ]
+MIXED_PRECISION = ["zero2 bagel bf16", "zero3 janus_pro_hf bf16 early"]
 TENSOR_PARALLEL = [
     *(f"tp {name} lora" for name in [*FAMILIES, "molmo_e"]),
     *(f"tp {name} accumulation" for name in NORMS),
@@ -37,8 +38,9 @@ TENSOR_PARALLEL = [
 def ranks(tmp_path_factory, checkpoint):
     def cases(folder):
         # In this order: once DeepSpeed has made tensor-parallel groups, it uses them for good.
-        runs = map(Run, [*DATA_PARALLEL, *TENSOR_PARALLEL])
-        return {run.text: (train_and_save, run.text, checkpoint(run.checkpoint), folder / run.text) for run in runs}
+        runs = map(Run, [*DATA_PARALLEL, *MIXED_PRECISION, *TENSOR_PARALLEL])
+        trained = {run.text: (train_and_save, run.text, checkpoint(run.checkpoint), folder / run.text) for run in runs}
+        return trained | {"late adapters": (add_adapters_too_late, checkpoint("bagel"), folder / "late")}
 
     return Ranks(tmp_path_factory, "training", cases)
 
@@ -67,3 +69,16 @@ def test_two_ranks_save_what_one_process_learns(text, ranks, alone, load, tiny):
     assert max(change.abs().max() for change in changes) > 1e-3
     whole = next(w for name, w in start.named_parameters() if "language_model" in name and "up_proj" in name).numel()
     assert held == [{"tp": whole // 2, "tp+zero2": whole // 2, "zero3": 0}.get(run.mode, whole)] * 2
+
+
+@pytest.mark.parametrize("text", MIXED_PRECISION)
+def test_mixed_precision_does_not_round_the_autoencoder(text, ranks, tiny):
+    ranks.results(text)
+    saved = AutoModelForCausalLM.from_pretrained(ranks.folder / text, dtype=torch.float32).model
+    start = tiny(Run(text).checkpoint)[0].model
+    torch.testing.assert_close(saved.autoencoder.state_dict(), start.autoencoder.state_dict(), atol=0, rtol=0)
+    assert any(not torch.equal(weight, weight.bfloat16().float()) for weight in start.autoencoder.parameters())
+
+
+def test_adapters_that_deepspeed_has_dropped_are_reported(ranks):
+    assert all("has dropped the adapters" in message for message in ranks.results("late adapters"))

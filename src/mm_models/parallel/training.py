@@ -12,8 +12,8 @@ from .plan import check_size, check_splittable, check_unquantised, shipped_confi
 def deepspeed_config(model: Any, tensor_parallel: int = 1, zero: int = 0) -> dict[str, Any]:
     """The value for `TrainingArguments(deepspeed=...)`: the size of tensor parallelism, and ZeRO's stage.
 
-    `model` may be only its config, so that mistakes show before any weights load. For LoRA with tensor parallelism
-    it must be the model with its adapters, which this prepares for being split.
+    Pass the model as it will be trained, with its adapters: this also prepares it, in place. A config in its place
+    shows mistakes before any weights load, and lets ZeRO-3 partition the weights as they are read.
     """
     if zero not in (0, 2, 3):
         raise ValueError(f"The ZeRO stage must be 0, 2 or 3, not {zero!r}.")
@@ -29,10 +29,22 @@ def deepspeed_config(model: Any, tensor_parallel: int = 1, zero: int = 0) -> dic
     settings["zero_optimization"]["stage"] = zero
     if tensor_parallel > 1:
         settings["tensor_parallel"]["autotp_size"] = tensor_parallel
-        if isinstance(model, nn.Module):
+    if isinstance(model, nn.Module):
+        if tensor_parallel > 1:
             check_splittable(model)
             expose_adapters(model)
+        if zero != 3:
+            shield_autoencoder(model)
     return settings
+
+
+def shield_autoencoder(model: nn.Module) -> None:
+    """Except under ZeRO-3, mixed precision rounds every parameter, and so changes codes. It leaves buffers alone."""
+    for name, weight in list(model.named_parameters()):
+        if "autoencoder" in name.split(".") and not weight.requires_grad:
+            owner, _, attribute = name.rpartition(".")
+            delattr(module := model.get_submodule(owner), attribute)
+            module.register_buffer(attribute, weight.data)
 
 
 def expose_adapters(model: nn.Module) -> None:
