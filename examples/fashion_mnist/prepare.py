@@ -31,7 +31,7 @@ def from_idx_files(split: str, folder: Path) -> Iterator[tuple[Image.Image, int]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a new folder")
-    parser.add_argument("--train", type=int, default=300, help="pictures from the start of the training set")
+    parser.add_argument("--train", type=int, default=250, help="pictures from the start of the training set")
     parser.add_argument("--test", type=int, default=200, help="pictures from the start of the test set")
     parser.add_argument("--idx", type=Path, help="read the original *-ubyte.gz files in this folder, not the Hub")
     options = parser.parse_args()

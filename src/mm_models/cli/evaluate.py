@@ -11,6 +11,7 @@ from ..hub.families import DEFAULT_MODEL
 from ..hub.loading import Checkpoint
 from ..training.data.load import load_conversations
 from ..training.evaluation import drawn_answers, evaluate_rows
+from ..training.features import LastPictures
 from ..training.rows import checked_rows
 from ..training.sheet import answer_sheet
 from .data_options import Columns, Data, ImageRoot, MaxLength, Split, Task, reading_options
@@ -43,6 +44,7 @@ def evaluate(
     rows = checked_rows(conversations.take(min(limit or sys.maxsize, len(conversations))), data, processor, max_length)
     sheet.parent.mkdir(parents=True, exist_ok=True)
     loaded = checkpoint.model(device, dtype, bits, draws=rows.draws)
+    loaded.model.feature_store = LastPictures()
     size = batch_size or rows.batch_size
     evaluation = evaluate_rows(loaded, processor, rows.data, size, max_length, progress_bar=True)
     print(f"{len(rows.data)} rows: {evaluation}", flush=True)

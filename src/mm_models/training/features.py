@@ -1,6 +1,7 @@
 """The features of frozen towers, computed once and kept on disk."""
 
 import hashlib
+import json
 import os
 import shutil
 import uuid
@@ -37,7 +38,7 @@ class FeatureStore:
     def __init__(self, model: MultimodalModel, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.model, self.folder = model, folder
-        self.config = model.config.to_json_string()
+        self.config = config_text(model.config)
         self.reserve = shutil.disk_usage(folder).free // 2  # features are large, and checkpoints need room too
         self.digests: dict[str, tuple[list[Any], str]] = {}  # for each tower: a glance at its weights, and their hash
 
@@ -93,6 +94,26 @@ class FeatureStore:
             if shutil.disk_usage(self.folder).free > self.reserve:
                 draft.write_bytes(save({"features": features.cpu()}))
                 draft.replace(path)
+
+
+class LastPictures:
+    """A store in memory for one batch, which evaluation reads twice: for its loss, and for its answers."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, Tensor] = {}
+
+    def __call__(self, pictures: Sequence[Picture], encode: Encode) -> list[Tensor]:
+        keys = [digest(picture.layout, picture.pixels) for picture in pictures]
+        if new := {key: picture for key, picture in zip(keys, pictures, strict=True) if key not in self.known}:
+            self.known |= zip(new, encode(list(new.values())), strict=True)
+        self.known = {key: self.known[key] for key in keys}
+        return [self.known[key] for key in keys]
+
+
+def config_text(config: Any) -> str:
+    """Without the keys that trainers rewrite and no tower reads."""
+    keys = json.loads(config.to_json_string())
+    return json.dumps({key: value for key, value in keys.items() if not key.endswith(("use_cache", "_token_id"))})
 
 
 def is_frozen(tower: nn.Module) -> bool:

@@ -40,8 +40,9 @@ def chosen_parts(model: Any, parts: str | Iterable[str]) -> set[str]:
 
 
 def default_parts(model: Any) -> list[str]:
-    """The decoder, with whatever else a picture answer needs in order to be learned."""
-    return [part for part in present_parts(model) if part in ("language", "drawing")]
+    """The decoder, with the weights that only drawing uses. TRL refuses an adapted text head, so that is no default."""
+    present = {part_of(model, name) for name, _ in model.named_parameters() if not name.startswith("lm_head.")}
+    return [part for part in ("language", "drawing") if part in present]
 
 
 def lora_config(model: Any, parts: str | Iterable[str] | None = None, **options: Any) -> Any:
@@ -50,12 +51,19 @@ def lora_config(model: Any, parts: str | Iterable[str] | None = None, **options:
     from peft import LoraConfig
 
     chosen = chosen_parts(model, default_parts(model) if parts is None else parts)
-    targets = [name for name, module in model.named_modules() if adaptable(name, module, part_of(model, name), chosen)]
-    pattern = "|".join(sorted({re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in targets}))
+    pattern = pattern_of({n: adaptable(n, module, part_of(model, n), chosen) for n, module in model.named_modules()})
     rank = options.get("r", RANK)
     return LoraConfig(
         **({"r": rank, "lora_alpha": 2 * rank, "task_type": "CAUSAL_LM", "target_modules": pattern} | options)
     )
+
+
+def pattern_of(is_target: dict[str, bool]) -> str:
+    """A regular expression for exactly the targets. It leaves out layer numbers wherever all layers are alike."""
+    general = {name: re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in is_target}
+    too_wide = {general[name] for name, wanted in is_target.items() if not wanted}
+    targets = (name for name, wanted in is_target.items() if wanted)
+    return "|".join(sorted({re.escape(name) if general[name] in too_wide else general[name] for name in targets}))
 
 
 def adaptable(name: str, module: nn.Module, part: str | None, chosen: set[str]) -> bool:

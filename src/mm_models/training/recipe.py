@@ -80,9 +80,10 @@ def typed(value: Any, default: Any, where: str) -> Any:
         raise ValueError(f"{where} must be true or false, not {value!r}.")
     if type(default) in (int, float) and type(value) not in (int, float):
         try:
-            return float(str(value))
+            number = float(str(value))
         except ValueError:
             raise ValueError(f"{where} must be a number, not {value!r}.") from None
+        return int(number) if number.is_integer() else number
     return value
 
 

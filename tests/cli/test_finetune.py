@@ -1,0 +1,227 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import datasets
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from transformers import AutoProcessor
+
+from tests.training import killed
+from tests.training.helpers import command, write_data
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("datasets")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", folder)
+        patch.setenv("HF_DATASETS_CACHE", str(folder))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture
+def finetune(checkpoint, tmp_path):
+    """Runs the command on three rows, and returns its summary."""
+    data = write_data(tmp_path)
+
+    def finetune(*options, model=None, output="out"):
+        command("finetune", data, "--output", tmp_path / output, "--model", model or checkpoint("smolvlm"), *options)
+        return json.loads((tmp_path / output / "finetune.json").read_text())
+
+    return finetune
+
+
+def saved(folder):
+    (file,) = folder.glob("*model.safetensors")
+    return load_file(file)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_plain_run_on_three_rows_reports_trains_and_saves(finetune, tmp_path, capsys):
+    summary = finetune()
+    printed, output = capsys.readouterr().out, tmp_path / "out"
+    assert f"Trainable: {summary['results']['trainable_parameters']:,} of" in printed
+    assert "What is this?<end_of_utterance>\\nAssistant:[[ A pear.<end_of_utterance>]]" in printed
+    assert (summary["data"]["rows"], summary["data"]["held_out_rows"], summary["results"]["steps"]) == (3, 0, 30)
+    history = json.loads((output / "checkpoint-30" / "trainer_state.json").read_text())["log_history"]
+    assert summary["results"]["training_loss"] < history[0]["loss"] - 0.5
+    assert Image.open(output / "loss.png").format == "PNG" and not (output / "feature-cache").exists()
+
+
+def test_held_out_results_are_what_evaluate_measures_on_the_saved_adapter(finetune, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = finetune("--eval-data", "data.jsonl", "--learning-rate", 1e-2, "--longest-edge", 32)["results"]
+    assert (results["before"]["exact_match"], results["after"]["exact_match"]) == (0, 1)
+    assert AutoProcessor.from_pretrained("out").settings.longest_edge == 32
+    capsys.readouterr()
+    command("evaluate", "data.jsonl", "--model", "out")
+    assert f"loss {results['after']['loss']:.4f}, exact match 100.0% (3 of 3)" in capsys.readouterr().out
+    command("ask", "What is this?", "1.png", "--model", "out")
+    assert capsys.readouterr().out.strip() == "Two figs."
+
+    again = finetune("--eval-data", "data.jsonl", "--epochs", 1, model="out", output="again")
+    assert again["results"]["before"] == pytest.approx(results["after"])
+    assert saved(tmp_path / "again").keys() == saved(tmp_path / "out").keys()
+
+
+def test_flags_win_over_the_yaml_file_which_wins_over_the_defaults(finetune, tmp_path):
+    (tmp_path / "a.yaml").write_text("learning_rate: 1e-3\nmax_steps: 9\nweight_decay: 1e-2\nwarmup_steps: 0\n")
+    summary = finetune("--arguments", tmp_path / "a.yaml", "--epochs", 2, "--learning-rate", 0.5e-3, "--held-out", 1)
+    arguments = summary["settings"]["arguments"]
+    assert (arguments["learning_rate"], arguments["weight_decay"], arguments["warmup_steps"]) == (0.5e-3, 0.01, 0)
+    assert (summary["results"]["steps"], summary["data"]["rows"], summary["data"]["held_out_rows"]) == (2, 2, 1)
+
+
+def test_full_fine_tuning_saves_a_whole_model_in_which_only_the_chosen_parts_differ(finetune, checkpoint, tmp_path):
+    finetune("--full", "--parts", "vision,connector", "--epochs", 2)
+    base, trained = saved(checkpoint("smolvlm")), saved(tmp_path / "out")
+    assert trained.keys() == base.keys()
+    differ = {name.split(".")[1] for name in base if not torch.equal(base[name], trained[name])}
+    assert differ == {"vision_model", "connector"}
+
+
+def test_a_batch_that_passes_no_trainable_weight_is_no_error(finetune, tmp_path):
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    with (tmp_path / "data.jsonl").open("a") as data:
+        data.write("\n" + json.dumps({"messages": chat}))
+    assert finetune("--parts", "vision", "--batch-size", 1, "--epochs", 2)["results"]["steps"] == 2
+
+
+def test_qlora_saves_an_adapter_that_the_unquantised_model_takes(finetune, tmp_path, capsys):
+    pytest.importorskip("bitsandbytes")
+    finetune("--bits", 4, "--epochs", 2)
+    assert all(tensor.any() for tensor in saved(tmp_path / "out").values())
+    command("evaluate", tmp_path / "data.jsonl", "--model", tmp_path / "out", "--output", tmp_path / "sheet.html")
+    assert "3 rows: loss" in capsys.readouterr().out
+
+
+def test_an_existing_output_is_replaced_only_when_asked_and_when_the_new_run_can_start(finetune, tmp_path):
+    output = tmp_path / "out"
+    first = finetune("--full", "--epochs", 2)
+    (output / "notes.txt").write_text("mine")
+    before = contents(output)
+    for options, model, message in [
+        ((), None, "--resume to go on, or --overwrite"),
+        (("--resume", "--full", "--epochs", 3), None, "had num_train_epochs 2.0, not 3.0"),
+        (("--overwrite", "--max-length", 5), None, "Row 1: max_length=5"),
+        (("--overwrite",), output, "holds the model to start from"),
+        (("--overwrite",), output / "checkpoint-2", "holds the model to start from"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            finetune(*options, model=model)
+    assert finetune("--resume", "--full", "--epochs", 2) == first
+    assert contents(output) == before
+
+    finetune("--overwrite", "--epochs", 1)
+    left = {path.name for path in output.iterdir()}
+    assert {"notes.txt", "adapter_config.json"} <= left and not {"config.json", "checkpoint-2"} & left
+    Image.new("RGB", (40, 40)).save(tmp_path / "0.png")
+    with pytest.raises(ValueError, match="the data's fingerprint"):
+        finetune("--resume", "--epochs", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--parts", "drawing"), "cannot draw"),
+        (("--parts", "langauge"), "langauge"),
+        (("--full", "--bits", 4), "cannot be combined"),
+        (("--held-out", 3), "leaves none"),
+        (("--epochs", 0), "positive"),
+        (("--learning-rate", "nan"), "positive"),
+        (("--column", "photo"), "image=photo"),
+        (("--resume", "--overwrite"), "either"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(finetune, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        finetune(*options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_rows_that_the_model_cannot_learn_are_named(finetune, tmp_path):
+    write_data(tmp_path, questions=1, captions=1)
+    with pytest.raises(ValueError, match="Row 2: SmolVLM cannot draw"):
+        finetune("--task", "draw")
+
+
+# An epoch has three steps, and every second step is saved. Each case ends in the checkpoint that it resumes from.
+KILLS = {
+    "before the first checkpoint": ("bagel", "step", 1, None),
+    "between epochs": ("bagel", "step", 7, 6),
+    "while saving a checkpoint": ("bagel", "checkpoint", 6, 4),
+    "while saving the result": ("bagel", "result", None, 8),
+    "in full fine-tuning": ("full", "checkpoint", 4, 2),
+}
+KILLED_ARGUMENTS = (
+    "{max_steps: 8, save_steps: 2, per_device_train_batch_size: 1, gradient_accumulation_steps: 2, "
+    "learning_rate: 1e-3, save_total_limit: 1}"
+)
+
+
+@pytest.fixture(scope="module")
+def killed_runs(checkpoint, tmp_path_factory):
+    """BAGEL draws noise and drops conditioning, so its weights depend on every generator."""
+    folder = tmp_path_factory.mktemp("killed")
+    (folder / "arguments.yaml").write_text(KILLED_ARGUMENTS)
+    data = write_data(folder, questions=1, captions=6)
+    shared = ["finetune", data, "--held-out", 1, "--longest-edge", 32, "--arguments", folder / "arguments.yaml"]
+    kinds = {
+        "bagel": [*shared, "--model", checkpoint("bagel"), "--task", "draw"],
+        "full": [*shared, "--model", checkpoint("molmo_o"), "--task", "caption", "--full"],
+    }
+    commands = {case: [*map(str, kinds[kill[0]]), "--output", str(folder / case)] for case, kill in KILLS.items()}
+    plan = [(commands[case], moment, step) for case, (_, moment, step, _) in KILLS.items()]
+    subprocess.run([sys.executable, "-P", killed.__file__, json.dumps(plan)], check=True)
+    for kind, words in kinds.items():
+        command(*words, "--output", folder / kind)
+    return folder, commands
+
+
+@pytest.mark.parametrize("case", KILLS)
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(case, killed_runs, capsys):
+    (folder, commands), (kind, *_, step) = killed_runs, KILLS[case]
+    command(*commands[case], "--resume")
+    assert (f"checkpoint-{step}." if step else "starts again") in capsys.readouterr().out
+    torch.testing.assert_close(saved(folder / case), saved(folder / kind), rtol=0, atol=0)
+    resumed, unbroken = (json.loads((folder / name / "finetune.json").read_text()) for name in (case, kind))
+    assert resumed == unbroken
+
+
+def test_two_cpu_ranks_train_as_one_process_and_only_one_speaks(checkpoint, tmp_path):
+    data = write_data(tmp_path, questions=3)
+    with data.open("a") as rows:  # one rank's batch has no picture
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+        rows.write("\n" + json.dumps({"messages": chat}))
+    words = ["finetune", data, "--model", checkpoint("smolvlm"), "--parts", "language,connector", "--eval-data", data]
+    for name, accumulation in (("one", 4), ("two", 2)):
+        given = f"optim: sgd, learning_rate: 0.1, max_steps: 3, gradient_accumulation_steps: {accumulation}"
+        (tmp_path / f"{name}.yaml").write_text(f"{{{given}, per_device_train_batch_size: 1}}")
+    command(*words, "--arguments", tmp_path / "one.yaml", "--output", tmp_path / "one")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    # accelerate starts CPU ranks itself only under the name --multi_gpu; --cpu leaves that to mpirun.
+    launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port]
+    words += ["--arguments", tmp_path / "two.yaml", "--output", tmp_path / "two"]
+    run = subprocess.run(
+        [sys.executable, *map(str, [*launch, "-m", "mm_models", *words])],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("Trainable:") == run.stdout.count("Saved to") == 1
+    assert json.loads((tmp_path / "two" / "finetune.json").read_text())["settings"]["processes"] == 2
+    torch.testing.assert_close(saved(tmp_path / "two"), saved(tmp_path / "one"))

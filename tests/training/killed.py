@@ -1,0 +1,45 @@
+"""Runs `mm-models` commands, each in a forked process that gets SIGKILL at a chosen moment."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from transformers import Trainer
+
+from mm_models.cli.main import app
+
+
+def die_after(owner, name, moment):
+    """`moment` gets the call's arguments. If it returns a file, only half of that has reached the disk."""
+    original = getattr(owner, name)
+
+    def call(*arguments, **keywords):
+        result = original(*arguments, **keywords)
+        if reached := moment(*arguments):
+            if isinstance(reached, Path):
+                os.truncate(reached, reached.stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    setattr(owner, name, call)
+
+
+def arrange_kill(moment, step):
+    if moment == "step":
+        die_after(Trainer, "training_step", lambda trainer, *_: trainer.state.global_step == step)
+    elif moment == "checkpoint":
+        die_after(torch, "save", lambda _, file: Path(file).match(f"checkpoint-{step}/optimizer.pt") and Path(file))
+    else:
+        weights = "adapter_model.safetensors"
+        die_after(Trainer, "save_model", lambda trainer, *to: not to and Path(trainer.args.output_dir, weights))
+
+
+if __name__ == "__main__":
+    for command, moment, step in json.loads(sys.argv[1]):
+        if (child := os.fork()) == 0:
+            arrange_kill(moment, step)
+            app(command)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL

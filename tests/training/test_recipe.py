@@ -1,0 +1,62 @@
+"""The choices that a run makes, and what it accepts in a YAML file."""
+
+import pytest
+from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from mm_models.training.recipe import Recipe, fitted_arguments, read_arguments
+from mm_models.training.rows import hold_out, sufficient_edge
+from tests.conversations import assistant, user
+
+
+def read(tmp_path, text):
+    (tmp_path / "a.yaml").write_bytes(text.encode())
+    return read_arguments(tmp_path / "a.yaml")
+
+
+def test_yaml_reads_as_it_was_meant(tmp_path):
+    text = "\ufefflearning_rate: 1e-4\r\neval_strategy: no\r\nbf16: false\r\nmax_steps: 1e3\r\nrun_name:\r\n"
+    arguments = read(tmp_path, text)
+    assert arguments == {"learning_rate": 1e-4, "eval_strategy": "no", "bf16": False, "max_steps": 1000}
+    assert isinstance(arguments["max_steps"], int)
+    assert read(tmp_path, "# nothing") == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning_rte: 1", "Did you mean learning_rate"),
+        ("learning_rate: fast", "must be a number"),
+        ("bf16: 'false'", "true or false"),
+        ("output_dir: there", "pass --output"),
+        ("label_smoothing_factor: 0.1", "logits"),
+        ("- learning_rate", "lines such as"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_a_bad_yaml_file_is_explained(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)
+
+
+@given(st.integers(1, 10**6), st.sampled_from([1, 2, 4]), st.integers(1, 8))
+def test_a_default_run_has_at_least_thirty_steps_of_four_rows_a_process(rows, batch, processes):
+    chosen = fitted_arguments(Recipe(model="m", data="d"), rows, batch, processes, False, 1)
+    assert chosen["per_device_train_batch_size"] * chosen["gradient_accumulation_steps"] == 4
+    assert chosen["num_train_epochs"] >= 3 and chosen["num_train_epochs"] * -(-rows // (4 * processes)) >= 30
+    assert 1 <= chosen["logging_steps"] <= chosen["save_steps"] <= 500
+
+
+@pytest.mark.parametrize(("rows", "held"), [(1, 0), (9, 0), (10, 1), (250, 25), (5000, 100)])
+def test_each_row_is_either_trained_on_or_held_out(rows, held):
+    training, held_out = hold_out(Dataset.from_dict({"n": range(rows)}), None, seed=0)
+    numbers = list(held_out["n"]) if held_out else []
+    assert len(numbers) == held and sorted([*training["n"], *numbers]) == list(range(rows))
+
+
+@pytest.mark.parametrize(("side", "edge"), [(28, 512), (512, 512), (513, 1024), (1025, 2048), (3000, 2048)])
+def test_the_edge_is_lowered_only_while_no_picture_shrinks(side, edge):
+    rows = [{"messages": [user(Image.new("L", (size, 4))), assistant("x")]} for size in (8, side, 8)]
+    assert sufficient_edge(2048, rows) == edge
