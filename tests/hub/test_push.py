@@ -145,6 +145,16 @@ def test_a_push_that_cannot_work_says_what_to_do(hub, exported, prepare, name, a
     assert not any(repository.commits for repository in hub.repositories.values())
 
 
+@pytest.mark.parametrize(
+    ("prepare", "advice"), [(lambda hub: hub.log_in(None), "hf auth login"), (lambda hub: hub.disconnect(), "network")]
+)
+def test_a_models_and_a_processors_own_push_says_what_to_do(hub, tiny, prepare, advice):
+    prepare(hub)
+    for part in tiny("smolvlm"):
+        with pytest.raises(OSError, match=rf"\ACannot push to tester/x: .*{advice}.*\Z"):
+            part.push_to_hub("tester/x")
+
+
 def test_only_a_model_or_an_adapter_is_pushed(hub, tmp_path):
     with pytest.raises(FileNotFoundError, match="Name a saved model or adapter"):
         mm_models.push_to_hub(tmp_path, "tester/x")

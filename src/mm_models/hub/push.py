@@ -1,15 +1,13 @@
 """Uploading a saved model or adapter to the Hub."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
-from ..core.source import NO_CONNECTION
+from ..core.pushing import LOG_IN, explaining_push
 from .card_text import CHECKPOINT_LINE
 from .cards import CARD_FILE
 
@@ -17,7 +15,6 @@ from .cards import CARD_FILE
 NOT_UPLOADED = [".*", "*/.*", "*__pycache__/*", "checkpoint-*/*", "runs/*"]
 # Left over from an earlier push, these would be loaded instead of a new model, or on top of it.
 REPLACED_BY_A_MODEL = ["model.safetensors*", "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*"]
-LOG_IN = "Create a token with write access at https://huggingface.co/settings/tokens, and run `hf auth login`."
 
 
 def push_to_hub(
@@ -39,7 +36,7 @@ def push_to_hub(
     if CARD_FILE in files:
         card = (folder / CARD_FILE).read_bytes()
         files[CARD_FILE] = card.replace(f"\n{CHECKPOINT_LINE}".encode(), f'\ncheckpoint = "{repo_id}"'.encode())
-    with explaining(repo_id):
+    with explaining_push(repo_id):
         address = api.create_repo(repo_id, private=private is not False, exist_ok=True)
         earlier = filter_repo_objects(api.list_repo_files(repo_id), allow_patterns=REPLACED_BY_A_MODEL)
         operations: list[CommitOperation] = [
@@ -59,7 +56,7 @@ def check_push(repo_id: str, *, private: bool | None = None, token: str | None =
             f"{repo_id!r} is not a repository name. Write NAME or OWNER/NAME, in letters, digits, '-', '_' and '.'."
         ) from None
     api = HfApi(token=token)
-    with explaining(repo_id):
+    with explaining_push(repo_id):
         user = api.whoami()
         repo_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
@@ -75,23 +72,3 @@ def check_push(repo_id: str, *, private: bool | None = None, token: str | None =
     if private and is_public:
         raise ValueError(f"{repo_id} exists and is public. Choose another name, or make it private in its settings.")
     return repo_id
-
-
-@contextmanager
-def explaining(repo_id: str) -> Iterator[None]:
-    """Turns the Hub's refusals into one line that says what to do."""
-    try:
-        yield
-    except LocalTokenNotFoundError as error:
-        raise PermissionError(f"Cannot push to {repo_id}: you are not logged in. {LOG_IN}") from error
-    except NO_CONNECTION as error:
-        raise ConnectionError(
-            f"Cannot push to {repo_id}: the Hub cannot be reached. Check the network and HF_HUB_OFFLINE, and try again."
-        ) from error
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        if status == 401:
-            raise PermissionError(f"Cannot push to {repo_id}: the Hub does not accept your token. {LOG_IN}") from error
-        if status == 403:
-            raise PermissionError(f"Cannot push to {repo_id}: your token may not write there. {LOG_IN}") from error
-        raise
