@@ -3,6 +3,7 @@ from functools import cache
 
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import settings
 
 # Triton reads this when it is first imported.
@@ -37,3 +38,10 @@ def load(checkpoint):
 def tiny(load):
     """name -> a (model, processor) that all tests share. Do not change them."""
     return cache(load)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Only the tests of real weights may reach the Hub. bitsandbytes, for one, would look there for kernels."""
+    constants.HF_HUB_OFFLINE = item.get_closest_marker("real_weights") is None
+    os.environ["HF_HUB_OFFLINE"] = str(int(constants.HF_HUB_OFFLINE))

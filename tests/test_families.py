@@ -230,3 +230,11 @@ def test_hidden_states_attentions_and_embeddings_can_be_asked_for(tiny, name):
     assert_close(model.lm_head(output.hidden_states[-1]), output.logits)
     assert_close(output.attentions[0].sum(-1), torch.ones(output.attentions[0].shape[:3]))
     assert_close(model(inputs_embeds=output.hidden_states[0]).logits, output.logits)
+
+
+@each_family
+def test_packed_sequences_do_not_see_each_other(tiny, name):
+    model, _ = tiny(name)
+    ids = torch.arange(200, 207)[None]
+    packed = model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3]])).logits
+    assert_close(packed, torch.cat([model(part).logits for part in ids.split([3, 4], dim=1)], dim=1), **CLOSE)

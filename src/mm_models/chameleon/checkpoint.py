@@ -43,7 +43,8 @@ def from_vqgan_file(path: Path) -> dict[str, Tensor]:
 
 
 def from_checkpoint(source: Source) -> dict[str, Tensor]:
-    prefix, tensors = "model.vqmodel.decoder.", {}
+    prefix = "model.vqmodel.decoder."
+    tensors: dict[str, Tensor] = {}
     for file in source.weight_files():
         if names := [name for name in source.shapes(file) if name.startswith(prefix)]:  # only these are downloaded
             with safe_open(source.required_path(file), "pt") as stored:

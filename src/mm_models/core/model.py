@@ -114,9 +114,12 @@ class MultimodalModel(Pretrained):
             cache = DynamicCache()
         tokens = self.read_tokens(input_ids, inputs_embeds, attention_mask, cache)
         length = tokens.ids.shape[1]
+        visibility = Visibility.causal(tokens.real, length)
+        if position_ids is not None and attention_mask is None and not tokens.past:
+            visibility = visibility.restarting(position_ids == 0)  # how transformers packs sequences into one row
         step = Step(
             backend=self.backend,
-            visibility=Visibility.causal(tokens.real, length),
+            visibility=visibility,
             positions=(tokens.real.cumsum(1)[:, -length:] - 1).clamp(min=0),
             cache=cache,
             attentions=[] if output_attentions else None,

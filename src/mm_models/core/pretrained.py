@@ -81,8 +81,11 @@ class Pretrained(PrivateModelHooks):
             return super().push_to_hub(repo_id, **options)
 
     def load_adapter(self, *arguments: Any, **keywords: Any) -> Any:
+        earlier = set(getattr(self, "peft_config", ()))  # older releases report their tensors as missing
         loading = super().load_adapter(*arguments, **keywords)
-        check_adapter_keys(loading.missing_keys, loading.unexpected_keys)
+        check_adapter_keys(
+            (name for name in loading.missing_keys if earlier.isdisjoint(name.split("."))), loading.unexpected_keys
+        )
         return loading
 
     def check_loaded(self, missing: Iterable[str], misshapen: Iterable[Any], failed: dict[str, str]) -> None:

@@ -16,10 +16,10 @@ from ..kernels.narrow_linear import few_rows_product, narrow
 from ..layers.attend import COMPILED_BACKENDS
 from ..layers.block import Block
 from ..layers.decoder import Decoder
-from ..layers.step import Step
+from ..layers.step import Step, map_tensors
 from ..layers.visibility import Visibility
 from .cuda_graph import CudaGraph
-from .static_cache import Slot, StaticBuffers, write_index
+from .static_cache import Slot, StaticBuffers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -76,7 +76,7 @@ class CompiledDecoder:
             visibility.start, visibility.stop, F.pad(visibility.expiry, (0, buffers.capacity - visibility.keys))
         )
         step = replace(step, backend=COMPILED_BACKENDS[step.backend], visibility=padded, cache=None)
-        hidden = run(hidden, step, write_index(cache, hidden.device))
+        hidden = run(hidden, step, torch.full((1,), visibility.keys - 1, device=hidden.device))
         buffers.publish(cache, visibility.keys)
         return hidden
 
@@ -94,17 +94,13 @@ class CompiledDecoder:
 
     def decode(self, buffers: StaticBuffers, hidden: Tensor, step: Step, index: Tensor) -> Tensor:
         """Nothing here reads a tensor's value, and only the capacity of the buffers varies between prompts."""
-        assert step.positions is not None and step.visibility is not None
-        mark_dynamic([step.visibility.expiry], dim=1)
-        rotation = self.decoder.spec.rotary(step.positions)
-        seen = Visibility(
-            *(
-                part.clone(memory_format=torch.contiguous_format)
-                for part in (step.visibility.start, step.visibility.stop)
-            ),
-            step.visibility.expiry,
+        assert step.positions is not None
+        # Fresh copies have standard strides. A slice's would depend on the prompt, and be compiled again.
+        hidden, seen = map_tensors(
+            (hidden, step.visibility), partial(torch.clone, memory_format=torch.contiguous_format)
         )
-        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        mark_dynamic([seen.expiry], dim=1)
+        rotation = self.decoder.spec.rotary(step.positions)
         for layer in self.decoder.layers:
             if isinstance(layer, Block):
                 own = buffers.layers[layer.self_attn.slot]

@@ -6,7 +6,6 @@ new tensors, which `follow` notices and copies in. So callers need no special ca
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from transformers import Cache
 
@@ -16,14 +15,14 @@ GROWTH = 256  # tokens
 
 
 class Slot(NamedTuple):
-    """One layer's buffers (batch, heads, capacity, head_dim), as the cache of a step that writes at `index`."""
+    """One layer's buffers (batch, heads, capacity, head_dim), as the cache of a step that writes at `place`."""
 
     keys: Tensor
     values: Tensor
-    index: Tensor  # (1,)
+    place: Tensor  # (1,)
 
     def update(self, keys: Tensor, values: Tensor, slot: int, /) -> tuple[Tensor, Tensor]:
-        self.keys[:, :, self.index], self.values[:, :, self.index] = keys, values
+        self.keys[:, :, self.place], self.values[:, :, self.place] = keys, values
         return self.keys, self.values
 
 
@@ -62,7 +61,3 @@ class StaticBuffers:
         for own, layer in zip(self.layers, cache.layers, strict=False):
             if not isinstance(layer, SideLayer):
                 layer.keys, layer.values = own.keys.narrow(2, 0, length), own.values.narrow(2, 0, length)
-
-
-def write_index(cache: Cache, device: torch.device) -> Tensor:
-    return torch.full((1,), cache.get_seq_length(), device=device)

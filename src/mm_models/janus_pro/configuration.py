@@ -49,7 +49,9 @@ class JanusConfigBase(MultimodalConfig):
         """Either class reads either layout."""
         converted = "vq_config" in Source.of(pretrained_model_name_or_path, keywords).json("config.json")
         fitting = MMJanusConvertedConfig if converted else MMJanusProConfig
-        return super(JanusConfigBase, fitting).from_pretrained(pretrained_model_name_or_path, **keywords)
+        if not issubclass(cls, fitting):
+            return fitting.from_pretrained(pretrained_model_name_or_path, **keywords)
+        return super().from_pretrained(pretrained_model_name_or_path, **keywords)
 
 
 class MMJanusProConfig(JanusConfigBase):

@@ -41,6 +41,11 @@ class Visibility:
         start, stop = (edge.repeat_interleave(lengths)[None] for edge in (ends - lengths, ends))
         return cls.spans(start, stop, start.shape[1])
 
+    def restarting(self, opens: Tensor) -> "Visibility":
+        """No query sees past the latest token for which `opens` (batch, queries) holds."""
+        start = (torch.arange(self.queries, device=opens.device) * opens).cummax(1).values
+        return Visibility(self.start.maximum(start), self.stop, self.expiry)
+
     @property
     def queries(self) -> int:
         return self.start.shape[1]

@@ -105,8 +105,8 @@ class TiledTower(nn.Module):
 
     def embed(self, picture: Picture) -> DistinctTokens:
         patches = self.patch_embedding(picture.pixels)  # (real tiles, patches, width)
-        real = len(patches)
-        grid_id = torch.tensor([self.grids.index(picture.layout.details) + 1], device=patches.device)
+        real, (rows, columns) = len(patches), picture.layout.details
+        grid_id = torch.tensor([self.grids.index((rows, columns)) + 1], device=patches.device)
         modules = (
             self.pre_tile_positional_embedding,
             self.gated_positional_embedding,
