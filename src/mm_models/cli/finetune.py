@@ -20,7 +20,7 @@ def finetune(
     model: Model = DEFAULT_MODEL,
     task: Task = None,
     epochs: Annotated[float | None, typer.Option(show_default="3, or enough for 30 steps")] = None,
-    learning_rate: Annotated[float | None, typer.Option(show_default="3e-4; 2e-5 with --full")] = None,
+    learning_rate: Annotated[float | None, typer.Option(show_default="3e-4; short runs 1e-3; --full 2e-5")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, show_default="4, fewer for long rows")] = None,
     arguments: Annotated[Path | None, typer.Option(help="A YAML file of TrainingArguments.")] = None,
     parts: Annotated[list[str] | None, typer.Option(help=PARTS_HELP, show_default=USUAL_PARTS)] = None,

@@ -14,6 +14,7 @@ from transformers import TrainingArguments
 from .rows import ROWS_PER_STEP
 
 LORA_RATE, FULL_RATE = 3e-4, 2e-5
+SHORT_RUN_RATE, SHORT_RUN_STEPS = 1e-3, 100  # at the usual rate, an adapter would not get far enough
 EPOCHS, FEWEST_STEPS = 3, 30
 CHECKPOINTING_FROM = 10**9  # parameters
 NOT_SUPPORTED = {
@@ -91,7 +92,6 @@ def base_arguments(recipe: Recipe) -> dict[str, Any]:
     """The arguments that do not depend on the data."""
     on_cpu = recipe.arguments.get("use_cpu") or not torch.accelerator.is_available()
     defaults = {
-        "learning_rate": FULL_RATE if recipe.full else LORA_RATE,
         "warmup_steps": 0.05,
         "save_total_limit": 2,
         "report_to": "none",
@@ -117,6 +117,7 @@ def fitted_arguments(
     steps = given["max_steps"] if given.get("max_steps", 0) > 0 else math.ceil(epochs * steps_per_epoch)
     interval = min(500, math.ceil(steps / 10))
     defaults = {
+        "learning_rate": FULL_RATE if recipe.full else SHORT_RUN_RATE if steps < SHORT_RUN_STEPS else LORA_RATE,
         "per_device_train_batch_size": batch,
         "per_device_eval_batch_size": batch,
         "gradient_accumulation_steps": accumulation,
