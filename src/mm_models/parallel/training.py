@@ -53,7 +53,7 @@ def expose_adapters(model: nn.Module) -> None:
         if hasattr(module, "language_model") and hasattr(model, "peft_config"):
             module.shards_adapters = True  # type: ignore[assignment]
         if hasattr(module, "lora_A") and hasattr(module, "weight"):
-            module.__class__ = without_weight(type(module))
+            module.__class__ = without_weight(module.__class__)  # type: ignore[arg-type]
 
 
 @cache
