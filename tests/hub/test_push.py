@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import ModelCard, constants
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoProcessor, pipeline
 from typer.testing import CliRunner
@@ -15,6 +15,7 @@ from mm_models.hub.push import check_push
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, ONE_PICTURE, WIDE
 from tests.hub.mock_hub import READ_TOKEN, mock_hub
+from tests.training.helpers import command, write_data
 
 
 @pytest.fixture
@@ -214,3 +215,16 @@ def test_a_file_that_a_later_commit_adds_is_found(hub, checkpoint, tmp_path):
     AutoProcessor.from_pretrained(folder, longest_edge=32).save_pretrained(folder)
     mm_models.push_to_hub(folder, "tester/model")
     assert AutoProcessor.from_pretrained("tester/model").settings.longest_edge == 32
+
+
+@pytest.mark.slow
+def test_finetune_pushes_the_adapter_with_its_card_and_no_checkpoint(hub, checkpoint, tmp_path):
+    hub.publish("authors/model", checkpoint("smolvlm"), card="---\nlicense: apache-2.0\n---\n")
+    training = ["--model", "authors/model", "--epochs", 1, "--held-out", 1]
+    command("finetune", write_data(tmp_path), "--output", tmp_path / "out", *training, "--push", "mine")
+    files = hub.repositories["tester/mine"].files
+    card = ModelCard(files["README.md"].decode())
+    assert (card.data.base_model, card.data.license, card.data.library_name) == ("authors/model", "apache-2.0", "peft")
+    assert "exact" in card.text and str(tmp_path) not in files["README.md"].decode()
+    assert not [name for name in files if name.startswith("checkpoint-")]
+    torch.testing.assert_close(logits(*by_name("tester/mine")), logits(*by_name(tmp_path / "out")))

@@ -13,6 +13,7 @@ from ..core.points import draw_points, parse_points
 from ..generation.chat import Chat
 from ..hub.families import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
 from ..hub.loading import Checkpoint
+from ..parallel.commands import sharded_model
 from .options import (
     Bits,
     Compile,
@@ -22,6 +23,7 @@ from .options import (
     MaxNewTokens,
     Model,
     Overwrite,
+    TensorParallel,
     Think,
     check_picture_output,
 )
@@ -46,13 +48,14 @@ def ask(
     dtype: Dtype = None,
     bits: Bits = None,
     compile: Compile = False,
+    tensor_parallel: TensorParallel = 1,
 ) -> None:
     """Answer one question, about any number of pictures."""
     images = [read_picture(picture) for picture in pictures or []]
     checkpoint = Checkpoint.find(model)
     conversation = Chat(None, checkpoint.processor(longest_edge=longest_edge), system, think)
     conversation.encode(question, images)  # a prompt that cannot work is refused before the weights load
-    conversation.model = checkpoint.model(device, dtype, bits, draws=False, compile=compile)
+    conversation.model = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False, compile=compile)
     show(conversation.stream(question, images, **answer_options(max_new_tokens, temperature)))
 
 

@@ -14,10 +14,12 @@ from PIL import Image
 
 from ..core.messages import user_message
 from ..core.pictures import read_picture
+from ..core.ranks import is_main_rank
 from ..generation.answers import MODEL_INPUTS
 from ..hub.families import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL
 from ..hub.loading import Checkpoint
-from .options import Bits, Compile, Device, Dtype, Overwrite, Think, check_picture_output
+from ..parallel.commands import sharded_model
+from .options import Bits, Compile, Device, Dtype, Overwrite, TensorParallel, Think, check_picture_output
 
 SHEET_GAP = 8
 AUTHORS = "the authors'"
@@ -41,6 +43,7 @@ def draw(
     dtype: Dtype = None,
     bits: Bits = None,
     compile: Compile = False,
+    tensor_parallel: TensorParallel = 1,
 ) -> None:
     """Draw a picture, or edit one."""
     paths = [output.with_stem(f"{output.stem}-{number}") for number in range(1, count + 1)] if count > 1 else [output]
@@ -59,7 +62,7 @@ def draw(
         raise ValueError(f"{processor.family} has its own decoder; --vq-decoder is for Chameleon.")
     if not vq_decoder:
         checkpoint.skeleton().require_autoencoder(decoding=True)
-    loaded = checkpoint.model(device, dtype, bits, compile=compile)
+    loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=True, compile=compile)
     if vq_decoder:
         loaded.attach_vq_decoder(vq_decoder)
 
@@ -67,8 +70,10 @@ def draw(
     generators = [torch.Generator().manual_seed(seed + index) for index in range(count)]
     options |= {"think": True, "processor": processor} if think else {}
     drawn = loaded.generate_images(
-        **inputs, num_images_per_prompt=count, generator=generators, progress_bar=True, **options
+        **inputs, num_images_per_prompt=count, generator=generators, progress_bar=is_main_rank(), **options
     )
+    if not is_main_rank():
+        return
     for thought in drawn.thoughts or []:
         print(thought, file=sys.stderr)
     for index, (picture, path) in enumerate(zip(drawn.images, paths, strict=True)):

@@ -12,12 +12,7 @@ from ..hub.folders import check_destination
 from ..hub.loading import Checkpoint
 from ..hub.merging import merged
 from ..hub.push import check_push, push_to_hub
-from .options import Overwrite
-
-Push = Annotated[str | None, typer.Option(metavar="REPOSITORY", help="Then upload the folder to this Hub repository.")]
-Private = Annotated[
-    bool | None, typer.Option("--private/--public", help="Who sees a new repository.", show_default="private")
-]
+from .options import Overwrite, Private, Push
 
 
 def export(
@@ -49,5 +44,5 @@ def load_as_stored(checkpoint: Checkpoint) -> Any:
     source = Source.of(checkpoint.name)
     if source.json("adapter_config.json"):
         require_extra("train", "Merging an adapter", "peft")
-    dtype = source.base().stored_dtype() or "auto"
+    dtype = next(iter(source.base().stored_dtypes()), "auto")
     return checkpoint.family.model.from_pretrained(checkpoint.name, config=checkpoint.config(dtype=None), dtype=dtype)

@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
+from ..core.ranks import is_main_rank
 from ..hub.families import DEFAULT_MODEL
+from ..hub.push import check_push, push_to_hub
 from .data_options import Columns, Data, ImageRoot, MaxLength, Split, Task, reading_options
-from .options import Dtype, LongestEdge, Model, Overwrite
+from .options import Dtype, LongestEdge, Model, Overwrite, Private, Push, TensorParallel
 
 PARTS_HELP = "Any of language, vision, connector and drawing, with commas."
 USUAL_PARTS = "language, with drawing for picture answers; all with --full"
@@ -39,6 +41,10 @@ def finetune(
     feature_cache: Annotated[Path | None, typer.Option(help="Keep picture features here, for later runs.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last whole checkpoint.")] = False,
     overwrite: Overwrite = False,
+    tensor_parallel: TensorParallel = 1,
+    zero: Annotated[int, typer.Option(help="DeepSpeed's ZeRO stage: 2 or 3, or 0 for none.")] = 0,
+    push: Push = None,
+    private: Private = None,
 ) -> None:
     """Fine-tune a model on your own data, with LoRA unless you pass --full."""
     # Importing Trainer takes seconds, which the other commands should not pay.
@@ -64,6 +70,12 @@ def finetune(
         longest_edge=longest_edge,
         max_length=max_length,
         feature_cache=feature_cache,
+        tensor_parallel=tensor_parallel,
+        zero=zero,
         arguments=given | {name: value for name, value in flags.items() if value is not None},
     )
+    if push is not None:
+        check_push(push, private=private)  # now, not after hours of training
     run_finetuning(recipe, output, resume, overwrite, say=partial(print, flush=True))
+    if push is not None and is_main_rank():
+        print(f"Pushed to {push_to_hub(output, push, private=private)}")

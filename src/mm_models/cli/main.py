@@ -2,10 +2,13 @@
 
 import os
 import sys
+from contextlib import redirect_stdout
+from io import StringIO
 
 import typer
 
 from ..core.errors import CheckpointError
+from ..core.ranks import is_main_rank
 from .ask import ask, chat, point
 from .draw import draw
 from .evaluate import evaluate
@@ -26,8 +29,11 @@ for command in (ask, chat, draw, point, finetune, evaluate, export):
 
 
 def main() -> None:
+    # The deepspeed launcher puts this before the command.
+    arguments = sys.argv[2:] if "".join(sys.argv[1:2]).startswith("--local_rank=") else sys.argv[1:]
     try:
-        app(prog_name="mm-models")
+        with redirect_stdout(sys.stdout if is_main_rank() else StringIO()):
+            app(arguments, prog_name="mm-models")
     except MISTAKES as error:
         if os.environ.get("MM_MODELS_TRACEBACK"):
             raise

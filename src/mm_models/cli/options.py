@@ -34,7 +34,14 @@ Compile = Annotated[bool, typer.Option("--compile", help="Compile the decoding s
 LongestEdge = Annotated[int | None, typer.Option(min=1, help="Lower pictures to this many pixels, for speed.")]
 MaxNewTokens = Annotated[int | None, typer.Option(min=1, show_default="512")]
 Think = Annotated[bool, typer.Option("--think", help="Let BAGEL think first.")]
+TensorParallel = Annotated[
+    int, typer.Option(min=1, help="Split the model between this many GPUs. Start it with torchrun or deepspeed.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Push = Annotated[str | None, typer.Option(metavar="REPOSITORY", help="Then upload the folder to this Hub repository.")]
+Private = Annotated[
+    bool | None, typer.Option("--private/--public", help="Who sees a new repository.", show_default="private")
+]
 
 
 def check_picture_output(path: Path, overwrite: bool) -> None:

@@ -160,14 +160,14 @@ class Source:
         whole = "model.safetensors"
         return [whole] if (self.at_hand(whole) if shards else self.has(whole)) else shards
 
-    def stored_dtype(self) -> torch.dtype | None:
-        """The precision of most numbers in the safetensors files, which config.json may misstate. Downloads them."""
+    def stored_dtypes(self) -> list[torch.dtype]:
+        """Those of the safetensors files, the most used first. config.json may misstate them. Downloads the files."""
         numbers: Counter[torch.dtype] = Counter()
         for file in self.weight_files():
             for tensor in load_state_dict(str(self.required_path(file)), map_location="meta").values():
                 if tensor.is_floating_point():
                     numbers[tensor.dtype] += tensor.numel()
-        return max(numbers, key=numbers.__getitem__, default=None)
+        return [dtype for dtype, _ in numbers.most_common()]
 
     def tensor_names(self) -> list[str]:
         if self.weight_files() == ["model.safetensors"]:

@@ -12,9 +12,9 @@ from .chat_pipeline import ChatPipeline
 from .exported import ExportedProcessor
 from .flatten import PACKAGE
 from .pipelines import ImageToImage, ImageToText, TextToImage
+from .registration import FULL_MODEL_CLASSES
 
 ENTRY = "modeling_mm_models"
-FULL_MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 TEMPLATE = '''"""{family} for transformers, copied from mm_models. This code is under the Apache License 2.0."""
 
@@ -43,6 +43,7 @@ def pipelines_of(family: Family, draws: bool) -> dict[str, type]:
     pipelines: dict[str, type] = {"image-to-text": ImageToText, "image-text-to-text": ChatPipeline}
     if draws:
         pipelines["text-to-image"] = TextToImage
+from .registration import FULL_MODEL_CLASSES
     if draws and family.processor.can_edit:
         pipelines["image-to-image"] = ImageToImage
     return pipelines
@@ -54,7 +55,7 @@ def reference(exported: type) -> str:
 
 def config_keys(family: Family, config: type, draws: bool) -> dict[str, Any]:
     classes = {"AutoConfig": config, "AutoModel": family.model.base_class, "AutoProcessor": family.processor}
-    classes |= dict.fromkeys(FULL_MODEL_CLASSES, family.model)
+    classes |= {auto_class.__name__: family.model for auto_class in FULL_MODEL_CLASSES}
     return {
         "auto_map": {auto_class: reference(ours) for auto_class, ours in classes.items()},
         "custom_pipelines": {

@@ -43,6 +43,11 @@ class Checkpoint:
         base, config_class = Source.of(self.name).base(), self.family.model.config_class
         return config_class.from_pretrained(base.name, **(config_class.read_checkpoint(base) | changes))
 
+    def needed_config(self, draws: bool) -> Any:
+        """With `draws=False`, a family that can leave out its drawing weights does so."""
+        whole = draws or Source.of(self.name).json("adapter_config.json")  # an adapter may adapt those weights
+        return self.config(**({} if whole else self.family.model.config_class.without_drawing))
+
     def model(
         self,
         device: str | None = None,
@@ -52,9 +57,7 @@ class Checkpoint:
         compile: bool = False,
         **keywords: Any,
     ) -> Any:
-        """With `draws=False`, a family that can leave out its drawing weights does so."""
-        whole = draws or Source.of(self.name).json("adapter_config.json")  # an adapter may adapt those weights
-        config = self.config(**({} if whole else self.family.model.config_class.without_drawing))
+        config = self.needed_config(draws)
         device = device or best_device()
         precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
         if bits is not None:

@@ -22,19 +22,14 @@ def sharded_model(
         return checkpoint.model(device, dtype, bits, draws, compile)
     if device or bits or compile:
         raise ValueError("--tensor-parallel cannot be combined with --device, --bits or --compile.")
-    config = needed_config(checkpoint, draws)
+    config = checkpoint.needed_config(draws)
     precision = dtype or checkpoint.best_dtype(config, best_device(), None)
     return tensor_parallel(checkpoint.name, size, config=config, dtype=precision)
 
 
 def model_to_shard(checkpoint: Checkpoint, dtype: str | None, draws: bool) -> Any:
     """A model that stays on the host until `Trainer` shards it. Without a `dtype`, its files are only mapped."""
-    config = needed_config(checkpoint, draws)
+    config = checkpoint.needed_config(draws)
     if dtype:
         return checkpoint.family.model.from_pretrained(checkpoint.name, config=config, dtype=dtype)
     return load_mapped(Source.of(checkpoint.name), config, {})[0]
-
-
-def needed_config(checkpoint: Checkpoint, draws: bool) -> Any:
-    whole = draws or Source.of(checkpoint.name).json("adapter_config.json")  # an adapter may adapt any weight
-    return checkpoint.config(**({} if whole else checkpoint.family.model.config_class.without_drawing))

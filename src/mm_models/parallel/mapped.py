@@ -1,11 +1,9 @@
 """Loading without copying. Until something casts them, weights are pages of their files, which all ranks share."""
 
 import copy
-from collections import Counter
 from typing import Any
 
 import torch
-from transformers.modeling_utils import load_state_dict
 
 from ..core.source import Source
 from ..hub.families import family_of
@@ -34,12 +32,6 @@ def load_mapped(source: Source, config: Any, keywords: dict[str, Any]) -> tuple[
 
 def mappable_dtype(source: Source, wanted: torch.dtype | None) -> torch.dtype | None:
     """What most weights are stored in, unless that would round the others. None if there are no safetensors files."""
-    counts: Counter[torch.dtype] = Counter()
-    for file in source.weight_files():
-        for tensor in load_state_dict(source.required_path(file), map_location="meta").values():
-            if tensor.is_floating_point():
-                counts[tensor.dtype] += tensor.numel()
-    if not counts:
+    if not (stored := source.stored_dtypes()):
         return None
-    ((usual, _),) = counts.most_common(1)
-    return wanted if wanted and len(counts) > 1 and wanted.itemsize > usual.itemsize else usual
+    return wanted if wanted and len(stored) > 1 and wanted.itemsize > stored[0].itemsize else stored[0]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArg
 
 from ..core.errors import require_extra
 from ..core.processor import MultimodalProcessor
+from ..hub.cards import write_card
 from ..hub.loading import Checkpoint
+from ..parallel.training import deepspeed_config
 from .collator import ConversationCollator
 from .data.load import load_conversations
 from .evaluation import evaluate_rows
 from .features import cache_features
-from .output import FEATURES, PLOT, RunFolder
+from .output import FEATURES, HARMLESS, PLOT, RunFolder
 from .progress import LossBar, loss_curve, marked_example, plot_loss
 from .recipe import Recipe, base_arguments, fitted_arguments
 from .repeatable import HELD_OUT, Reseed, RunCollator
@@ -45,7 +48,8 @@ def run_finetuning(
     folder = RunFolder(output)
     for model in (recipe.model, base_name(recipe.model)):
         folder.check(model, resume, overwrite)
-    early = TrainingArguments(str(output), **base_arguments(recipe))  # joins the ranks, and finds bad arguments
+    parallel = deepspeed_arguments(recipe, Checkpoint.find(recipe.model).config())
+    early = TrainingArguments(str(output), **base_arguments(recipe) | parallel)  # joins the ranks; finds mistakes
     say = say if early.process_index == 0 else lambda _: None
     plan = make_plan(recipe, early, say)
     summary, start = plan.summary, None
@@ -57,7 +61,7 @@ def run_finetuning(
         summary["results"], start = earlier["results"], folder.last_whole_checkpoint()
         say(f"Resuming from {start}." if start else "There is no whole checkpoint yet, so the run starts again.")
 
-    trainer = make_trainer(recipe, plan, TrainingArguments(str(output), **summary["settings"]["arguments"]), say)
+    trainer = make_trainer(recipe, plan, early, say)
     writes, results = trainer.args.should_save, summary["results"]
     trainer.accelerator.wait_for_everyone()  # each rank has now seen the folder as it was
     if writes:
@@ -73,10 +77,10 @@ def run_finetuning(
                 measured = evaluate_rows(trainer.model, plan.processor, plan.held_out, size, recipe.max_length, bar)
             results[when] = measured.results()
             say(f"Held-out rows {when} training: {measured}")
+        if writes:
+            folder.write_summary(summary)
 
-    measure("before")
-    if writes:
-        folder.write_summary(summary)
+    trainer.add_callback(BeforeTraining(partial(measure, "before")))
     train(trainer, start)
     trainer.save_model()
     if writes:
@@ -85,16 +89,24 @@ def run_finetuning(
     measure("after")
     losses = list(loss_curve(trainer.state.log_history, "loss").values())
     results |= {
-        "trainable_parameters": trainer.get_num_trainable_parameters(),
         "steps": trainer.state.global_step,
         "training_loss": losses[-1] if losses else None,
     }
     trainer.accelerator.wait_for_everyone()
     if writes:
         folder.remove_features()
+        write_run_card(output, summary, plan.draws)
         folder.write_summary(summary)
     say(f"Saved to {output}. Use it with --model {output}")
     return summary
+
+
+def write_run_card(output: Path, summary: dict[str, Any], draws: bool) -> None:
+    data, settings = summary["data"], summary["settings"]
+    sources = list(dict.fromkeys(filter(None, (data["source"], data["held_out_source"]))))
+    arguments = {name: value for name, value in settings["arguments"].items() if not name.startswith(HARMLESS)}
+    training = {"rows": data["rows"], "held_out_rows": data["held_out_rows"], **settings, "arguments": arguments}
+    write_card(output, summary["base_model"], sources, training, summary["results"], draws)
 
 
 def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
@@ -116,8 +128,9 @@ def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
     )
     held_out_rows = 0 if held_out is None else len(held_out)
     say(f"Rows: {len(training)} to train on, {held_out_rows} held out. The longest has {longest.longest} tokens.")
+    replicas = args.world_size // recipe.tensor_parallel
     arguments = fitted_arguments(
-        recipe, len(training), longest.batch_size, args.world_size, held_out is not None, skeleton.num_parameters()
+        recipe, len(training), longest.batch_size, replicas, held_out is not None, skeleton.num_parameters()
     )
     summary = {
         "base_model": base_name(recipe.model),
@@ -134,6 +147,8 @@ def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
             "longest_edge": processor.settings.longest_edge,
             "max_length": recipe.max_length,
             "processes": args.world_size,
+            "tensor_parallel": recipe.tensor_parallel,
+            "zero": recipe.zero,
             "arguments": arguments,
         },
         "results": {},
@@ -141,10 +156,19 @@ def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
     return Plan(checkpoint, processor, training, held_out, any(rows.draws for rows in checked), summary)
 
 
-def make_trainer(recipe: Recipe, plan: Plan, args: TrainingArguments, say: Say) -> Trainer:
+def deepspeed_arguments(recipe: Recipe, model: Any) -> dict[str, Any]:
+    if recipe.tensor_parallel == 1 and not recipe.zero:
+        return {}
+    return {"deepspeed": deepspeed_config(model, recipe.tensor_parallel, recipe.zero)}
+
+
+def make_trainer(recipe: Recipe, plan: Plan, early: TrainingArguments, say: Say) -> Trainer:
     settings = plan.summary["settings"]
-    set_seed(args.seed)  # for the adapter's first values
-    model = trainable_model(recipe, plan.checkpoint, settings["parts"], plan.draws, args.device)
+    set_seed(early.seed)  # for the adapter's first values
+    model = trainable_model(recipe, plan.checkpoint, settings["parts"], plan.draws, early.device)
+    # Under ZeRO-3, `ds_numel` is the size that a weight had before it was partitioned.
+    sizes = [(getattr(weight, "ds_numel", weight.numel()), weight.requires_grad) for weight in model.parameters()]
+    args = TrainingArguments(early.output_dir, **settings["arguments"] | deepspeed_arguments(recipe, model))
     collator = RunCollator(plan.processor, recipe.max_length, args.seed)
     held_out = None if plan.held_out is None else plan.held_out.add_column(HELD_OUT, [True] * len(plan.held_out))
     trainer = Trainer(model, args, data_collator=collator, train_dataset=plan.training, eval_dataset=held_out)
@@ -155,7 +179,8 @@ def make_trainer(recipe: Recipe, plan: Plan, args: TrainingArguments, say: Say) 
 
     method = "all weights" if recipe.full else f"LoRA of rank {settings['rank']}"
     parts = ", ".join(settings["parts"] or [recipe.model])
-    trainable, total = trainer.get_num_trainable_parameters(), model.num_parameters()
+    trainable, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+    plan.summary["results"]["trainable_parameters"] = trainable
     say(f"Trainable: {trainable:,} of {total:,} parameters ({trainable / total:.2%}), {method} in {parts}.")
     example = ConversationCollator(plan.processor, recipe.max_length)([plan.training[0]])
     say(f"An example, with its labelled part in [[ ]]:\n  {marked_example(plan.processor.tokenizer, example)}")
@@ -170,6 +195,16 @@ def train(trainer: Trainer, start: Path | None) -> None:
     trainer.train(resume_from_checkpoint=start and str(start))
     if not all(weight.isfinite().all() for weight in trainer.model.parameters() if weight.requires_grad):
         raise ValueError("Training diverged: some weights are no longer finite. Try a lower --learning-rate.")
+
+
+class BeforeTraining(TrainerCallback):
+    """Only now has DeepSpeed put the model on its devices."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.action()
 
 
 class SaveProcessor(TrainerCallback):

@@ -20,6 +20,8 @@ CHECKPOINTING_FROM = 10**9  # parameters
 NOT_SUPPORTED = {
     "output_dir": "pass --output",
     "resume_from_checkpoint": "pass --resume",
+    "push_to_hub": "pass --push",
+    "hub_token": "it would be saved with the settings, so run `hf auth login`",
     "remove_unused_columns": "the collator needs every column",
     "label_smoothing_factor": "training never holds all the logits that it needs",
 }
@@ -43,11 +45,15 @@ class Recipe:
     longest_edge: int | None = None
     max_length: int | None = None
     feature_cache: Path | None = None
+    tensor_parallel: int = 1
+    zero: int = 0
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of `TrainingArguments`; they win over our defaults
 
     def __post_init__(self) -> None:
         if self.full and (self.bits or self.rank):
             raise ValueError("--bits and --rank are for LoRA, so they cannot be combined with --full.")
+        if self.bits and (self.tensor_parallel > 1 or self.zero == 3):
+            raise ValueError("--bits cannot be combined with --tensor-parallel or --zero 3.")
         if self.held_out is not None and (self.eval_data or self.eval_split):
             raise ValueError("Pass either --held-out, or --eval-data and --eval-split.")
         for name in ("learning_rate", "num_train_epochs"):

@@ -8,6 +8,7 @@ import torch
 
 from ..core.source import Source
 from ..hub.loading import Checkpoint
+from ..parallel.commands import model_to_shard
 from .lora import RANK, chosen_parts, default_parts, lora_config, present_parts, train_only
 from .recipe import Recipe
 
@@ -44,7 +45,11 @@ def trainable_model(
     # An update of 1e-5 is lost in the rounding of a half-precision weight. peft keeps adapters in float32 itself.
     dtype = recipe.dtype or ("float32" if recipe.full else None)
     base = replace(checkpoint, name=base_name(recipe.model))
-    model = base.model("cpu" if device.type == "cpu" else str(device), dtype, recipe.bits, draws=whole)
+    if recipe.tensor_parallel > 1 or recipe.zero == 3:
+        # On a GPU, DeepSpeed casts the shards and keeps float32 copies of those that train.
+        model = model_to_shard(base, recipe.dtype or ("float32" if device.type == "cpu" else None), draws=whole)
+    else:
+        model = base.model("cpu" if device.type == "cpu" else str(device), dtype, recipe.bits, draws=whole)
     if parts is None or "language" not in parts:
         model.enable_input_require_grads()  # a batch may then pass no trainable weight, yet `backward` must run
     if is_adapter(recipe.model):

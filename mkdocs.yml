@@ -1,0 +1,27 @@
+site_name: mm_models
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Quick start: index.md
+  - Pictures and messages: inputs.md
+  - Models:
+      - SmolVLM: models/smolvlm.md
+      - Janus-Pro: models/janus_pro.md
+      - Chameleon: models/chameleon.md
+      - BAGEL: models/bagel.md
+      - Mllama: models/mllama.md
+      - Molmo: models/molmo.md
+      - What was verified: verification.md
+  - Guides:
+      - Drawing: drawing.md
+      - Fine-tuning: finetuning.md
+      - Data formats: data.md
+      - Performance: performance.md
+      - Several GPUs: multi-gpu.md
+      - Sharing: sharing.md
+  - API reference: api.md
+  - Inside:
+      - Architecture: architecture.md
+      - Adding a family: adding-a-family.md
