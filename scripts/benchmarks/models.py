@@ -16,7 +16,7 @@ from mm_models.hub.families import DEFAULT_MODEL
 from . import seeded_models
 from .timing import report
 
-STEPS, PROMPT_TOKENS = 64, 256
+STEPS, PROMPT_TOKENS = 32, 256
 FOLLOW_UP = "Which colours are there?"
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
 

@@ -47,7 +47,10 @@ class Bench:
     def flops(self):
         side = 8192 if self.device == "cuda" else 2048
         matrix = torch.randn(side, side, device=self.device, dtype=self.dtype)
-        return 2 * side**3 / min(self.seconds(lambda: matrix @ matrix)[0] for _ in range(6))
+        # The same product as a convolution goes to another library, which on some CPUs is the faster one.
+        maps = matrix.view(1, 32, -1, side).permute(0, 3, 1, 2)
+        products = (lambda: matrix @ matrix), (lambda: torch.nn.functional.conv2d(maps, matrix[..., None, None]))
+        return 2 * side**3 / min(self.seconds(product)[0] for product in products * 4)
 
     def share_of_flops(self, work, times):
         def cpu_attention(query, key, *_, **__):

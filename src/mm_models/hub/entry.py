@@ -43,7 +43,6 @@ def pipelines_of(family: Family, draws: bool) -> dict[str, type]:
     pipelines: dict[str, type] = {"image-to-text": ImageToText, "image-text-to-text": ChatPipeline}
     if draws:
         pipelines["text-to-image"] = TextToImage
-from .registration import FULL_MODEL_CLASSES
     if draws and family.processor.can_edit:
         pipelines["image-to-image"] = ImageToImage
     return pipelines
