@@ -4,6 +4,7 @@ python scripts/check_checkpoint.py deepseek-ai/Janus-Pro-1B
 """
 
 import argparse
+import re
 import sys
 
 from PIL import Image, ImageDraw
@@ -56,7 +57,7 @@ def main():
     results = [verdict(not unused, f"loading: {len(unused)} tensors of the checkpoint are unused {unused[:5]}")]
     for question, image, words in QUESTIONS:
         answer = Chat(model, processor).ask(question, image, do_sample=False, max_new_tokens=64)
-        results.append(verdict(any(word in answer.lower() for word in words), f"{question} {answer!r}"))
+        results.append(verdict(not set(words).isdisjoint(re.findall(r"\w+", answer.lower())), f"{question} {answer!r}"))
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     return not all(results)
 

@@ -27,7 +27,7 @@ def conformance(path, device, sets):
     from tests.conformance import checks
 
     warnings.filterwarnings("ignore", "The model was trained at")
-    torch.backends.cudnn.allow_tf32 = False  # it would change the autoencoders' codes
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # the references' patch embeddings had no TF32
     failed = 0
     for name in sets or SETS:
         with tempfile.TemporaryDirectory() as folder:

@@ -56,15 +56,16 @@ def prefill(bench, label, ours, peer, our_inputs, peer_inputs):
 
 
 def decode(bench, label, ours, peer):
-    inputs, options = prompts(bench, 1, 16), {"max_new_tokens": STEPS, "min_new_tokens": STEPS, **GREEDY}
+    steps = 224 if bench.device == "cuda" else STEPS  # each call records its CUDA graph, which takes a few steps
+    inputs, options = prompts(bench, 1, 16), {"max_new_tokens": steps, "min_new_tokens": steps, **GREEDY}
     times, outputs = bench.alternate(
         *(lambda m=model: m.generate(**inputs, **options)[:, 16:] for model in (ours, peer))
     )
     read = step_weights(ours)
     report(
-        f"{label}, {STEPS} tokens",
+        f"{label}, {steps} tokens",
         *times,
-        bench.share_of_bandwidth(read, STEPS, times[0]),
+        bench.share_of_bandwidth(read, steps, times[0]),
         same_tokens(bench, *outputs),
     )
 

@@ -122,3 +122,10 @@ def test_sampled_thoughts_are_returned_and_do_not_depend_on_the_batch(tiny):
     assert together.thoughts == [single.thoughts[0] for single in alone]
     assert all(together.thoughts)
     assert_close(together.latents, torch.cat([single.latents for single in alone]), atol=1e-4, rtol=1e-4)
+
+
+def test_sampled_text_has_no_top_k(tiny):
+    model, processor = tiny("bagel")
+    scored = {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    output = model.generate(**processor.apply_chat_template([user("Hi")], **ENCODE), do_sample=True, **scored)
+    assert output.scores[0].isfinite().all()

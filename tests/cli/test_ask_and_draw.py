@@ -94,6 +94,8 @@ def test_draw_edits_at_the_size_asked_for(run, checkpoint):
         ("janus_pro_hf", ["draw", "red", "--output", "out.png", "--image", "my photo.png"], "cannot edit"),
         ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--steps", "3"], "no num inference steps"),
         ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--size", "big"], "--size"),
+        ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--size", "100"], "multiples of 16"),
+        ("chameleon", ["draw", "a pear", "--output", "out.png", "--vq-decoder", "absent.ckpt"], "absent.ckpt"),
         ("janus_pro_hf", ["draw", "a pear", "--output", "out.txt"], "extension"),
         ("janus_pro_hf", ["draw", "a pear", "--output", "my photo.png"], "--overwrite"),
     ],
@@ -101,3 +103,9 @@ def test_draw_edits_at_the_size_asked_for(run, checkpoint):
 def test_a_mistake_gives_one_line(run, checkpoint, name, arguments, complaint):
     line, printed = run(*arguments, "--model", checkpoint(name))
     assert complaint in line and "\n" not in line and not printed
+
+
+def test_draw_attaches_a_decoder(run, checkpoint):
+    decoder = ["--vq-decoder", checkpoint("chameleon_anole")]
+    assert run("draw", "a pear", "--model", checkpoint("chameleon"), "--output", "out.png", *decoder)[0] == 0
+    assert Image.open("out.png").size == (64, 64)

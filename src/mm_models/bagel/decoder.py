@@ -66,7 +66,9 @@ class TwoSetDecoder(Decoder):
         if step.context is None:
             return self.norm(hidden)
         understanding, generation = step.context.split(hidden)
-        return step.context.merge([self.norm(understanding), self.generation(generation)])
+        return step.context.merge(
+            part.to(hidden.device) for part in (self.norm(understanding), self.generation(generation))
+        )
 
 
 def understanding_decoder(spec: DecoderSpec) -> Decoder:

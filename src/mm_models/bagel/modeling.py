@@ -14,7 +14,7 @@ from ..core.layout import CheckpointLayout
 from ..core.model import Embedded, MultimodalModel, PictureTargets, Tokens
 from ..core.picture_batch import Picture, Purpose, assign_slots, encode_by_purpose, fill_slots, slots_of
 from ..core.source import Source
-from ..generation.drawing import DrawingForCausalLM
+from ..generation.drawing import DrawingForCausalLM, grid_shape
 from ..generation.sampling import RowGenerators, normal
 from ..layers.loss import IGNORED
 from ..layers.mlp import MLP
@@ -157,6 +157,15 @@ class MMBagelForCausalLM(DrawingForCausalLM):
         # The published generation_config.json is Qwen's, which the authors never read.
         unset = dict.fromkeys(("temperature", "top_p", "repetition_penalty"))
         return super().generation_defaults() | unset | {"do_sample": False, "top_k": None}
+
+    def generate(self, *arguments: Any, **keywords: Any) -> Any:
+        # The authors sample without top-k. A greedy generation config that said so could not be saved.
+        if keywords.get("do_sample") and not self.generation_config.top_k:
+            keywords.setdefault("top_k", 0)
+        return super().generate(*arguments, **keywords)
+
+    def check_size(self, height: int, width: int) -> None:
+        grid_shape(height, width, self.config.latent_limits.stride, self.config.latent_limits.longest)
 
     def require_autoencoder(self, decoding: bool) -> None:
         if not self.config.visual_gen:

@@ -129,6 +129,10 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
                 "drawing; Anole draws as it is."
             )
 
+    def check_size(self, height: int, width: int) -> None:
+        if {height, width} != {side := self.config.vq_config.resolution}:
+            raise ValueError(f"Cannot draw {width}x{height}: this model draws {side}x{side} only.")
+
     @property
     def grid_side(self) -> int:
         return self.config.vq_config.resolution // self.model.autoencoder.spec.stride
@@ -159,9 +163,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
             "image_guidance_scale": image_guidance_scale,
         }
         check_options({"num_images_per_prompt": num_images_per_prompt}, scales)
-        side = self.config.vq_config.resolution
-        if {height, width} - {None, side}:
-            raise ValueError(f"Cannot draw {width or side}x{height or side}: this model draws {side}x{side} only.")
+        self.check_size(*(self.config.vq_config.resolution if side is None else side for side in (height, width)))
         ids, real = self.drawing_prompt(input_ids, attention_mask, pixel_values)
         ids, real = end_with(ids, real, self.config.token_id("boi_token_id"))
         self.check_room(real, self.grid_side**2)
@@ -187,13 +189,19 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         return [full, Branch(image_scale - text_scale, ids, pictures_only), unconditional(1 - image_scale)]
 
     def code_head(self) -> CodeHead:
-        token_ids = self.model.code_token_ids.to(self.device)
+        device = self.device
+        token_ids = self.model.code_token_ids.to(device)
 
         def whole_head(states: Tensor) -> Tensor:
-            return self.lm_head(states)[:, token_ids]
+            logits = self.lm_head(states)
+            return logits[:, token_ids.to(logits.device)]
 
         project: Callable[[Tensor], Tensor] = whole_head
         # The image rows can be cut out of a plain matrix only, not from an adapted, quantised or offloaded one.
-        if type(self.lm_head) in (nn.Linear, NarrowLinear) and self.lm_head.weight.device == self.device:
+        if type(self.lm_head) in (nn.Linear, NarrowLinear) and self.lm_head.weight.device == device:
             project = partial(F.linear, weight=self.lm_head.weight[token_ids].to(self.dtype))
-        return CodeHead(lambda codes: self.get_input_embeddings()(token_ids[codes]), nn.Identity(), project)
+        return CodeHead(
+            lambda codes: self.get_input_embeddings()(token_ids[codes.to(device)]),
+            lambda hidden: hidden.to(device),
+            project,
+        )

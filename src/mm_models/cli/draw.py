@@ -60,8 +60,12 @@ def draw(
         raise ValueError(f"{processor.family} has no {min(foreign).replace('_', ' ')} to set.")
     if vq_decoder and not hasattr(model_class, "attach_vq_decoder"):
         raise ValueError(f"{processor.family} has its own decoder; --vq-decoder is for Chameleon.")
-    if not vq_decoder:
-        checkpoint.skeleton().require_autoencoder(decoding=True)
+    skeleton = checkpoint.skeleton()  # shows mistakes before the weights load
+    if vq_decoder:
+        skeleton.attach_vq_decoder(vq_decoder)
+    skeleton.require_autoencoder(decoding=True)
+    if size:
+        skeleton.check_size(**read_size(size))
     loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=True, compile=compile)
     if vq_decoder:
         loaded.attach_vq_decoder(vq_decoder)

@@ -4,8 +4,10 @@ import os
 import sys
 from contextlib import redirect_stdout
 from io import StringIO
+from pickle import UnpicklingError
 
 import typer
+from safetensors import SafetensorError
 
 from ..core.errors import CheckpointError
 from ..core.ranks import is_main_rank
@@ -16,7 +18,7 @@ from .export import export
 from .finetune import finetune
 
 # What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
-MISTAKES = (ValueError, OSError, ImportError, CheckpointError)
+MISTAKES = (ValueError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)
 
 app = typer.Typer(
     help="Ask, draw and fine-tune with Janus-Pro, Chameleon, BAGEL, Mllama, Molmo and SmolVLM.",

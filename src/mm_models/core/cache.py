@@ -17,6 +17,8 @@ class SideLayer(DynamicLayer):
 
 
 def side_layer(cache: Cache, slot: int) -> SideLayer:
+    if getattr(cache, "offloading", False):
+        raise ValueError("This model keeps more than keys and values in its cache, so the cache cannot be offloaded.")
     while len(cache.layers) <= slot:
         cache.layers.append(DynamicLayer())
     if not isinstance(cache.layers[slot], SideLayer):

@@ -127,11 +127,11 @@ class MultimodalModel(Pretrained):
         embeds, step, targets = self.embed(tokens, unpack_pictures(pixel_values, image_sizes), step, **family_inputs)
         if position_ids is not None:
             step = replace(step, positions=position_ids)
-        layer_inputs: list[Tensor] | None = [] if output_hidden_states else None
-        hidden = self.language_model(embeds, step, layer_inputs)
+        layer_inputs: list[Tensor] = []  # not passed itself: accelerate's hooks would copy it
+        hidden = self.language_model(embeds, step, layer_inputs.append if output_hidden_states else None)
         output = MultimodalOutput(
             last_hidden_state=hidden,
-            hidden_states=None if layer_inputs is None else (*layer_inputs, hidden),
+            hidden_states=(*layer_inputs, hidden) if output_hidden_states else None,
             attentions=None if step.attentions is None else tuple(step.attentions),
             picture_targets=targets,
             **{CACHE_NAME: cache},

@@ -45,8 +45,9 @@ class Pretrained(PrivateModelHooks):
 
     def post_init(self) -> None:
         blocks = (module for module in self.modules() if hasattr(module, "gradient_checkpointing"))
-        # A residual connection cannot cross devices, and neither can an autoencoder's direct use of its parts.
-        whole = (module for name, module in self.named_modules() if name.endswith("autoencoder"))
+        # A residual connection cannot cross devices. Everything but the decoder is small, and assumes one device.
+        parts = (part for name, part in self.base_model.named_children() if name != "language_model")
+        whole = (part for part in parts if next(part.children(), None) is not None)
         self._no_split_modules = {type(module).__name__ for module in (*blocks, *whole)}
         super().post_init()
         self.freeze_autoencoder()

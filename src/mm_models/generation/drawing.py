@@ -50,6 +50,10 @@ class DrawingForCausalLM(MultimodalForCausalLM):
     def require_autoencoder(self, decoding: bool) -> None:
         """Raises if this checkpoint, as it was loaded, lacks the part."""
 
+    def check_size(self, height: int, width: int) -> None:
+        """Raises unless the model can draw at this size. It needs no weights."""
+        raise NotImplementedError
+
     def drawing_prompt(
         self, input_ids: Tensor, attention_mask: Tensor | None, pixel_values: Tensor | None
     ) -> tuple[Tensor, Tensor]:

@@ -42,7 +42,7 @@ def sample_codes(
     distinct, rows = torch.stack([ids, mask], dim=1).unique(dim=0, return_inverse=True)
     rows = rows.repeat_interleave(pictures // len(branches[0].ids))  # (branches * pictures,)
     cache = DynamicCache()
-    hidden = model(distinct[:, 0], distinct[:, 1], cache=cache).last_hidden_state[rows, -1]
+    hidden = model(distinct[:, 0], distinct[:, 1], cache=cache).last_hidden_state[rows.cpu(), -1]  # on whichever device
     cache.reorder_cache(rows)
     mask = F.pad(distinct[rows, 1], (0, count - 1), value=1)
 

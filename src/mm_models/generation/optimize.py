@@ -55,6 +55,11 @@ def run_block(block: Block, hidden: Tensor, step: Step) -> Tensor:
     return block.forward(hidden, step)
 
 
+def waits_for_device(module: nn.Module) -> bool:
+    """bitsandbytes' 8-bit layer looks for outliers from Python."""
+    return getattr(module, "waits_for_device", type(module).__name__ == "Linear8bitLt")
+
+
 class CompiledDecoder:
     """Takes the place of `Decoder.forward`, and leaves everything but a cached step of one token to it."""
 
@@ -65,11 +70,11 @@ class CompiledDecoder:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.decoder,)  # a copy of the model starts without this one's buffers
 
-    def __call__(self, hidden: Tensor, step: Step, layer_inputs: list[Tensor] | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, step: Step, observe: Callable[[Tensor], None] | None = None) -> Tensor:
         cache, visibility = step.cache, step.visibility
-        observed = torch.is_grad_enabled() or layer_inputs is not None or step.attentions is not None
+        observed = torch.is_grad_enabled() or observe is not None or step.attentions is not None
         if observed or hidden.shape[1] > 1 or not isinstance(cache, DynamicCache) or not cache.get_seq_length():
-            return type(self.decoder).forward(self.decoder, hidden, step, layer_inputs)
+            return type(self.decoder).forward(self.decoder, hidden, step, observe)
         assert visibility is not None
         buffers, run = self.prepare(cache, hidden.is_cuda)
         padded = Visibility(
@@ -88,7 +93,7 @@ class CompiledDecoder:
                 if layer.is_initialized:
                     mark_dynamic([layer.keys, layer.values], dim=2)
             run: Callable[..., Tensor] = partial(self.decode, buffers)
-            recordable = not any(getattr(module, "waits_for_device", False) for module in self.decoder.modules())
+            recordable = not any(map(waits_for_device, self.decoder.modules()))
             self.steps[cache] = buffers, CudaGraph(run) if on_gpu and recordable else run
         return self.steps[cache]
 

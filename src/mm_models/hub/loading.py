@@ -14,7 +14,7 @@ from ..core.source import Source
 from ..generation.optimize import optimize
 from .families import FAMILIES, family_of
 
-FLOAT32_SHARE_OF_MEMORY = 0.7
+SHARE_FOR_WEIGHTS = 0.7  # of the free memory
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Checkpoint:
         config = self.needed_config(draws)
         device = device or best_device()
         precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
+        if device == "auto" and torch.cuda.is_available():
+            size = self.size(config, bits or 8 * precision.itemsize)
+            # Left to itself, transformers would spread even a small model over every GPU.
+            device = "cuda:0" if size <= torch.cuda.mem_get_info(0)[0] * SHARE_FOR_WEIGHTS else "auto"
         if bits is not None:
             keywords["quantization_config"] = quantization(bits, precision)
         model = self.family.model.from_pretrained(
@@ -77,14 +81,16 @@ class Checkpoint:
         if device != "cpu":
             emulated = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
             return torch.float16 if emulated else torch.bfloat16
-        size = self.skeleton(config).num_parameters() * (bits or 32) / 8
-        fits = size <= psutil.virtual_memory().available * FLOAT32_SHARE_OF_MEMORY
+        fits = self.size(config, bits or 32) <= psutil.virtual_memory().available * SHARE_FOR_WEIGHTS
         return torch.float32 if fits else torch.bfloat16
+
+    def size(self, config: Any, bits: int) -> float:  # in bytes
+        return self.skeleton(config).num_parameters() * bits / 8
 
 
 def best_device() -> str:
     if torch.cuda.is_available():
-        return "auto"  # spreads a model that is too large for one GPU
+        return "auto"
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
 

@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForMultimodalLM,
+    AutoModelForPreTraining,
     AutoProcessor,
 )
 from transformers.pipelines import PIPELINE_REGISTRY
@@ -23,7 +24,12 @@ from .chat_pipeline import ChatPipeline
 from .families import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL, FAMILIES, family_of
 from .pipelines import ImageToImage, ImageToText, TextToImage
 
-FULL_MODEL_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
+FULL_MODEL_CLASSES = (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoModelForPreTraining,
+)
 PIPELINES = {
     "image-to-text": (ImageToText, DEFAULT_MODEL),
     "text-to-image": (TextToImage, DEFAULT_DRAWING_MODEL),

@@ -117,6 +117,9 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
         codes = summed_cross_entropy(self.model.generation.head, states, wanted, self.model.spec.head_codes)
         return (words + codes.to(words.device)) / divisor(items, word_count + len(wanted), words)
 
+    def check_size(self, height: int, width: int) -> None:
+        grid_shape(height, width, self.model.spec.conv.stride)
+
     @torch.no_grad()
     def generate_images(
         self,

@@ -12,9 +12,14 @@ from .conv import ConvDecoder, ConvEncoder, ConvSpec
 
 @contextmanager
 def frozen_precision(device: torch.device) -> Iterator[None]:
-    """No gradients, and no autocast: in half precision the nearest code changes."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
+    """No gradients, no autocast, and no TF32: with a shorter mantissa the nearest code changes."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    usual, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        convolutions.fp32_precision = usual
 
 
 class CodeAutoencoder(nn.Module):

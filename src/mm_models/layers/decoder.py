@@ -1,6 +1,6 @@
 """The one language decoder. A family chooses its layers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
@@ -54,14 +54,16 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(layers or (spec.block(Attention(spec.attention, i)) for i in range(spec.depth)))
         self.norm = spec.norm()
 
-    def forward(self, hidden: Tensor, step: Step, layer_inputs: list[Tensor] | None = None) -> Tensor:
-        """Embeddings (batch, length, width) to final states. `layer_inputs`, if given, collects what it says."""
+    def forward(self, hidden: Tensor, step: Step, observe: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Embeddings (batch, length, width) to final states. `observe` is shown each layer's input."""
         assert step.positions is not None
-        step = replace(step, rotation=self.spec.rotary(step.positions))
+        device, step = step.positions.device, replace(step, rotation=self.spec.rotary(step.positions))
         for layer in self.layers:
-            if layer_inputs is not None:
-                layer_inputs.append(hidden)
+            if observe is not None:
+                observe(hidden)
             hidden = layer(hidden, step)
+            if hidden.device != device:  # moved once here, the layers there share one plan of the attention
+                device, step = hidden.device, step.to(hidden.device)
         return self.final_norm(hidden, step)
 
     def final_norm(self, hidden: Tensor, step: Step) -> Tensor:

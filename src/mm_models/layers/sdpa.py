@@ -12,8 +12,8 @@ from .visibility import Visibility
 Plan = Callable[[Tensor, Tensor, Tensor], Tensor]
 Run = tuple[int, int, int, int, int]  # row, first query, end of the queries, first key, end of the keys
 
-# Below this many queries a run, one masked call beats a call for each run.
-SHORTEST_MEAN_RUN = 4
+# A call for each run beats one masked call if the runs are few and not single queries, or else if they are long.
+FEW_RUNS, SHORTEST_MEAN_RUN, LONG_RUN = 32, 4, 256
 
 
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
@@ -42,7 +42,8 @@ def choose_plan(visibility: Visibility) -> Plan:
             return partial(fused, causal=True)
         opens_run = F.pad((start.diff() != 0) | (stop.diff() != 0), (1, 0), value=True)
         # If every run were blind, the inputs would get no gradients at all, not zeros.
-        if opens_run.sum() * SHORTEST_MEAN_RUN <= start.numel() and (start < stop).any():
+        runs = int(opens_run.sum())
+        if start.numel() >= runs * (SHORTEST_MEAN_RUN if runs <= FEW_RUNS else LONG_RUN) and (start < stop).any():
             return partial(run_by_run, runs=list_runs(start, stop, opens_run))
     return masked_plan(visibility)
 
