@@ -46,5 +46,6 @@ def test_the_examples_run(checkpoint, users_files, page):
     for code in examples:
         for published, name in STAND_INS.items():
             code = code.replace(published, str(checkpoint(name))) if published in code else code
+        code = code.replace("longest_edge=512", "longest_edge=32")  # one tile of the stand-in
         exec(compile(code, str(page), "exec"), namespace)
     assert namespace.keys() - {"__builtins__"}

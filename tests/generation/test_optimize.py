@@ -82,3 +82,13 @@ def test_a_step_reads_no_value(load, monkeypatch, name):
 def test_an_offloaded_model_is_refused(load, tmp_path):
     with pytest.raises(ValueError, match="one device"):
         optimize(load("smolvlm", device_map={"lm_head": "cpu", "model": "disk"}, offload_folder=tmp_path)[0])
+
+
+@pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 6000, 7), (3, 4099, 6), (8, 40, 9), (9, 40, 70000)])
+def test_a_narrow_head_computes_what_the_plain_one_does(rows, width, outputs):
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(width, outputs).bfloat16().float(), torch.randn(rows, width)
+    with torch.no_grad():
+        wanted = layer(inputs)
+        assert type(optimize(layer)) is NarrowLinear
+        assert_close(layer(inputs), wanted)

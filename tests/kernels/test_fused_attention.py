@@ -90,7 +90,7 @@ def test_any_strides_are_read(queries):
     query = torch.randn(24, 2, queries, 2, device=DEVICE).permute(1, 3, 2, 0)
     key = torch.randn(1, 1, 40, 49, device=DEVICE)[..., 1::2].expand(2, -1, -1, -1)
     value = torch.randn(2, 1, 80, 25, device=DEVICE)[:, :, ::2, 1:]
-    plain = layouts.expiring(2, queries, 40).to(DEVICE)
+    plain = moved(layouts.expiring(2, queries, 40), DEVICE)
     strided = Visibility(plain.start[:1].expand(2, -1), plain.stop.T.contiguous().T, plain.expiry.int())
     assert_matches_reference(query, key, value, strided)
 
@@ -136,7 +136,9 @@ def test_every_head_size_is_covered_by_tiles_that_triton_takes():
 )
 def test_inputs_that_the_kernel_cannot_take_are_refused(spoil, message):
     with pytest.raises(ValueError, match=message):
-        triton_attention(*spoil(*random_heads(1, 4, 2, 3, 5, 16, device=DEVICE), layouts.causal(1, 3, 5).to(DEVICE)))
+        triton_attention(
+            *spoil(*random_heads(1, 4, 2, 3, 5, 16, device=DEVICE), moved(layouts.causal(1, 3, 5), DEVICE))
+        )
 
 
 def test_the_fake_operator_describes_the_real_one():

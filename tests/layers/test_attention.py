@@ -109,7 +109,7 @@ def test_attend_ignores_the_unfilled_room_of_a_cache_and_joins_the_heads(backend
         pytest.importorskip("triton")
     torch.manual_seed(0)
     query, key, value = random_heads(2, 4, 2, 3, 9, 8, device=DEVICE)
-    step = Step(backend, layouts.padded(2, 3, 6).to(DEVICE), attentions=[])
+    step = Step(backend, moved(layouts.padded(2, 3, 6), DEVICE), attentions=[])
     expected = reference(query, key[:, :, :6], value[:, :, :6], step.visibility).float().to(DEVICE)
     torch.testing.assert_close(attend(query, key, value, step), expected.transpose(1, 2).flatten(2))
     (weights,) = step.attentions

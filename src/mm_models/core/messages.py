@@ -89,7 +89,9 @@ def read_part(part: Any, where: str) -> str | Figure:
     source = part[given[0]]
     if isinstance(source, Mapping) and "url" in source:
         source = source["url"]
-    if given == ["base64"] and not checked_text(source, where).startswith("data:"):
+    if given == ["base64"] and not isinstance(source, str):
+        raise ValueError(f"Expected a string as the 'base64' of {where}, but got {type(source).__name__}.")
+    if given == ["base64"] and not source.startswith("data:"):
         source = f"data:;base64,{source}"
     return Figure(source)
 

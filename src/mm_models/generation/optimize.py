@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from ..core.compat import mark_dynamic
-from ..kernels.narrow_linear import few_rows_product, narrow
+from ..kernels.narrow_linear import compiled, narrow
 from ..layers.attend import COMPILED_BACKENDS
 from ..layers.block import Block
 from ..layers.decoder import Decoder
@@ -25,7 +25,6 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # Each batch size and kind of layer is compiled once. Past torch's limit of 8 it would silently stop compiling.
 MOST_VARIANTS = 256
-COMPILER_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast"}  # fused multiply-add, as BLAS uses
 
 
 def optimize(model: Model) -> Model:
@@ -40,14 +39,9 @@ def optimize(model: Model) -> Model:
         parts = set(name.split("."))
         if isinstance(module, Decoder):
             module.forward = CompiledDecoder(module)  # type: ignore[method-assign]
-        elif parts.isdisjoint(("vision_model", "connector")) and narrow(module) and "language_model" not in parts:
-            module.uncompiled_product = compiled(few_rows_product)  # a head, which no compiled layer calls
+        elif parts.isdisjoint(("vision_model", "connector")) and narrow(module):
+            module.is_head = "language_model" not in parts  # type: ignore[assignment]
     return model.eval()
-
-
-@cache
-def compiled(function: Callable[..., Tensor]) -> Any:
-    return torch.compile(function, dynamic=False, options=COMPILER_OPTIONS)  # type: ignore[arg-type]
 
 
 def run_block(block: Block, hidden: Tensor, step: Step) -> Tensor:
@@ -77,10 +71,10 @@ class CompiledDecoder:
             return type(self.decoder).forward(self.decoder, hidden, step, observe)
         assert visibility is not None
         buffers, run = self.prepare(cache, hidden.is_cuda)
-        padded = Visibility(
-            visibility.start, visibility.stop, F.pad(visibility.expiry, (0, buffers.capacity - visibility.keys))
-        )
-        step = replace(step, backend=COMPILED_BACKENDS[step.backend], visibility=padded, cache=None)
+        step = replace(step, backend=COMPILED_BACKENDS[step.backend], cache=None)
+        if isinstance(run, CudaGraph):  # its shapes are fixed, so it looks at the whole buffers
+            expiry = F.pad(visibility.expiry, (0, buffers.capacity - visibility.keys))
+            step = replace(step, visibility=Visibility(visibility.start, visibility.stop, expiry))
         hidden = run(hidden, step, torch.full((1,), visibility.keys - 1, device=hidden.device))
         buffers.publish(cache, visibility.keys)
         return hidden
@@ -98,7 +92,7 @@ class CompiledDecoder:
         return self.steps[cache]
 
     def decode(self, buffers: StaticBuffers, hidden: Tensor, step: Step, index: Tensor) -> Tensor:
-        """Nothing here reads a tensor's value, and only the capacity of the buffers varies between prompts."""
+        """Nothing here reads a tensor's value, and only the number of keys varies between prompts."""
         assert step.positions is not None
         # Fresh copies have standard strides. A slice's would depend on the prompt, and be compiled again.
         hidden, seen = map_tensors(

@@ -30,7 +30,7 @@ class StaticBuffers:
     """For the first `depth` layers of a cache. `layers` holds the buffers as a cache's layers would."""
 
     def __init__(self, cache: Cache, depth: int) -> None:
-        self.capacity = (cache.get_seq_length() // GROWTH + 1) * GROWTH
+        self.capacity = ((cache.get_seq_length() + 1) // GROWTH + 1) * GROWTH
         self.layers = [SideLayer() for _ in range(depth)]
         for own, layer in zip(self.layers, cache.layers, strict=False):
             if layer.is_initialized:
@@ -42,7 +42,7 @@ class StaticBuffers:
 
     def follow(self, cache: Cache) -> bool:
         """Make the buffers hold what the cache holds. False if they cannot, or have no room for one more token."""
-        if cache.get_seq_length() >= self.capacity:
+        if cache.get_seq_length() + 1 >= self.capacity:  # exactly full buffers would be another case to compile
             return False
         for own, layer in zip(self.layers, cache.layers, strict=False):
             if not layer.is_initialized or (own.is_initialized and layer.keys.data_ptr() == own.keys.data_ptr()):

@@ -26,7 +26,18 @@ def planless_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Vi
     """Always with a mask. It reads no values, so it can be compiled and recorded."""
     if visibility is None:
         return fused(query, key, value)
-    return guarded(query, key, value, visibility.dense()[:, None])
+    mask = visibility.dense()[:, None]
+    if torch.compiler.is_compiling() and query.is_cpu and query.shape[2] == 1:
+        return one_query_sums(query, key, value, mask)
+    return guarded(query, key, value, mask)
+
+
+def one_query_sums(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """As sums, which the compiler turns into loops that read the cache faster than the CPU's fused kernel does."""
+    grouped = query.float().unflatten(1, (key.shape[1], -1))  # (batch, key heads, group, 1, head_dim)
+    scores = (grouped * key[:, :, None]).sum(-1) * query.shape[-1] ** -0.5
+    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
+    return (weights[..., None] * value[:, :, None]).sum(-2).view_as(query).to(query.dtype)
 
 
 def choose_plan(visibility: Visibility) -> Plan:
