@@ -4,6 +4,7 @@ Most published weights are bfloat16 values. Widening them to float32 is exact, a
 registers.
 """
 
+import math
 import re
 from collections.abc import Callable
 from functools import cache
@@ -29,11 +30,11 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def few_rows_product(rows: Tensor, weight: Tensor) -> Tensor:
     """rows @ weight.T, for the compiler: it fuses the sums into one loop that reads each weight once."""
-    # Two outputs at a time halve the loads of `rows`, which are the limit once there are several.
-    outputs, width = 2 if len(rows) > 1 and len(weight) % 2 == 0 else 1, weight.shape[1]
+    # Walking distant parts of the weight together keeps more reads in flight, and shares the loads of `rows`.
+    streams, width = math.gcd(len(weight), 4 if len(rows) == 1 else 2), weight.shape[1]
     pieces = next(count for count in range(1, width + 1) if width % count == 0 and width <= count * LONGEST_SUM)
-    parts = weight.view(-1, outputs, pieces, width // pieces).unbind(1)
-    sums = [torch.stack([(row.view(pieces, -1) * part.float()).sum(-1) for part in parts], 1) for row in rows]
+    parts = weight.view(streams, -1, pieces, width // pieces).unbind()
+    sums = [torch.stack([(row.view(pieces, -1) * part.float()).sum(-1) for part in parts]) for row in rows]
     return torch.stack(sums).sum(-1).flatten(1)
 
 
