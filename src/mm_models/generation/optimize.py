@@ -40,7 +40,7 @@ def optimize(model: Model) -> Model:
         if isinstance(module, Decoder):
             module.forward = CompiledDecoder(module)  # type: ignore[method-assign]
         elif parts.isdisjoint(("vision_model", "connector")) and narrow(module):
-            module.is_head = "language_model" not in parts  # type: ignore[assignment]
+            module.is_head = "language_model" not in parts
     return model.eval()
 
 
