@@ -8,6 +8,7 @@ import mm_models
 from tests.checkpoints import FAMILIES
 
 
+@pytest.mark.usefixtures("stock_pil_backend")
 def test_unregister_gives_everything_back(checkpoint, tiny):
     folder = checkpoint("smolvlm")
     try:
@@ -16,7 +17,7 @@ def test_unregister_gives_everything_back(checkpoint, tiny):
         assert (
             type(AutoModelForImageTextToText.from_pretrained(folder)) is transformers.Idefics3ForConditionalGeneration
         )
-        assert type(AutoProcessor.from_pretrained(folder)) is transformers.Idefics3Processor
+        assert type(AutoProcessor.from_pretrained(folder, backend="pil")) is transformers.Idefics3Processor
         assert "text-to-image" not in PIPELINE_REGISTRY.supported_tasks
         with pytest.raises(ValueError, match="molmo"):
             AutoConfig.from_pretrained(checkpoint("molmo_o"), trust_remote_code=False)

@@ -4,7 +4,6 @@ import pytest
 import torch
 from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 import mm_models
 from tests.conversations import WIDE
@@ -19,10 +18,8 @@ PROMPTS = {
 
 
 @pytest.fixture
-def stock(monkeypatch):
+def stock(stock_pil_backend):
     """folder -> transformers' own (model, processor), with every tensor found."""
-    # 5.17 hides this class unless torchvision is installed, although it runs without.
-    monkeypatch.setattr("transformers.models.idefics3.Idefics3ImageProcessorPil", Idefics3ImageProcessorPil)
 
     def stock(folder):
         mm_models.unregister()

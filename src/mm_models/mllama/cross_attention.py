@@ -72,7 +72,8 @@ class CrossAttentionBlock(GradientCheckpointingLayer):
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
         if step.context is None:  # no picture anywhere
-            return hidden
+            # Checkpointing reruns only layers that saved a tensor, and ZeRO-3 needs all ranks to rerun the same ones.
+            return hidden * hidden.new_ones(()) if self.training else hidden
         # A token that sees no picture gets zeros from the attention, and must get nothing from the MLP either.
         sees = (step.context.visibility.stop > 0)[..., None]
         hidden = hidden + self.cross_attn_attn_gate.tanh() * self.cross_attn(self.input_layernorm(hidden), step)
