@@ -45,7 +45,7 @@ def use(folder, messages, picture, drawing, edits, save_to=None):
 
     model, processor = load(folder)
     describe = pipe("image-to-text")
-    (reply,) = pipe("image-text-to-text")(text=messages[1], return_full_text=False, generate_kwargs=BRIEFLY)
+    (reply,) = pipe("image-text-to-text")(text=messages[1], return_full_text=False, generate_kwargs=dict(BRIEFLY))
     results = {
         "modules": [type(part).__module__ for part in (model, model.config, processor, describe)],
         "logits": logits(model, processor, messages),

@@ -46,10 +46,10 @@ def test_image_to_text_takes_settings_prompts_and_iterators(tiny):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_image_text_to_text_answers_chats_in_batches(checkpoint, tiny, name):
     chat = pipeline("image-text-to-text", model=str(checkpoint(name)), dtype=torch.float32)
-    found = chat(text=MIXED, batch_size=3, generate_kwargs=GREEDY)
+    found = chat(text=MIXED, batch_size=3, generate_kwargs=dict(GREEDY))  # 5.17 writes into it
     assert [records[0]["generated_text"][-1]["content"] for records in found] == [answer(tiny, name, m) for m in MIXED]
     prompt = chat.processor.apply_chat_template(MIXED[1], add_generation_prompt=True)
-    (record,) = chat(WIDE, text=prompt, return_full_text=False, generate_kwargs=GREEDY)
+    (record,) = chat(WIDE, text=prompt, return_full_text=False, generate_kwargs=dict(GREEDY))
     assert record["generated_text"] == answer(tiny, name, MIXED[1])
 
 
