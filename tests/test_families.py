@@ -126,6 +126,15 @@ def test_eager_equals_sdpa(tiny, load, name):
 
 
 @each_family
+def test_a_loaded_model_changes_its_attention(load, name):
+    model, _ = load(name)
+    model.set_attn_implementation("eager")
+    with pytest.raises(ValueError, match="Unknown attn_implementation"):
+        model.set_attn_implementation("fastest")
+    assert model.model.backend == "eager"
+
+
+@each_family
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_row_does_not_depend_on_its_batch_mates(tiny, name, side):
     model, processor = tiny(name)

@@ -14,7 +14,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_picture_is_answered_as_with_sdpa(load, monkeypatch, name):
-    (kernel, processor), (plain, _) = (load(name, attn_implementation=a, device_map=DEVICE) for a in ("triton", "sdpa"))
+    (kernel, processor), (plain, _) = (load(name, device_map=DEVICE) for _ in range(2))
+    kernel.set_attn_implementation("triton")
     inputs = processor.apply_chat_template([user(SMALL, "Hi")], longest_edge=32, **ENCODE).to(DEVICE)
     options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     with monkeypatch.context() as patch:

@@ -113,6 +113,12 @@ class NamesItsBackend(PreTrainedConfig):
 class PrivateModelHooks(PreTrainedModel):
     """Routes transformers' private extension points to methods of ours."""
 
+    def set_attn_implementation(self, attn_implementation: str | dict[str, str], **_: Any) -> None:
+        """One backend serves the whole model. transformers would check each section against its own list."""
+        if isinstance(attn_implementation, dict):
+            attn_implementation = attn_implementation.get("", attention_backend(self.config))
+        self.config._attn_implementation = self.get_correct_attn_implementation(attn_implementation)
+
     def extra_weight_files(self, files: list[str], source: Source) -> list[str]:
         return []
 
