@@ -17,12 +17,12 @@ test: lint docs
 	$(PYTEST)
 
 test-quick: $(VENV)/with-dev
-	$(PYTEST) tests/conformance tests/core tests/layers tests/test_structure.py -m "not slow"
+	$(PYTEST) tests/conformance tests/processing tests/checkpoint_files tests/layers tests/test_structure.py -m "not slow"
 
 # The kernels and the data readers do not touch transformers.
 test-oldest: $(VENV)/with-dev $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 	PYTHONPATH=$(abspath $(VENV))/transformers-$(OLDEST_TRANSFORMERS) $(PYTEST) -m "not real_weights" \
-		--ignore tests/kernels --ignore-glob "tests/training/test_data*"
+		--ignore tests/kernels --ignore tests/data
 
 test-install: $(VENV)/with-dev
 	scripts/check_install.sh $(BIN)/python

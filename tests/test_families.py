@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoProcessor, BitsAndBytesConfig
 
-from mm_models.core.compat import CACHE_NAME
+from mm_models.integrations.transformers_generation import CACHE_NAME
 from tests.checkpoints import ALL, FAMILIES
 from tests.conversations import ENCODE, GREEDY, MIXED, ONE_PICTURE, TEXT_ONLY, TWO_PICTURES
 

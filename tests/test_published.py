@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from mm_models.core.compat import save_with_layout
+from mm_models.integrations.transformers_loading import save_with_layout
 
 REFERENCE = Path(os.environ.get("MM_MODELS_REFERENCE", Path(__file__).parents[2] / "shared" / "conformance"))
 FOLDERS = sorted(path.parent for path in REFERENCE.glob("published/*/shapes.json"))

@@ -13,14 +13,24 @@ from mm_models.hub.families import FAMILIES
 
 PACKAGE = Path(mm_models.__file__).parent
 NAMES = [family.name for family in FAMILIES]
-LEVELS = [["kernels"], ["layers"], ["core"], ["generation"], NAMES, ["hub", "training", "parallel"], ["cli"]]
+LEVELS = [
+    ["errors"],
+    ["kernels"],
+    ["layers"],
+    ["processing", "checkpoints"],
+    ["core"],
+    ["generation"],
+    NAMES,
+    ["serving", "training", "parallel", "hub", "data"],
+    ["cli"],
+]
 LEVEL = {package: level for level, packages in enumerate(LEVELS) for package in packages}
 FILES = sorted(PACKAGE.glob("*/**/*.py"))
 OPTIONAL = ["peft", "trl", "datasets", "matplotlib", "bitsandbytes", "triton", "deepspeed", "pillow_heif", "skimage"]
 
 
 def package_of(file):
-    return file.relative_to(PACKAGE).parts[0]
+    return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
 def imports_of(file):
@@ -40,7 +50,10 @@ def test_imports_name_a_module_and_point_one_way():
                 continue
             assert target.with_suffix(".py").is_file(), (file, target)
             own, other = package_of(file), package_of(target)
-            assert LEVEL[other] <= LEVEL[own], (file, target)
+            if own == "integrations":
+                assert other not in NAMES, (file, target)
+            elif other != "integrations":
+                assert LEVEL[other] <= LEVEL[own], (file, target)
             assert own == other or not {own, other} <= set(NAMES), (file, target)
 
 

@@ -9,9 +9,9 @@ import transformers
 from PIL import Image
 
 import mm_models
-from mm_models.core.picture_batch import Layout, Picture
 from mm_models.generation.answers import MODEL_INPUTS
-from mm_models.hub.families import DEFAULT_MODEL
+from mm_models.hub.defaults import DEFAULT_MODEL
+from mm_models.processing.image_batch import ImageGeometry, PreparedImage
 
 from . import seeded_models
 from .timing import report
@@ -133,7 +133,9 @@ def mllama_tower(bench):
     padded = torch.nn.functional.pad(tile, (0, 0, 0, 0, 0, 0, 0, 3))[None, None].to(bench.dtype)
     grid, real = (torch.tensor(values, device=bench.device) for values in ([[1]], [[[1, 0, 0, 0]]]))
     works = (
-        lambda: ours.model.encode_pictures([Picture(0, tile, Layout(1, 560, 560, details=(1, 1)))])[0],
+        lambda: ours.model.compute_image_features([PreparedImage(0, tile, ImageGeometry(1, 560, 560, details=(1, 1)))])[
+            0
+        ],
         lambda: peer.model.vision_model(padded, grid, real).last_hidden_state[0, 0, 0],
     )
     times, outputs = bench.alternate(*works, warm_up=bench.device == "cuda")

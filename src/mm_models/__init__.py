@@ -1,38 +1,44 @@
 """Janus-Pro, Chameleon, BAGEL, Mllama, Molmo and SmolVLM for transformers. Importing the package registers them."""
 
-from .bagel.configuration import MMBagelConfig
-from .bagel.modeling import MMBagelForCausalLM, MMBagelModel
-from .bagel.processing import MMBagelProcessor
-from .chameleon.configuration import MMChameleonConfig
-from .chameleon.modeling import MMChameleonForCausalLM, MMChameleonModel
-from .chameleon.processing import MMChameleonProcessor
-from .core.errors import CheckpointError
-from .core.pictures import read_picture
-from .core.points import Point, draw_points, format_points, parse_points
-from .core.ranks import is_main_rank
-from .generation.chat import Chat
-from .generation.optimize import optimize
-from .hub.export import export
-from .hub.push import push_to_hub
-from .hub.registration import register, unregister
-from .janus_pro.configuration import MMJanusConvertedConfig, MMJanusProConfig
-from .janus_pro.modeling import MMJanusProForCausalLM, MMJanusProModel
-from .janus_pro.processing import MMJanusProProcessor
-from .mllama.configuration import MMMllamaConfig
-from .mllama.modeling import MMMllamaForCausalLM, MMMllamaModel
-from .mllama.processing import MMMllamaProcessor
-from .molmo.configuration import MMMolmoConfig
-from .molmo.modeling import MMMolmoForCausalLM, MMMolmoModel
-from .molmo.processing import MMMolmoProcessor
-from .parallel.sharding import tensor_parallel
-from .parallel.training import deepspeed_config
-from .smolvlm.configuration import MMSmolVLMConfig
-from .smolvlm.modeling import MMSmolVLMForCausalLM, MMSmolVLMModel
-from .smolvlm.processing import MMSmolVLMProcessor
-from .training.collator import ConversationCollator
-from .training.data.load import load_conversations
-from .training.features import cache_features
-from .training.lora import lora_config, train_only
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .bagel.configuration import MMBagelConfig
+    from .bagel.modeling import MMBagelForCausalLM, MMBagelModel
+    from .bagel.processing import MMBagelProcessor
+    from .chameleon.configuration import MMChameleonConfig
+    from .chameleon.modeling import MMChameleonForCausalLM, MMChameleonModel
+    from .chameleon.processing import MMChameleonProcessor
+    from .core.ranks import is_main_rank
+    from .data.load import load_conversations
+    from .errors import CheckpointError
+    from .generation.chat import Chat
+    from .generation.optimize import optimize
+    from .hub.export import export
+    from .hub.push import push_to_hub
+    from .hub.registration import register, unregister
+    from .janus_pro.configuration import MMJanusConvertedConfig, MMJanusProConfig
+    from .janus_pro.modeling import MMJanusProForCausalLM, MMJanusProModel
+    from .janus_pro.processing import MMJanusProProcessor
+    from .mllama.configuration import MMMllamaConfig
+    from .mllama.modeling import MMMllamaForCausalLM, MMMllamaModel
+    from .mllama.processing import MMMllamaProcessor
+    from .molmo.configuration import MMMolmoConfig
+    from .molmo.modeling import MMMolmoForCausalLM, MMMolmoModel
+    from .molmo.processing import MMMolmoProcessor
+    from .parallel.sharding import tensor_parallel
+    from .parallel.training import deepspeed_config
+    from .processing.images import read_picture
+    from .processing.points import Point, draw_points, format_points, parse_points
+    from .smolvlm.configuration import MMSmolVLMConfig
+    from .smolvlm.modeling import MMSmolVLMForCausalLM, MMSmolVLMModel
+    from .smolvlm.processing import MMSmolVLMProcessor
+    from .training.collator import ConversationCollator
+    from .training.features import cache_features
+    from .training.lora import lora_config, train_only
 
 __all__ = [
     "Chat",
@@ -82,4 +88,61 @@ __all__ = [
     "unregister",
 ]
 
-register()
+# Where each public name lives. A module is imported when one of its names is first used.
+_MODULES = {
+    "bagel.configuration": ["MMBagelConfig"],
+    "bagel.modeling": ["MMBagelForCausalLM", "MMBagelModel"],
+    "bagel.processing": ["MMBagelProcessor"],
+    "chameleon.configuration": ["MMChameleonConfig"],
+    "chameleon.modeling": ["MMChameleonForCausalLM", "MMChameleonModel"],
+    "chameleon.processing": ["MMChameleonProcessor"],
+    "errors": ["CheckpointError"],
+    "processing.images": ["read_picture"],
+    "processing.points": ["Point", "draw_points", "format_points", "parse_points"],
+    "core.ranks": ["is_main_rank"],
+    "generation.chat": ["Chat"],
+    "generation.optimize": ["optimize"],
+    "hub.export": ["export"],
+    "hub.push": ["push_to_hub"],
+    "hub.registration": ["register", "unregister"],
+    "janus_pro.configuration": ["MMJanusConvertedConfig", "MMJanusProConfig"],
+    "janus_pro.modeling": ["MMJanusProForCausalLM", "MMJanusProModel"],
+    "janus_pro.processing": ["MMJanusProProcessor"],
+    "mllama.configuration": ["MMMllamaConfig"],
+    "mllama.modeling": ["MMMllamaForCausalLM", "MMMllamaModel"],
+    "mllama.processing": ["MMMllamaProcessor"],
+    "molmo.configuration": ["MMMolmoConfig"],
+    "molmo.modeling": ["MMMolmoForCausalLM", "MMMolmoModel"],
+    "molmo.processing": ["MMMolmoProcessor"],
+    "parallel.sharding": ["tensor_parallel"],
+    "parallel.training": ["deepspeed_config"],
+    "smolvlm.configuration": ["MMSmolVLMConfig"],
+    "smolvlm.modeling": ["MMSmolVLMForCausalLM", "MMSmolVLMModel"],
+    "smolvlm.processing": ["MMSmolVLMProcessor"],
+    "training.collator": ["ConversationCollator"],
+    "data.load": ["load_conversations"],
+    "training.features": ["cache_features"],
+    "training.lora": ["lora_config", "train_only"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]
+
+
+def _is_the_command() -> bool:
+    """While `python -m` imports a package, the program is called "-m", and its name precedes the arguments."""
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    return program == __name__ or Path(program).stem == "mm-models"
+
+
+# Registering imports torch, which takes seconds. The commands find their classes without the Auto classes.
+if not _is_the_command():
+    import_module(".hub.registration", __name__).register()

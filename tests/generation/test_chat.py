@@ -18,8 +18,10 @@ def afresh(model, processor, messages):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_turn_equals_asking_afresh_and_sees_only_its_own_pictures(load, monkeypatch, name):
     model, processor = load(name)
-    chat, encoded, encode = Chat(model, processor, system="Be brief.", **GREEDY), [], model.model.encode_pictures
-    monkeypatch.setattr(model.model, "encode_pictures", lambda pictures: encoded.extend(pictures) or encode(pictures))
+    chat, encoded, encode = Chat(model, processor, system="Be brief.", **GREEDY), [], model.model.compute_image_features
+    monkeypatch.setattr(
+        model.model, "compute_image_features", lambda pictures: encoded.extend(pictures) or encode(pictures)
+    )
     for text, images in TURNS:
         encoded.clear()
         answer = chat.ask(text, images)

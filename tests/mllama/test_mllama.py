@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from transformers import MllamaForConditionalGeneration
 
-from mm_models.core.picture_batch import Purpose, unpack_pictures
 from mm_models.mllama.cross_attention import visible_spans
 from mm_models.mllama.processing import size_on_canvas
+from mm_models.processing.image_batch import Purpose, unpack_images
 from tests.conversations import ENCODE, SMALL, user
 
 
@@ -21,13 +21,13 @@ from tests.conversations import ENCODE, SMALL, user
     ],
 )
 def test_sizes_equal_metas(tiny, size, grid, resized):
-    assert tiny("mllama")[1].changed({"tile_size": 560}).plan_picture(size, Purpose.LOOK).details == grid
+    assert tiny("mllama")[1].changed({"tile_size": 560}).plan_image(size, Purpose.LOOK).details == grid
     assert size_on_canvas(size, (560 * grid[1], 560 * grid[0]), 560) == resized
 
 
 @given(size=st.tuples(st.integers(1, 9000), st.integers(1, 9000)))
 def test_any_picture_fits_its_tiles(tiny, size):
-    rows, columns = tiny("mllama")[1].plan_picture(size, Purpose.LOOK).details
+    rows, columns = tiny("mllama")[1].plan_image(size, Purpose.LOOK).details
     width, height = size_on_canvas(size, (56 * columns, 56 * rows), 56)
     assert rows * columns <= 4 and 0 < width <= 56 * columns and 0 < height <= 56 * rows
 
@@ -54,7 +54,7 @@ def test_the_shortened_tower_equals_one_that_computes_all_padding(checkpoint, lo
     with torch.no_grad():
         for tower in (stock, model.model.vision_model) if padding_slots_differ else ():
             tower.pre_tile_positional_embedding.embedding.weight[1, -32:] = torch.linspace(-2, 2, 32)
-        (found,) = model.model.encode_pictures(unpack_pictures(inputs["pixel_values"], inputs["image_sizes"]))
+        (found,) = model.model.compute_image_features(unpack_images(inputs["pixel_values"], inputs["image_sizes"]))
         tiles = torch.nn.functional.pad(inputs["pixel_values"], (0, 0, 0, 0, 0, 0, 0, 3))[None]
         wanted = stock(tiles, torch.tensor([[1]]), torch.tensor([[[1, 0, 0, 0]]])).last_hidden_state[0, 0, 0]
     assert_close(

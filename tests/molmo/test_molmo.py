@@ -37,7 +37,7 @@ def test_stitching_the_tiles_gives_the_canvas_back(size, margins, most):
     crops = torch.cat([torch.full((1, 6, 6), -1), tiles])
     assert crops.flatten()[tiling.kept_cells()].tolist() == [-1] * 36 + list(range(rows * columns))
     assert len(tiles) <= most and 0 < tiling.height <= tiling.canvas[0] and 0 < tiling.width <= tiling.canvas[1]
-    assert tiling.picture_shares().shape == (len(crops), 12, 12)
+    assert tiling.image_shares().shape == (len(crops), 12, 12)
 
 
 @pytest.mark.parametrize("name", ["molmo_d", "molmo_e"])

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, BitsAndBytesConfig
 
 import mm_models
-from mm_models.core.source import Source
+from mm_models.checkpoints.source import Source
 from mm_models.parallel.mapped import mappable_dtype
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, TEXT_ONLY

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from mm_models import optimize
-from mm_models.hub.families import DEFAULT_MODEL
+from mm_models.hub.defaults import DEFAULT_MODEL
 from tests.conversations import ENCODE, assistant, user
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.slow]

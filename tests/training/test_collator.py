@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from mm_models import ConversationCollator
-from mm_models.core.messages import read_conversation
-from mm_models.core.picture_batch import Purpose, unpack_pictures
 from mm_models.layers.loss import IGNORED
+from mm_models.processing.image_batch import Purpose, unpack_images
+from mm_models.processing.messages import read_conversation
 from mm_models.training.repeatable import HELD_OUT, RunCollator
 from mm_models.training.rows import NUMBER
 from tests.checkpoints import DRAWING, FAMILIES
@@ -62,7 +62,7 @@ def test_text_answers_keep_their_conditioning(name, tiny):
 def test_bagel_drops_each_block_of_an_edited_picture_at_its_own_rate(tiny):
     torch.manual_seed(0)
     batch = ConversationCollator(cheap(tiny("bagel")[1]), drop_conditioning=True)([EDITING_ROW] * DRAWS)
-    purposes = [picture.layout.purpose for picture in unpack_pictures(batch["pixel_values"], batch["image_sizes"])]
+    purposes = [picture.geometry.purpose for picture in unpack_images(batch["pixel_values"], batch["image_sizes"])]
     assert purposes.count(Purpose.TARGET) == DRAWS
     for purpose in (Purpose.CONDITION, Purpose.LOOK):
         assert 1 - purposes.count(purpose) / DRAWS == pytest.approx(0.3, abs=MARGIN)

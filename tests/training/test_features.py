@@ -12,8 +12,10 @@ from tests.training.helpers import DRAWING_ROWS, TEXT_ROWS, cheap, gradients, ma
 def count_pictures(model, monkeypatch):
     """A list that grows by each picture which a model of this class encodes."""
     seen, base = [], type(model.model)
-    encode = base.encode_pictures
-    monkeypatch.setattr(base, "encode_pictures", lambda self, pictures: seen.extend(pictures) or encode(self, pictures))
+    encode = base.compute_image_features
+    monkeypatch.setattr(
+        base, "compute_image_features", lambda self, pictures: seen.extend(pictures) or encode(self, pictures)
+    )
     return seen
 
 

@@ -1,6 +1,6 @@
 """BAGEL's published tensor names. Each layer's `*_moe_gen` tensors become one block, `generation`."""
 
-from ..core.layout import CheckpointLayout, reshape, siglip_renames, under
+from ..checkpoints.layout import CheckpointLayout, reshape, siglip_renames, under
 
 SECOND_SET = [
     *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")),

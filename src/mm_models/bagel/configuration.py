@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..core.compat import read_config_file
+from ..checkpoints.source import Source
 from ..core.config import DecoderConfig, MultimodalConfig, Section, SiglipSection
-from ..core.source import Source
+from ..integrations.transformers_loading import read_config_file
 from ..layers.conv import ConvSpec
 from ..layers.decoder import DecoderSpec
 from ..layers.vit import VitSpec

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList, PreTrainedTokenizerFast
 
-from ..core.compat import CACHE_NAME
 from ..generation.sampling import Sampler
+from ..integrations.transformers_generation import CACHE_NAME
 from .flow import Context, Contexts
 from .sequence import advancing
 
@@ -24,9 +24,9 @@ class Prefill:
     cache: DynamicCache
 
     @classmethod
-    def of(cls, model: Any, ids: Tensor, real: Tensor, **pictures: Any) -> "Prefill":
+    def of(cls, model: Any, ids: Tensor, real: Tensor, **images: Any) -> "Prefill":
         cache = DynamicCache()
-        model.model(ids, real, cache=cache, **pictures)
+        model.model(ids, real, cache=cache, **images)
         return cls(model, ids, real, cache)
 
     def select(self, rows: Tensor) -> None:
@@ -68,7 +68,7 @@ class Prefill:
         return thoughts
 
 
-def guidance_contexts(full: Prefill, prompt_length: int, guides_pictures: bool) -> list[Contexts]:
+def guidance_contexts(full: Prefill, prompt_length: int, guides_images: bool) -> list[Contexts]:
     """For each row. Columns from `prompt_length` on hold the thought, which only the full context has."""
     token_id = full.model.config.token_id
     ids, real = full.ids[:, :prompt_length], full.real[:, :prompt_length]
@@ -79,12 +79,12 @@ def guidance_contexts(full: Prefill, prompt_length: int, guides_pictures: bool) 
     for row in range(len(ids)):
         openings = (real[row] & (ids[row] == token_id("text_start_token_id"))).nonzero()[:, 0].tolist()
         before_last_text = openings[-1] if openings and is_text[row, -1] else prompt_length
-        without_pictures = None
-        if guides_pictures and is_text[row].sum() < full.real[row].sum():
+        without_images = None
+        if guides_images and is_text[row].sum() < full.real[row].sum():
             if (words := tuple(ids[row, is_text[row]].tolist())) not in texts:
                 texts[words] = text_context(full, words)
-            without_pictures = texts[words]
-        contexts.append(Contexts(full.context(row), full.context(row, before_last_text), without_pictures))
+            without_images = texts[words]
+        contexts.append(Contexts(full.context(row), full.context(row, before_last_text), without_images))
     return contexts
 
 

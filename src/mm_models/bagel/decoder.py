@@ -32,7 +32,7 @@ class Routing(NamedTuple):
         return torch.cat(list(parts), dim=1)[0, self.original_order]
 
 
-class TwoSetBlock(Block):
+class MoTBlock(Block):
     def __init__(self, spec: DecoderSpec, slot: int) -> None:
         super().__init__(spec.head_normed_attention(slot), spec.mlp(), spec.norm)
         self.generation = spec.block(spec.head_normed_attention(slot))
@@ -57,9 +57,9 @@ def after_attention(block: Block, hidden: Tensor, mixed: Tensor) -> Tensor:
     return hidden + block.mlp(block.post_attention_layernorm(hidden))
 
 
-class TwoSetDecoder(Decoder):
+class MoTDecoder(Decoder):
     def __init__(self, spec: DecoderSpec) -> None:
-        super().__init__(spec, [TwoSetBlock(spec, slot) for slot in range(spec.depth)])
+        super().__init__(spec, [MoTBlock(spec, slot) for slot in range(spec.depth)])
         self.generation = spec.norm()
 
     def final_norm(self, hidden: Tensor, step: Step) -> Tensor:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core.picture_batch import Picture, Purpose, unpack_pictures
-from ..core.processor import MultimodalProcessor
+from ..errors import InputError
 from ..generation.drawing import DrawingOutput, check_options, grid_shape, warn_untrained
 from ..generation.sampling import GeneratorChoice, Sampler, normal, row_generators
+from ..processing.image_batch import PreparedImage, Purpose, unpack_images
+from ..processing.processor import MultimodalProcessor
 from .configuration import ResizeLimits
 from .contexts import Prefill, guidance_contexts
 from .flow import Canvas, Guidance, denoise
@@ -57,11 +58,11 @@ def generate_images(
     scales = {"guidance_scale": guidance_scale, "image_guidance_scale": image_guidance_scale}
     check_options(counts | {"max_think_tokens": max_think_tokens}, scales)
     if not 0 < timestep_shift < math.inf:
-        raise ValueError(f"timestep_shift must be positive, not {timestep_shift}.")
+        raise InputError(f"timestep_shift must be positive, not {timestep_shift}.")
     if think and processor is None:
-        raise ValueError("think=True needs processor=, because the thought is tokenised again.")
+        raise InputError("think=True needs processor=, because the thought is tokenised again.")
     ids, real = model.drawing_prompt(input_ids, attention_mask, pixel_values)
-    sources = last_sources(unpack_pictures(pixel_values, image_sizes), len(ids))
+    sources = last_sources(unpack_images(pixel_values, image_sizes), len(ids))
     asked = (guidance_scale, image_guidance_scale, guidance_interval, guidance_renorm, guidance_renorm_min)
     changes: dict[str, Any] = {name: v for name, v in zip(vars(EDITING), asked, strict=True) if v is not None}
     guidances = [replace(EDITING if source else TEXT_TO_IMAGE, **changes) for source in sources]
@@ -84,8 +85,8 @@ def generate_images(
         full.select(ids.new_tensor(prompt_of))
         sampler = Sampler(generators, do_sample, THOUGHT_TEMPERATURE)
         thoughts, row_of = full.think(processor.tokenizer, sampler, max_think_tokens), list(range(len(prompt_of)))
-    guides_pictures = any(guidance.text_scale > 1 and guidance.image_scale > 1 for guidance in guidances)
-    contexts = guidance_contexts(full, ids.shape[1], guides_pictures)
+    guides_images = any(guidance.text_scale > 1 and guidance.image_scale > 1 for guidance in guidances)
+    contexts = guidance_contexts(full, ids.shape[1], guides_images)
 
     canvases = [Canvas(noise[i], contexts[row_of[i]], guidances[prompt]) for i, prompt in enumerate(prompt_of)]
     denoise(model.model, canvases, num_inference_steps, timestep_shift, progress_bar)
@@ -94,16 +95,18 @@ def generate_images(
     return DrawingOutput(model.decode_images(drawn), latents=flat, thoughts=thoughts)
 
 
-def last_sources(pictures: list[Picture], prompts: int) -> list[Picture | None]:
+def last_sources(images: list[PreparedImage], prompts: int) -> list[PreparedImage | None]:
     """For each prompt, the last picture that it gives to edit."""
-    last = {picture.row: picture for picture in pictures if picture.layout.purpose == Purpose.CONDITION}
-    if any(picture.row not in last for picture in pictures):
-        raise ValueError('To edit a picture, encode the prompt with generation_mode="image".')
+    last = {image.row: image for image in images if image.geometry.purpose == Purpose.CONDITION}
+    if any(image.row not in last for image in images):
+        raise InputError('To edit a picture, encode the prompt with generation_mode="image".')
     return [last.get(row) for row in range(prompts)]
 
 
-def latent_grid(source: Picture | None, height: int | None, width: int | None, limits: ResizeLimits) -> tuple[int, int]:
-    usual = (source.layout.height, source.layout.width) if source else (limits.longest, limits.longest)
+def latent_grid(
+    source: PreparedImage | None, height: int | None, width: int | None, limits: ResizeLimits
+) -> tuple[int, int]:
+    usual = (source.geometry.height, source.geometry.width) if source else (limits.longest, limits.longest)
     size = (usual[0] if height is None else height, usual[1] if width is None else width)
     grid = grid_shape(*size, limits.stride, limits.longest)
     if size != usual and max(size) < limits.longest and min(size) < limits.shortest:
@@ -114,5 +117,5 @@ def latent_grid(source: Picture | None, height: int | None, width: int | None, l
 def given_noise(latents: Tensor, shapes: list[tuple[int, int, int]]) -> list[Tensor]:
     wanted = (len(shapes), max(rows * columns for rows, columns, _ in shapes), shapes[0][2])
     if latents.shape != wanted:
-        raise ValueError(f"latents has shape {tuple(latents.shape)}, but these pictures need {wanted}.")
+        raise InputError(f"latents has shape {tuple(latents.shape)}, but these pictures need {wanted}.")
     return [noise[: shape[0] * shape[1]].reshape(shape) for noise, shape in zip(latents, shapes, strict=True)]

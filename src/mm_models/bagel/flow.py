@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..generation.drawing import with_progress
 from ..layers.step import Step
 from ..layers.visibility import Visibility
@@ -31,7 +32,7 @@ class Context(NamedTuple):
 class Contexts(NamedTuple):
     full: Context
     without_text: Context
-    without_pictures: Context | None  # None where it equals the full one
+    without_images: Context | None  # None where it equals the full one
 
 
 @dataclass(frozen=True)
@@ -44,29 +45,29 @@ class Guidance:
 
     def __post_init__(self) -> None:
         if self.renorm not in RENORMS:
-            raise ValueError(f"guidance_renorm must be one of {', '.join(RENORMS)}, not {self.renorm!r}.")
+            raise InputError(f"guidance_renorm must be one of {', '.join(RENORMS)}, not {self.renorm!r}.")
         if len(self.interval) != 2 or self.interval[0] > self.interval[1]:
-            raise ValueError(f"guidance_interval must be (low, high), not {self.interval}.")
+            raise InputError(f"guidance_interval must be (low, high), not {self.interval}.")
         if not 0 <= self.renorm_min <= 1:
-            raise ValueError(f"guidance_renorm_min must be between 0 and 1, not {self.renorm_min}.")
+            raise InputError(f"guidance_renorm_min must be between 0 and 1, not {self.renorm_min}.")
 
     def needed(self, contexts: Contexts, time: Tensor) -> list[Context]:
         if not (self.text_scale > 1 and self.interval[0] < time <= self.interval[1]):
             return [contexts.full]
-        if self.image_scale <= 1 or contexts.without_pictures is None:
+        if self.image_scale <= 1 or contexts.without_images is None:
             return [contexts.full, contexts.without_text]
-        return [contexts.full, contexts.without_text, contexts.without_pictures]
+        return [contexts.full, contexts.without_text, contexts.without_images]
 
     def __call__(
-        self, full: Tensor, without_text: Tensor | None = None, without_pictures: Tensor | None = None
+        self, full: Tensor, without_text: Tensor | None = None, without_images: Tensor | None = None
     ) -> Tensor:
         """The guided velocity (patches, features) of one picture, from those of the `needed` contexts."""
         if without_text is None:
             return full
-        pictureless = full if without_pictures is None else without_pictures
+        imageless = full if without_images is None else without_images
 
-        def by_pictures(velocity: Tensor) -> Tensor:
-            return pictureless + self.image_scale * (velocity - pictureless) if self.image_scale > 1 else velocity
+        def by_images(velocity: Tensor) -> Tensor:
+            return imageless + self.image_scale * (velocity - imageless) if self.image_scale > 1 else velocity
 
         def renormalised(velocity: Tensor) -> Tensor:
             over = (0, 1) if self.renorm == "global" else 1
@@ -74,9 +75,7 @@ class Guidance:
             return velocity * ratio.clamp(self.renorm_min, 1)
 
         by_text = without_text + self.text_scale * (full - without_text)
-        return (
-            by_pictures(renormalised(by_text)) if self.renorm == "text_channel" else renormalised(by_pictures(by_text))
-        )
+        return by_images(renormalised(by_text)) if self.renorm == "text_channel" else renormalised(by_images(by_text))
 
 
 @dataclass

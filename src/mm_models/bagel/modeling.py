@@ -9,20 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..checkpoints.layout import CheckpointLayout
+from ..checkpoints.source import Source
 from ..core.causal_lm import divisor
-from ..core.layout import CheckpointLayout
-from ..core.model import Embedded, MultimodalModel, PictureTargets, Tokens
-from ..core.picture_batch import Picture, Purpose, assign_slots, encode_by_purpose, fill_slots, slots_of
-from ..core.source import Source
+from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
+from ..errors import InputError
 from ..generation.drawing import DrawingForCausalLM, grid_shape
 from ..generation.sampling import RowGenerators, normal
 from ..layers.loss import IGNORED
 from ..layers.mlp import MLP
 from ..layers.step import Step
 from ..layers.vit import SiglipTower
+from ..processing.image_batch import PreparedImage, Purpose, assign_slots, encode_by_purpose, fill_slots, slots_of
 from .checkpoint import bagel_layout
 from .configuration import VAE_FILE, MMBagelConfig
-from .decoder import Routing, TwoSetDecoder, understanding_decoder
+from .decoder import MoTDecoder, Routing, understanding_decoder
 from .drawing import generate_images
 from .latents import LatentAutoencoder, LatentInterface, PositionTable, shifted
 from .sequence import arrange, with_markers
@@ -49,7 +50,7 @@ class MMBagelModel(MultimodalModel):
         super().__init__(config)
         spec, left_out = config.decoder_spec(), []
         self.notes_slot = spec.depth
-        self.language_model = TwoSetDecoder(spec) if config.visual_gen else understanding_decoder(spec)
+        self.language_model = MoTDecoder(spec) if config.visual_gen else understanding_decoder(spec)
         if config.visual_und:
             self.vision_model, self.connector = SiglipTower(config.vit_spec()), PatchConnector(config)
         else:
@@ -58,7 +59,7 @@ class MMBagelModel(MultimodalModel):
             self.generation, self.autoencoder = LatentInterface(config), LatentAutoencoder(config)
         else:
             left_out += [r"generation\.", r"autoencoder\."]
-        self._keys_to_ignore_on_load_unexpected = [*self._keys_to_ignore_on_load_unexpected, *left_out]
+        self.left_out = tuple(left_out)
         self.post_init()
 
     @property
@@ -71,25 +72,25 @@ class MMBagelModel(MultimodalModel):
             return []
         return [str(path)] if (path := source.path(VAE_FILE)) else []
 
-    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        def patches(seen: Sequence[Picture]) -> list[Tensor]:
+    def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
+        def patches(seen: Sequence[PreparedImage]) -> list[Tensor]:
             if not self.config.visual_und:
-                raise ValueError("This BAGEL was loaded with visual_und=False, so it cannot look at pictures.")
-            features = self.vision_model([picture.pixels for picture in seen], self.backend)
-            rows = (picture.layout.height // self.vision_model.spec.patch_size for picture in seen)
+                raise InputError("This BAGEL was loaded with visual_und=False, so it cannot look at pictures.")
+            features = self.vision_model([image.pixels for image in seen], self.backend)
+            rows = (image.geometry.height // self.vision_model.spec.patch_size for image in seen)
             return [views[0].unflatten(0, (count, -1)) for views, count in zip(features, rows, strict=True)]
 
-        def posteriors(latent: Sequence[Picture]) -> list[Tensor]:
+        def posteriors(latent: Sequence[PreparedImage]) -> list[Tensor]:
             if not self.config.visual_gen:
-                raise ValueError(NO_GENERATION_WEIGHTS)
-            return [self.autoencoder.posterior(picture.pixels)[:, 0] for picture in latent]
+                raise InputError(NO_GENERATION_WEIGHTS)
+            return [self.autoencoder.posterior(image.pixels)[:, 0] for image in latent]
 
-        return encode_by_purpose(pictures, {Purpose.LOOK: patches, **dict.fromkeys(LATENT_PURPOSES, posteriors)})
+        return encode_by_purpose(images, {Purpose.LOOK: patches, **dict.fromkeys(LATENT_PURPOSES, posteriors)})
 
     def embed(
         self,
         tokens: Tokens,
-        pictures: Sequence[Picture],
+        images: Sequence[PreparedImage],
         step: Step,
         *,
         noise: Tensor | None = None,
@@ -101,43 +102,43 @@ class MMBagelModel(MultimodalModel):
         embeds, targets = tokens.embeds, None
         block = torch.full_like(tokens.ids, -1)
         noisy = block >= 0
-        if pictures:
-            flow = self.flow_points(pictures, noise, timestep)
+        if images:
+            flow = self.flow_points(images, noise, timestep)
             vectors, velocities = [], []
-            for picture, features in zip(pictures, self.features(pictures), strict=True):
-                if picture.layout.purpose == Purpose.LOOK:
+            for image, features in zip(images, self.features(images), strict=True):
+                if image.geometry.purpose == Purpose.LOOK:
                     vectors.append(self.connector(features))
                     continue
                 (latents, deviation), time = features, features.new_zeros(())
                 if sample_posterior:
-                    generator = generators[picture.row] if generators else None
+                    generator = generators[image.row] if generators else None
                     latents = latents + deviation * normal(latents.shape, generator, latents.device)
-                if picture.layout.purpose == Purpose.TARGET:
+                if image.geometry.purpose == Purpose.TARGET:
                     end, time = (value.to(latents) for value in next(flow))
                     velocities.append((end - latents).flatten(0, 1))
                     latents = latents.lerp(end, time)
                 vectors.append(self.generation(latents, time))
             slot_ids = [self.config.token_id(field) for field in ("image_token_id", "latent_token_id")]
-            owner = assign_slots(torch.isin(tokens.ids, block.new_tensor(slot_ids)), pictures, list(map(len, vectors)))
+            owner = assign_slots(torch.isin(tokens.ids, block.new_tensor(slot_ids)), images, list(map(len, vectors)))
             embeds, block = fill_slots(embeds, owner >= 0, vectors), with_markers(owner)
-            noisy = slots_of(block, pictures, Purpose.TARGET)
-            if any(picture.layout.purpose in LATENT_PURPOSES for picture in pictures):
-                step = replace(step, context=Routing.of(slots_of(owner, pictures, *LATENT_PURPOSES)))
+            noisy = slots_of(block, images, Purpose.TARGET)
+            if any(image.geometry.purpose in LATENT_PURPOSES for image in images):
+                step = replace(step, context=Routing.of(slots_of(owner, images, *LATENT_PURPOSES)))
             if velocities:
-                targets = PictureTargets(slots_of(owner, pictures, Purpose.TARGET), torch.cat(velocities))
+                targets = ImageTargets(slots_of(owner, images, Purpose.TARGET), torch.cat(velocities))
         dropped = ~tokens.real[:, tokens.past :] & (tokens.ids == (self.config.block_end_token_id or -2))
         return Embedded(embeds, arrange(step, tokens.real, block, noisy, dropped, self.notes_slot), targets)
 
     def flow_points(
-        self, pictures: Sequence[Picture], noise: Tensor | None, timestep: float | Sequence[float] | Tensor | None
+        self, images: Sequence[PreparedImage], noise: Tensor | None, timestep: float | Sequence[float] | Tensor | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """For each target, the noise (rows, columns, features) that its flow ends in, and how far along it is."""
         stride = self.config.latent_limits.stride
-        layouts = [picture.layout for picture in pictures if picture.layout.purpose == Purpose.TARGET]
+        layouts = [image.geometry for image in images if image.geometry.purpose == Purpose.TARGET]
         grids = [(layout.height // stride, layout.width // stride) for layout in layouts]
         counts, features = [rows * columns for rows, columns in grids], self.generation.features
         if noise is not None and noise.shape != (sum(counts), features):
-            raise ValueError(f"noise has shape {tuple(noise.shape)}, but the targets need {(sum(counts), features)}.")
+            raise InputError(f"noise has shape {tuple(noise.shape)}, but the targets need {(sum(counts), features)}.")
         for index, grid in enumerate(grids):
             # Drawn picture by picture, so that a seed gives a target the same values however rows are batched.
             end = torch.randn(counts[index], features) if noise is None else noise.split(counts)[index]
@@ -169,11 +170,9 @@ class MMBagelForCausalLM(DrawingForCausalLM):
 
     def require_autoencoder(self, decoding: bool) -> None:
         if not self.config.visual_gen:
-            raise ValueError(NO_GENERATION_WEIGHTS)
+            raise InputError(NO_GENERATION_WEIGHTS)
 
-    def loss(
-        self, hidden: Tensor, labels: Tensor, targets: PictureTargets | None, items: int | Tensor | None
-    ) -> Tensor:
+    def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:
         """The authors' sum of two means. Under `Trainer`, which passes `items`, one mean over words and patches."""
         if targets is None:
             return super().loss(hidden, labels, targets, items)

@@ -7,14 +7,15 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from ..core.messages import Conversation
-from ..core.picture_batch import Layout, Purpose
-from ..core.pieces import Figure, Piece, Text, Token
-from ..core.pixels import to_tensor
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import Request, has_picture_answer
-from ..core.settings import Settings
-from ..core.source import Source
+from ..checkpoints.source import Source
+from ..errors import InputError
+from ..processing.image_batch import ImageGeometry, Purpose
+from ..processing.messages import Conversation
+from ..processing.pieces import ImagePart, Piece, Text, Token
+from ..processing.pixels import to_tensor
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import Request, has_image_answer
+from ..processing.settings import Settings
 from .configuration import (
     BLOCK_END,
     BLOCK_START,
@@ -32,7 +33,7 @@ THINK_BEFORE_TEXT = (
     "The reasoning process is enclosed within <think> </think> tags, i.e. <think> reasoning process here </think> "
     "answer here"
 )
-THINK_BEFORE_PICTURE = (
+THINK_BEFORE_IMAGE = (
     "You should first think about the planning process in the mind and then generate the image. \n"
     "The planning process is enclosed within <think> </think> tags, i.e. <think> planning process here </think> "
     "image here"
@@ -67,8 +68,8 @@ class MMBagelProcessor(MultimodalProcessor[BagelSettings]):
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         teaches = not request.add_generation_prompt and not request.draws
-        request = replace(request, draws=request.draws or (teaches and has_picture_answer(conversation)))
-        pieces = segment(THINK_BEFORE_PICTURE if request.draws else THINK_BEFORE_TEXT) if request.think else []
+        request = replace(request, draws=request.draws or (teaches and has_image_answer(conversation)))
+        pieces = segment(THINK_BEFORE_IMAGE if request.draws else THINK_BEFORE_TEXT) if request.think else []
         items = [(part, turn.is_answer) for turn in conversation for part in turn.parts]
         for index, (part, is_answer) in enumerate(items):
             if isinstance(part, str):
@@ -76,25 +77,27 @@ class MMBagelProcessor(MultimodalProcessor[BagelSettings]):
                 continue
             is_target = teaches and is_answer
             if is_target:
-                pieces.append(Figure(part.source, Purpose.TARGET))
+                pieces.append(ImagePart(part.source, Purpose.TARGET))
             if not is_target or index < len(items) - 1:  # what follows a target sees a clean copy
-                pieces += self.input_figures(part, request)
+                pieces += self.input_images(part, request)
         if not pieces:
-            raise ValueError("The conversation holds neither text nor pictures.")
+            raise InputError("The conversation holds neither text nor pictures.")
         return [*pieces, Token(TEXT_START)] if request.add_generation_prompt and not request.draws else pieces
 
-    def input_figures(self, figure: Figure, request: Request) -> list[Figure]:
-        return [Figure(figure.source, Purpose.CONDITION), figure] if request.draws else [figure]
+    def input_images(self, part: ImagePart, request: Request) -> list[ImagePart]:
+        return [ImagePart(part.source, Purpose.CONDITION), part] if request.draws else [part]
 
     def drop_conditioning(self, pieces: list[Piece], chance: Random) -> list[Piece]:
         """A dropped text vanishes. A dropped block leaves a hidden marker, because it still takes a position."""
-        targets = [i for i, piece in enumerate(pieces) if isinstance(piece, Figure) and piece.purpose == Purpose.TARGET]
+        targets = [
+            i for i, piece in enumerate(pieces) if isinstance(piece, ImagePart) and piece.purpose == Purpose.TARGET
+        ]
         if not targets:
             return pieces
         kept: list[Piece] = []
         conditioning = iter(pieces[: targets[-1]])
         for piece in conditioning:
-            if isinstance(piece, Figure):
+            if isinstance(piece, ImagePart):
                 drops = piece.purpose != Purpose.TARGET and chance.random() < BLOCK_DROP_RATE
                 kept.append(Token(BLOCK_END, visible=False) if drops else piece)
                 continue
@@ -104,26 +107,26 @@ class MMBagelProcessor(MultimodalProcessor[BagelSettings]):
         return kept + pieces[targets[-1] :]
 
     def shrink(self, image: Image.Image) -> Image.Image:
-        return image  # it would only be enlarged again; `plan_picture` applies longest_edge
+        return image  # it would only be enlarged again; `plan_image` applies longest_edge
 
-    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+    def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
         """The ViT's picture is resized from the VAE's, even where the VAE does not see it."""
         size = fitted(size, ResizeLimits(*self.settings.latent_limits))
         if purpose == Purpose.LOOK:
             stride, longest, shortest = self.settings.vit_limits
             longest = max(stride, min(longest, self.settings.longest_edge or longest))
             size = fitted(size, ResizeLimits(stride, longest, shortest))
-        return Layout(1, size[1], size[0], purpose)
+        return ImageGeometry(1, size[1], size[0], purpose)
 
-    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
-        looks = layout.purpose == Purpose.LOOK
+    def image_tokens(self, geometry: ImageGeometry) -> list[Text | Token]:
+        looks = geometry.purpose == Purpose.LOOK
         stride = (self.settings.vit_limits if looks else self.settings.latent_limits)[0]
-        count = (layout.height // stride) * (layout.width // stride)
-        slots = Token(PATCH_SLOT if looks else LATENT_SLOT, layout.purpose == Purpose.TARGET, count)
+        count = (geometry.height // stride) * (geometry.width // stride)
+        slots = Token(PATCH_SLOT if looks else LATENT_SLOT, geometry.purpose == Purpose.TARGET, count)
         return [Token(BLOCK_START), slots, Token(BLOCK_END)]
 
-    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
-        for size in (fitted(image.size, ResizeLimits(*self.settings.latent_limits)), (layout.width, layout.height)):
+    def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
+        for size in (fitted(image.size, ResizeLimits(*self.settings.latent_limits)), (geometry.width, geometry.height)):
             image = image.resize(size, Image.Resampling.BICUBIC)
         return self.settings.normalise(to_tensor(image))[None]
 

@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..core.errors import CheckpointError
-from ..core.layout import CheckpointLayout
-from ..core.source import Source
+from ..checkpoints.layout import CheckpointLayout
+from ..checkpoints.source import Source
+from ..errors import CheckpointError
 from ..layers.conv import ConvDecoder, ConvSpec
 
 LAYOUT = CheckpointLayout(

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ..checkpoints.source import Source
 from ..core.config import DecoderConfig, MultimodalConfig, Section
-from ..core.source import Source
+from ..errors import InputError
 from ..layers.conv import ConvSpec
 
 BOS, EOS, PAD, PLACEHOLDER = "<s>", "</s>", "<pad>", "<image>"
@@ -71,7 +72,7 @@ class MMChameleonConfig(MultimodalConfig, DecoderConfig):
     @property
     def vocabulary(self) -> dict[str, int]:
         if not self.vocabulary_map:
-            raise ValueError("config.vocabulary_map is empty, so image codes cannot be told from text.")
+            raise InputError("config.vocabulary_map is empty, so image codes cannot be told from text.")
         return self.vocabulary_map
 
     def code_token_ids(self) -> list[int]:

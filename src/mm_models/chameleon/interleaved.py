@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
-from ..core.compat import CACHE_NAME
-from ..core.processor import MultimodalProcessor
 from ..generation.sampling import GeneratorChoice, row_generators
+from ..integrations.transformers_generation import CACHE_NAME
+from ..processing.processor import MultimodalProcessor
 
 Part = dict[str, Any]
 
@@ -58,10 +58,10 @@ def answer_parts(
     boi, eoi, eos = map(model.config.token_id, ("boi_token_id", "eoi_token_id", "eos_token_id"))
     last_start = limit - (model.grid_side**2 + 2)
     text_only = model.text_bias.to(sequence.device)
-    text_or_picture = text_only.index_fill(0, sequence.new_tensor([boi]), 0)
+    text_or_image = text_only.index_fill(0, sequence.new_tensor([boi]), 0)
 
     def constrain(ids: Tensor, scores: Tensor) -> Tensor:
-        return scores + (text_or_picture if ids.shape[1] <= last_start else text_only)
+        return scores + (text_or_image if ids.shape[1] <= last_start else text_only)
 
     processors = LogitsProcessorList([constrain, *text_options.get("logits_processor", [])])
     options = text_options | {"logits_processor": processors, "eos_token_id": [eos, boi]}

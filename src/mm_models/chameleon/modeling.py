@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.layout import CheckpointLayout
-from ..core.model import Embedded, MultimodalModel, PictureTargets, Tokens
-from ..core.padding import end_with
-from ..core.picture_batch import Picture, assign_slots, fill_slots, unpack_pictures
+from ..checkpoints.layout import CheckpointLayout
+from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
+from ..errors import InputError
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options
 from ..generation.guided import Branch, CodeHead, sample_codes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
@@ -25,6 +24,8 @@ from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.loss import IGNORED
 from ..layers.norms import PerHeadLayerNorm
 from ..layers.step import Step
+from ..processing.image_batch import PreparedImage, assign_slots, fill_slots, unpack_images
+from ..processing.padding import end_with
 from .checkpoint import LAYOUT, load_vq_decoder
 from .configuration import MMChameleonConfig
 from .interleaved import generate_interleaved
@@ -58,24 +59,24 @@ class MMChameleonModel(MultimodalModel):
     def code_token_ids(self) -> Tensor:
         return torch.tensor(self.config.code_token_ids())
 
-    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        return [self.autoencoder.encode(picture.pixels).flatten() for picture in pictures]
+    def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
+        return [self.autoencoder.encode(image.pixels).flatten() for image in images]
 
-    def code_tokens(self, ids: Tensor, pictures: Sequence[Picture]) -> PictureTargets:
+    def code_tokens(self, ids: Tensor, images: Sequence[PreparedImage]) -> ImageTargets:
         """The placeholders in `ids`, and the tokens that they stand for."""
-        codes = self.features(pictures)
-        owner = assign_slots(ids == self.config.token_id("image_token_id"), pictures, list(map(len, codes)))
-        return PictureTargets(owner >= 0, self.code_token_ids[torch.cat(codes).cpu()].to(ids.device))
+        codes = self.features(images)
+        owner = assign_slots(ids == self.config.token_id("image_token_id"), images, list(map(len, codes)))
+        return ImageTargets(owner >= 0, self.code_token_ids[torch.cat(codes).cpu()].to(ids.device))
 
     def with_codes(self, ids: Tensor, pixel_values: Tensor | None, image_sizes: Tensor | None) -> Tensor:
         if pixel_values is None:
             return ids
-        return ids.masked_scatter(*self.code_tokens(ids, unpack_pictures(pixel_values.to(ids.device), image_sizes)))
+        return ids.masked_scatter(*self.code_tokens(ids, unpack_images(pixel_values.to(ids.device), image_sizes)))
 
-    def embed(self, tokens: Tokens, pictures: Sequence[Picture], step: Step) -> Embedded:
-        if not pictures:
+    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
+        if not images:
             return Embedded(tokens.embeds, step)
-        codes = self.code_tokens(tokens.ids, pictures)
+        codes = self.code_tokens(tokens.ids, images)
         return Embedded(
             fill_slots(tokens.embeds, codes.slots, [self.get_input_embeddings()(codes.values)]), step, codes
         )
@@ -102,9 +103,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         bias = self.text_bias.to(self.device)
         return [lambda _, scores: scores + bias.to(scores.device)]
 
-    def loss(
-        self, hidden: Tensor, labels: Tensor, targets: PictureTargets | None, items: int | Tensor | None
-    ) -> Tensor:
+    def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:
         """A placeholder among the labels stands for its code, as it does in the input."""
         if targets is not None:
             coded = labels.masked_scatter(*(tensor.to(labels.device) for tensor in targets))
@@ -122,7 +121,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
 
     def require_autoencoder(self, decoding: bool) -> None:
         if decoding and self.model.autoencoder.decoder is None:
-            raise ValueError(
+            raise InputError(
                 "This Chameleon checkpoint has no VQ decoder, so it cannot draw. Attach one with "
                 "model.attach_vq_decoder(source), or --vq-decoder on the command line, where the source is Meta's "
                 "tokenizer/vqgan.ckpt or leloy/Anole-7b-v0.1-hf. Meta's own weights were released untrained for "
@@ -131,7 +130,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
 
     def check_size(self, height: int, width: int) -> None:
         if {height, width} != {side := self.config.vq_config.resolution}:
-            raise ValueError(f"Cannot draw {width}x{height}: this model draws {side}x{side} only.")
+            raise InputError(f"Cannot draw {width}x{height}: this model draws {side}x{side} only.")
 
     @property
     def grid_side(self) -> int:
@@ -185,8 +184,8 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         is_code = torch.isin(ids, self.model.code_token_ids.to(ids.device)) & real
         if not is_code.any():  # then i is u
             return [full, unconditional(1 - text_scale)]
-        pictures_only = is_code | (torch.isin(ids, ids.new_tensor([bos, boi, eoi])) & real)
-        return [full, Branch(image_scale - text_scale, ids, pictures_only), unconditional(1 - image_scale)]
+        images_only = is_code | (torch.isin(ids, ids.new_tensor([bos, boi, eoi])) & real)
+        return [full, Branch(image_scale - text_scale, ids, images_only), unconditional(1 - image_scale)]
 
     def code_head(self) -> CodeHead:
         device = self.device

@@ -8,13 +8,13 @@ from typing import Any, Self
 from PIL import Image
 from torch import Tensor
 
-from ..core.messages import Conversation, fold_system
-from ..core.picture_batch import Layout, Purpose
-from ..core.pieces import Figure, Piece, Text, Token
-from ..core.pixels import cover_square, resize_and_crop, to_tensor
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import UNCONDITIONAL_RATE, Request, first_target
-from ..core.settings import Settings
+from ..processing.image_batch import ImageGeometry, Purpose
+from ..processing.messages import Conversation, fold_system
+from ..processing.pieces import ImagePart, Piece, Text, Token
+from ..processing.pixels import cover_square, resize_and_crop, to_tensor
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import UNCONDITIONAL_RATE, Request, first_target
+from ..processing.settings import Settings
 from .configuration import BOI, BOS, END_OF_TURN, EOI, EOS, PAD, PLACEHOLDER, MMChameleonConfig
 
 
@@ -49,7 +49,7 @@ class MMChameleonProcessor(MultimodalProcessor[ChameleonSettings]):
         for turn in fold_system(conversation):
             purpose = Purpose.TARGET if turn.is_answer else Purpose.LOOK
             for part in turn.parts:
-                pieces.append(Text(part, turn.is_answer) if isinstance(part, str) else Figure(part.source, purpose))
+                pieces.append(Text(part, turn.is_answer) if isinstance(part, str) else ImagePart(part.source, purpose))
             pieces.append(Token(EOS, answer=True) if turn.is_answer else Token(END_OF_TURN))
         return [*pieces, Token(BOI)] if request.draws and request.add_generation_prompt else pieces
 
@@ -58,18 +58,18 @@ class MMChameleonProcessor(MultimodalProcessor[ChameleonSettings]):
         target = first_target(pieces)
         if target is None or chance.random() >= UNCONDITIONAL_RATE:
             return pieces
-        pictures = [piece for piece in pieces[:target] if isinstance(piece, Figure)] if chance.random() < 0.5 else []
-        return [pieces[0], *pictures, *pieces[target:]]
+        images = [piece for piece in pieces[:target] if isinstance(piece, ImagePart)] if chance.random() < 0.5 else []
+        return [pieces[0], *images, *pieces[target:]]
 
-    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
-        return Layout(1, self.settings.image_size, self.settings.image_size, purpose)
+    def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
+        return ImageGeometry(1, self.settings.image_size, self.settings.image_size, purpose)
 
-    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
-        answer = layout.purpose == Purpose.TARGET
+    def image_tokens(self, geometry: ImageGeometry) -> list[Text | Token]:
+        answer = geometry.purpose == Purpose.TARGET
         return [Token(BOI, answer), Token(PLACEHOLDER, answer, self.settings.image_seq_length), Token(EOI, answer)]
 
-    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
-        side = layout.height
+    def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
+        side = geometry.height
         width, height = cover_square(image.size, side)
         corner = ((width - side) // 2, (height - side) // 2)
         square = resize_and_crop(image, (width, height), corner, side, self.settings.resample)

@@ -1,1 +1,1 @@
-"""The `mm-models` command."""
+"""The `mm-models` command. Each command imports what it needs when it runs, so that `--help` answers at once."""

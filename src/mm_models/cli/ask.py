@@ -8,12 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.pictures import read_picture
-from ..core.points import draw_points, parse_points
-from ..generation.chat import Chat
-from ..hub.families import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
-from ..hub.loading import Checkpoint
-from ..parallel.commands import sharded_model
+from ..hub.defaults import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
 from .options import (
     Bits,
     Compile,
@@ -25,7 +20,7 @@ from .options import (
     Overwrite,
     TensorParallel,
     Think,
-    check_picture_output,
+    check_image_output,
 )
 
 Pictures = Annotated[list[str] | None, typer.Argument(help="Paths or URLs.")]
@@ -51,6 +46,11 @@ def ask(
     tensor_parallel: TensorParallel = 1,
 ) -> None:
     """Answer one question, about any number of pictures."""
+    from ..generation.chat import Chat
+    from ..hub.loading import Checkpoint
+    from ..parallel.commands import sharded_model
+    from ..processing.images import read_picture
+
     images = [read_picture(picture) for picture in pictures or []]
     checkpoint = Checkpoint.find(model)
     conversation = Chat(None, checkpoint.processor(longest_edge=longest_edge), system, think)
@@ -73,6 +73,10 @@ def chat(
     compile: Compile = False,
 ) -> None:
     """Talk with a model. Pictures may join at any turn."""
+    from ..generation.chat import Chat
+    from ..hub.loading import Checkpoint
+    from ..processing.images import read_picture
+
     pending = [read_picture(picture) for picture in pictures or []]
     checkpoint = Checkpoint.find(model)
     processor = checkpoint.processor(longest_edge=longest_edge)
@@ -111,9 +115,14 @@ def point(
     compile: Compile = False,
 ) -> None:
     """Find things in a picture, and print each as x and y in pixels."""
+    from ..generation.chat import Chat
+    from ..hub.loading import Checkpoint
+    from ..processing.images import read_picture
+    from ..processing.points import draw_points, parse_points
+
     image = read_picture(picture)
     if output is not None:
-        check_picture_output(output, overwrite)
+        check_image_output(output, overwrite)
     checkpoint = Checkpoint.find(model)
     conversation = Chat(checkpoint.model(device, dtype, bits, draws=False, compile=compile), checkpoint.processor())
     answer = conversation.ask(f"Point to {what}", image, **answer_options(max_new_tokens, None))

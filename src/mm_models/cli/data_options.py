@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..errors import InputError
+
 
 class CaptionTask(StrEnum):
     caption = "caption"
@@ -25,6 +27,6 @@ def reading_options(
 ) -> dict[str, Any]:
     """The keywords of `load_conversations`."""
     if malformed := [column for column in columns or [] if "=" not in column]:
-        raise ValueError(f"--column must look like image=photo, not {malformed[0]!r}.")
+        raise InputError(f"--column must look like image=photo, not {malformed[0]!r}.")
     renames = dict(column.split("=", 1) for column in columns or [])
     return {"task": task and task.value, "split": split, "image_root": image_root, "columns": renames}

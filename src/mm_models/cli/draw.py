@@ -1,27 +1,17 @@
 """`draw`."""
 
 import inspect
-import math
 import secrets
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
-from PIL import Image
 
-from ..core.messages import user_message
-from ..core.pictures import read_picture
-from ..core.ranks import is_main_rank
-from ..generation.answers import MODEL_INPUTS
-from ..hub.families import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL
-from ..hub.loading import Checkpoint
-from ..parallel.commands import sharded_model
-from .options import Bits, Compile, Device, Dtype, Overwrite, TensorParallel, Think, check_picture_output
+from ..errors import InputError
+from ..hub.defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL
+from .options import Bits, Compile, Device, Dtype, Overwrite, TensorParallel, Think, check_image_output
 
-SHEET_GAP = 8
 AUTHORS = "the authors'"
 
 
@@ -46,9 +36,19 @@ def draw(
     tensor_parallel: TensorParallel = 1,
 ) -> None:
     """Draw a picture, or edit one."""
+    import torch
+
+    from ..core.ranks import is_main_rank
+    from ..generation.answers import MODEL_INPUTS
+    from ..generation.contact_sheet import contact_sheet
+    from ..hub.loading import Checkpoint
+    from ..parallel.commands import sharded_model
+    from ..processing.images import read_picture
+    from ..processing.messages import user_message
+
     paths = [output.with_stem(f"{output.stem}-{number}") for number in range(1, count + 1)] if count > 1 else [output]
     for path in (output, *paths):
-        check_picture_output(path, overwrite)
+        check_image_output(path, overwrite)
     message = user_message(prompt, map(read_picture, image or []))
     options = read_size(size) | {"guidance_scale": guidance, "image_guidance_scale": image_guidance}
     options = {name: value for name, value in (options | {"num_inference_steps": steps}).items() if value is not None}
@@ -57,9 +57,9 @@ def draw(
     processor, model_class = checkpoint.processor(), checkpoint.family.model
     inputs = processor.apply_chat_template([message], generation_mode="image", think=think, **MODEL_INPUTS)
     if foreign := options.keys() - inspect.signature(model_class.generate_images).parameters.keys():
-        raise ValueError(f"{processor.family} has no {min(foreign).replace('_', ' ')} to set.")
+        raise InputError(f"{processor.family} has no {min(foreign).replace('_', ' ')} to set.")
     if vq_decoder and not hasattr(model_class, "attach_vq_decoder"):
-        raise ValueError(f"{processor.family} has its own decoder; --vq-decoder is for Chameleon.")
+        raise InputError(f"{processor.family} has its own decoder; --vq-decoder is for Chameleon.")
     skeleton = checkpoint.skeleton()  # shows mistakes before the weights load
     if vq_decoder:
         skeleton.attach_vq_decoder(vq_decoder)
@@ -93,15 +93,5 @@ def read_size(size: str | None) -> dict[str, Any]:
         return {}
     sides = [side.strip() for side in size.lower().split("x")]
     if len(sides) > 2 or not all(side.isdecimal() for side in sides):
-        raise ValueError(f"--size must look like 384x384 or 384, not {size!r}.")
+        raise InputError(f"--size must look like 384x384 or 384, not {size!r}.")
     return {"width": int(sides[0]), "height": int(sides[-1])}
-
-
-def contact_sheet(pictures: Sequence[Image.Image]) -> Image.Image:
-    columns = math.ceil(math.sqrt(len(pictures)))
-    width, height = (side + SHEET_GAP for side in pictures[0].size)
-    rows = math.ceil(len(pictures) / columns)
-    sheet = Image.new("RGB", (columns * width - SHEET_GAP, rows * height - SHEET_GAP), "white")
-    for index, picture in enumerate(pictures):
-        sheet.paste(picture, (index % columns * width, index // columns * height))
-    return sheet

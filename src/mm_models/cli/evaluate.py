@@ -7,13 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ..hub.families import DEFAULT_MODEL
-from ..hub.loading import Checkpoint
-from ..training.data.load import load_conversations
-from ..training.evaluation import drawn_answers, evaluate_rows
-from ..training.features import LastPictures
-from ..training.rows import checked_rows
-from ..training.sheet import answer_sheet
+from ..errors import InputError
+from ..hub.defaults import DEFAULT_MODEL
 from .data_options import Columns, Data, ImageRoot, MaxLength, Split, Task, reading_options
 from .options import Bits, Device, Dtype, LongestEdge, Model, Overwrite
 
@@ -37,6 +32,13 @@ def evaluate(
     bits: Bits = None,
 ) -> None:
     """Measure loss and exact match, and write a sheet of the pictures with their answers."""
+    from ..data.load import load_conversations
+    from ..hub.loading import Checkpoint
+    from ..training.evaluation import drawn_answers, evaluate_rows
+    from ..training.features import LastImages
+    from ..training.rows import checked_rows
+    from ..training.sheet import answer_sheet
+
     sheet = sheet_path(output, overwrite)
     checkpoint = Checkpoint.find(model)
     processor = checkpoint.processor(longest_edge=longest_edge)
@@ -44,7 +46,7 @@ def evaluate(
     rows = checked_rows(conversations.take(min(limit or sys.maxsize, len(conversations))), data, processor, max_length)
     sheet.parent.mkdir(parents=True, exist_ok=True)
     loaded = checkpoint.model(device, dtype, bits, draws=rows.draws)
-    loaded.model.feature_store = LastPictures()
+    loaded.model.feature_store = LastImages()
     size = batch_size or rows.batch_size
     evaluation = evaluate_rows(loaded, processor, rows.data, size, max_length, progress_bar=True)
     print(f"{len(rows.data)} rows: {evaluation}", flush=True)
@@ -62,7 +64,7 @@ def sheet_path(output: Path | None, overwrite: bool) -> Path:
         names = (Path("evaluation.html" if number == 1 else f"evaluation-{number}.html") for number in count(1))
         return next(path for path in names if (overwrite and path.is_file()) or not path.exists())
     if output.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"The sheet is a web page, so {output} should end in .html.")
+        raise InputError(f"The sheet is a web page, so {output} should end in .html.")
     if output.is_dir() or (output.exists() and not overwrite):
-        raise ValueError(f"{output} exists. Choose another --output, or pass --overwrite.")
+        raise InputError(f"{output} exists. Choose another --output, or pass --overwrite.")
     return output

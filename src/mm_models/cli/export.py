@@ -1,17 +1,11 @@
 """`export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ..core.errors import require_extra
-from ..core.source import Source
-from ..hub.export import export as write_export
-from ..hub.folders import check_destination
-from ..hub.loading import Checkpoint
-from ..hub.merging import merged
-from ..hub.push import check_push, push_to_hub
+from ..errors import InputError
 from .options import Overwrite, Private, Push
 
 
@@ -23,13 +17,20 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a folder that loads without mm_models. An adapter is merged into its base model."""
+    from ..checkpoints.source import Source
+    from ..hub.export import export as write_export
+    from ..hub.folders import check_destination
+    from ..hub.loading import Checkpoint, load_as_stored
+    from ..hub.merging import merged
+    from ..hub.push import check_push, push_to_hub
+
     check_destination(folder, overwrite)
     if push is not None:
         check_push(push, private=private)
     checkpoint = Checkpoint.find(model)
     for read in (model, Source.of(model).base().name):
         if Path(read).is_dir() and Path(read).resolve().is_relative_to(folder.resolve()):
-            raise ValueError(f"The export would delete {read}, which it is made from. Choose another folder.")
+            raise InputError(f"The export would delete {read}, which it is made from. Choose another folder.")
     processor = checkpoint.processor()
     write_export(
         merged(load_as_stored(checkpoint), reuse_weights=True), processor, folder, overwrite=overwrite, card_from=model
@@ -37,12 +38,3 @@ def export(
     print(f"Exported to {folder}")
     if push is not None:
         print(f"Pushed to {push_to_hub(folder, push, private=private)}")
-
-
-def load_as_stored(checkpoint: Checkpoint) -> Any:
-    """On the CPU, in the precision of the weights. Where that is not known beforehand, transformers finds it."""
-    source = Source.of(checkpoint.name)
-    if source.json("adapter_config.json"):
-        require_extra("train", "Merging an adapter", "peft")
-    dtype = next(iter(source.base().stored_dtypes()), "auto")
-    return checkpoint.family.model.from_pretrained(checkpoint.name, config=checkpoint.config(dtype=None), dtype=dtype)

@@ -6,9 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..core.ranks import is_main_rank
-from ..hub.families import DEFAULT_MODEL
-from ..hub.push import check_push, push_to_hub
+from ..hub.defaults import DEFAULT_MODEL
 from .data_options import Columns, Data, ImageRoot, MaxLength, Split, Task, reading_options
 from .options import Dtype, LongestEdge, Model, Overwrite, Private, Push, TensorParallel
 
@@ -47,7 +45,8 @@ def finetune(
     private: Private = None,
 ) -> None:
     """Fine-tune a model on your own data, with LoRA unless you pass --full."""
-    # Importing Trainer takes seconds, which the other commands should not pay.
+    from ..core.ranks import is_main_rank
+    from ..hub.push import check_push, push_to_hub
     from ..training.finetuning import run_finetuning
     from ..training.recipe import Recipe, read_arguments
 

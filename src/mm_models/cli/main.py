@@ -9,8 +9,7 @@ from pickle import UnpicklingError
 import typer
 from safetensors import SafetensorError
 
-from ..core.errors import CheckpointError
-from ..core.ranks import is_main_rank
+from ..errors import CheckpointError, InputError
 from .ask import ask, chat, point
 from .draw import draw
 from .evaluate import evaluate
@@ -18,7 +17,7 @@ from .export import export
 from .finetune import finetune
 
 # What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
-MISTAKES = (ValueError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)
+MISTAKES = (InputError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)
 
 app = typer.Typer(
     help="Ask, draw and fine-tune with Janus-Pro, Chameleon, BAGEL, Mllama, Molmo and SmolVLM.",
@@ -34,7 +33,7 @@ def main() -> None:
     # The deepspeed launcher puts this before the command.
     arguments = sys.argv[2:] if "".join(sys.argv[1:2]).startswith("--local_rank=") else sys.argv[1:]
     try:
-        with redirect_stdout(sys.stdout if is_main_rank() else StringIO()):
+        with redirect_stdout(sys.stdout if os.environ.get("RANK", "0") == "0" else StringIO()):
             app(arguments, prog_name="mm-models")
     except MISTAKES as error:
         if os.environ.get("MM_MODELS_TRACEBACK"):

@@ -4,9 +4,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
-from PIL import Image
+
+from ..errors import InputError
 
 
 class Precision(StrEnum):
@@ -17,10 +17,12 @@ class Precision(StrEnum):
 
 def checked_device(name: str | None) -> str | None:
     if name not in (None, "auto"):
+        import torch
+
         try:
             torch.empty(0, device=name)
         except (RuntimeError, AssertionError, ImportError):
-            raise ValueError(f"This machine has no device {name!r}. Try cpu, or leave --device out.") from None
+            raise InputError(f"This machine has no device {name!r}. Try cpu, or leave --device out.") from None
     return name
 
 
@@ -44,10 +46,12 @@ Private = Annotated[
 ]
 
 
-def check_picture_output(path: Path, overwrite: bool) -> None:
+def check_image_output(path: Path, overwrite: bool) -> None:
     """Fail before the slow part rather than after it."""
+    from PIL import Image
+
     if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
-        raise ValueError(f"Cannot write a picture to {path}. Give it an extension such as .png or .jpg.")
+        raise InputError(f"Cannot write a picture to {path}. Give it an extension such as .png or .jpg.")
     if path.is_dir() or (path.exists() and not overwrite):
-        raise ValueError(f"{path} exists. Choose another --output, or pass --overwrite.")
+        raise InputError(f"{path} exists. Choose another --output, or pass --overwrite.")
     path.parent.mkdir(parents=True, exist_ok=True)

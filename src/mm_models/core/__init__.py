@@ -1,1 +1,1 @@
-"""The base config, model and processor, and how checkpoints, pictures and messages are read."""
+"""The base config and models, and what a family declares."""

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicLayer
 
+from ..errors import InputError
+
 
 class SideLayer(DynamicLayer):
     """Follows the cache's rows when beams reorder or repeat them, but is not cropped: its owner knows what is stale."""
@@ -18,7 +20,7 @@ class SideLayer(DynamicLayer):
 
 def side_layer(cache: Cache, slot: int) -> SideLayer:
     if getattr(cache, "offloading", False):
-        raise ValueError("This model keeps more than keys and values in its cache, so the cache cannot be offloaded.")
+        raise InputError("This model keeps more than keys and values in its cache, so the cache cannot be offloaded.")
     while len(cache.layers) <= slot:
         cache.layers.append(DynamicLayer())
     if not isinstance(cache.layers[slot], SideLayer):

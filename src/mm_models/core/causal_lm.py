@@ -1,6 +1,6 @@
 """The full model: a base model, a text head, the loss and `generate`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, LogitsProcessorList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from ..checkpoints.layout import CheckpointLayout
+from ..checkpoints.pretrained import Pretrained
+from ..checkpoints.source import Source
+from ..errors import InputError, cannot_draw
+from ..integrations.transformers_generation import CACHE_NAME, HookedGenerationMixin
 from ..layers.loss import next_token_pairs, summed_cross_entropy
-from .compat import CACHE_NAME, HookedGenerationMixin, load_with_layout, save_with_layout
+from ..processing.padding import pad_on_the_left
 from .config import MultimodalConfig
-from .errors import cannot_draw
-from .layout import CheckpointLayout
-from .model import MultimodalModel, PictureTargets
-from .padding import pad_on_the_left
-from .pretrained import Pretrained
+from .model import ImageTargets, MultimodalModel
 from .ranks import keep_ranks_in_step
 from .shards import state_to_save
-from .source import Source
 
 # Saved in generation_config.json. A file that has it holds our settings, or the user's changes to them.
 FORMAT_KEY, FORMAT_VERSION = "mm_models_format", 1
@@ -36,8 +36,6 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
         text = config.get_text_config()
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.post_init()
-        load_with_layout(self.model, CheckpointLayout())  # or its conversions would be applied after ours again
-        self._keys_to_ignore_on_load_unexpected -= set(MultimodalModel._keys_to_ignore_on_load_unexpected)
         self.adopt_generation_defaults()
         keep_ranks_in_step(self)
 
@@ -67,17 +65,8 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
         return loaded
 
     def save_pretrained(self, *arguments: Any, **keywords: Any) -> None:
-        """Writes the published tensor names. Quantised tensors cannot be fused or reshaped, so they keep ours."""
         keywords["state_dict"] = state_to_save(self, keywords.get("state_dict"))
-        save_with_layout(self, self.layout.with_our_names() if getattr(self, "is_quantized", False) else self.layout)
         super().save_pretrained(*arguments, **keywords)
-
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], *arguments: Any, **keywords: Any) -> Any:
-        """Also takes what `save_pretrained` wrote, which is how `Trainer` resumes and returns to its best model."""
-        own = self.state_dict().keys()
-        if not state_dict.keys() <= own and (converted := self.layout.converted(state_dict)).keys() <= own:
-            state_dict = converted
-        return super().load_state_dict(state_dict, *arguments, **keywords)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.get_input_embeddings()
@@ -118,7 +107,7 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
         )
         hidden, loss, logits = output.last_hidden_state, None, None
         if labels is not None:
-            loss = self.loss(hidden, labels.to(hidden.device), output.picture_targets, num_items_in_batch)
+            loss = self.loss(hidden, labels.to(hidden.device), output.image_targets, num_items_in_batch)
         if labels is None or logits_to_keep is not None or not torch.is_grad_enabled():
             kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-(logits_to_keep or 0), None)
             logits = self.lm_head(hidden[:, kept])
@@ -131,9 +120,7 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
         )
         return result.to_tuple() if return_dict is False else result
 
-    def loss(
-        self, hidden: Tensor, labels: Tensor, targets: PictureTargets | None, items: int | Tensor | None
-    ) -> Tensor:
+    def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:
         """The mean over labelled tokens. `items` is their number in all the batches that `Trainer` accumulates."""
         total, count = self.text_loss(hidden, labels)
         return total / divisor(items, count, total)
@@ -169,7 +156,7 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
             return super().generate(None, *arguments, **keywords)
         mask = keywords.get("attention_mask")
         continues = keywords.get("cache") is not None or keywords.get("past_key_values") is not None
-        self.check_prompt(prompt, mask, has_pictures=continues or keywords.get("pixel_values") is not None)
+        self.check_prompt(prompt, mask, has_images=continues or keywords.get("pixel_values") is not None)
         if mask is None or continues or mask[:, -1].all():
             return super().generate(prompt, *arguments, **keywords)
         shifted, keywords["attention_mask"] = pad_on_the_left(prompt, mask)
@@ -178,18 +165,18 @@ class MultimodalForCausalLM(Pretrained, HookedGenerationMixin):
         sequences[:, : prompt.shape[1]] = prompt.repeat_interleave(len(sequences) // len(prompt), dim=0)
         return output
 
-    def check_prompt(self, input_ids: Tensor, attention_mask: Tensor | None, has_pictures: bool) -> None:
+    def check_prompt(self, input_ids: Tensor, attention_mask: Tensor | None, has_images: bool) -> None:
         length = input_ids.shape[1] if attention_mask is None else int(attention_mask.sum(1).max())
         if length > self.config.context_length:
-            raise ValueError(
+            raise InputError(
                 f"The prompt has {length} tokens, but the model's context is {self.config.context_length}."
             )
-        if (placeholder := self.config.image_token_id) is None or has_pictures:
+        if (placeholder := self.config.image_token_id) is None or has_images:
             return
         # A stray placeholder may be the model's own word, if its head has one.
         allowed = int(placeholder < self.config.get_text_config().vocab_size)
         if ((input_ids == placeholder).sum(1) > allowed).any():
-            raise ValueError("The prompt has image tokens but no pixel_values. Pass all that the processor returned.")
+            raise InputError("The prompt has image tokens but no pixel_values. Pass all that the processor returned.")
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any

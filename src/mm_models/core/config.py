@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
+from ..checkpoints.source import Source
+from ..errors import InputError
+from ..integrations.transformers_models import NamesItsBackend
 from ..layers.attention import AttentionSpec
 from ..layers.decoder import DecoderSpec
 from ..layers.rotary import Llama3Scaling, Rotary
 from ..layers.vit import VitSpec
-from .compat import NamesItsBackend
-from .source import Source
 
 
 class Section(PreTrainedConfig):
@@ -28,7 +29,7 @@ class Section(PreTrainedConfig):
         """Refuse a variant that no published checkpoint uses, instead of computing something else."""
         for key, value in supported.items():
             if getattr(self, key, value) != value:
-                raise ValueError(
+                raise InputError(
                     f"{key}={getattr(self, key)!r} is not supported; published checkpoints have {value!r}."
                 )
 
@@ -77,7 +78,7 @@ def read_rotary(parameters: dict[str, Any], head_dim: int) -> Rotary:
     if kind == "default":
         return Rotary(head_dim, parameters["rope_theta"])
     if kind != "llama3":
-        raise ValueError(f"Rotary scaling {kind!r} is not supported; 'default' and 'llama3' are.")
+        raise InputError(f"Rotary scaling {kind!r} is not supported; 'default' and 'llama3' are.")
     scaling = Llama3Scaling(**{name: parameters[name] for name in Llama3Scaling.__dataclass_fields__})
     return Rotary(head_dim, parameters["rope_theta"], scaling)
 
@@ -138,7 +139,7 @@ class MultimodalConfig(Section):
 
     def token_id(self, field: str) -> int:
         if (token_id := getattr(self, field)) is None:
-            raise ValueError(f"config.{field} is not set. Set it to the id of {self.token_names[field]!r}.")
+            raise InputError(f"config.{field} is not set. Set it to the id of {self.token_names[field]!r}.")
         return token_id
 
     @classmethod

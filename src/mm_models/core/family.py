@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..processing.processor import MultimodalProcessor
 from .causal_lm import MultimodalForCausalLM
 from .config import MultimodalConfig
-from .processor import MultimodalProcessor
 
 
 @dataclass(frozen=True)

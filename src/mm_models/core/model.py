@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from ..checkpoints.pretrained import Pretrained
+from ..errors import InputError
+from ..integrations.transformers_generation import CACHE_NAME
+from ..integrations.transformers_models import attention_backend
 from ..layers.decoder import Decoder
 from ..layers.step import Step
 from ..layers.visibility import Visibility
-from .compat import CACHE_NAME, attention_backend, save_with_layout
-from .layout import CheckpointLayout
-from .picture_batch import Encode, Picture, assign_slots, encode_distinct, fill_slots, unpack_pictures
-from .pretrained import Pretrained
+from ..processing.image_batch import Encode, PreparedImage, assign_slots, encode_distinct, fill_slots, unpack_images
 
 
 class Tokens(NamedTuple):
@@ -30,7 +31,7 @@ class Tokens(NamedTuple):
         return self.real.shape[1] - self.ids.shape[1]
 
 
-class PictureTargets(NamedTuple):
+class ImageTargets(NamedTuple):
     """What the model should produce at the slots of pictures."""
 
     slots: Tensor  # (batch, length)
@@ -40,54 +41,53 @@ class PictureTargets(NamedTuple):
 class Embedded(NamedTuple):
     embeds: Tensor
     step: Step
-    targets: PictureTargets | None = None
+    targets: ImageTargets | None = None
 
 
 @dataclass
 class MultimodalOutput(BaseModelOutputWithPast):
-    picture_targets: PictureTargets | None = None
+    image_targets: ImageTargets | None = None
 
 
 class MultimodalModel(Pretrained):
     """A family builds `language_model`, `vision_model`, `connector` and, to draw, `autoencoder`.
 
-    It then writes `encode_pictures`, and overrides `embed` unless features simply replace the placeholders.
+    It then writes `compute_image_features`, and overrides `embed` unless features simply replace the placeholders.
     """
 
     language_model: Decoder
-    _keys_to_ignore_on_load_unexpected = [r"(^|\.)lm_head\.weight$"]
-    # If set, it answers for `encode_pictures`, and calls it for the pictures that it does not know.
-    feature_store: Callable[[Sequence[Picture], Encode], list[Tensor]] | None = None
+    # If set, it answers for `compute_image_features`, and calls it for the pictures that it does not know.
+    feature_store: Callable[[Sequence[PreparedImage], Encode], list[Tensor]] | None = None
 
     @property
     def backend(self) -> str:
         return attention_backend(self.config)
 
-    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
+    def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         """Each picture through the vision tower or the autoencoder. Nothing here is random or depends on the text."""
         raise NotImplementedError
 
-    def features(self, pictures: Sequence[Picture]) -> list[Tensor]:
+    def features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         if (store := self.feature_store) is None:
-            return encode_distinct(pictures, self.encode_pictures)
-        return encode_distinct(pictures, lambda distinct: store(distinct, self.encode_pictures))
+            return encode_distinct(images, self.compute_image_features)
+        return encode_distinct(images, lambda distinct: store(distinct, self.compute_image_features))
 
-    def embed(self, tokens: Tokens, pictures: Sequence[Picture], step: Step) -> Embedded:
+    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
         """The decoder's input. `step` arrives causal, with one position for each real token."""
-        if not pictures:
+        if not images:
             return Embedded(tokens.embeds, step)
-        vectors = self.connect(self.features(pictures))
-        slots = self.picture_slots(tokens, pictures, vectors) >= 0
+        vectors = self.connect(self.features(images))
+        slots = self.image_slots(tokens, images, vectors) >= 0
         return Embedded(fill_slots(tokens.embeds, slots, vectors), step)
 
     def connect(self, features: Sequence[Tensor]) -> list[Tensor]:
         """Each picture's features (tokens, channels) through the connector, in one call."""
         return list(self.connector(torch.cat(list(features))).split([len(feature) for feature in features]))
 
-    def picture_slots(self, tokens: Tokens, pictures: Sequence[Picture], vectors: Sequence[Tensor]) -> Tensor:
+    def image_slots(self, tokens: Tokens, images: Sequence[PreparedImage], vectors: Sequence[Tensor]) -> Tensor:
         """For each token, the index of the picture whose vector it takes, or -1."""
         is_placeholder = tokens.ids == self.config.token_id("image_token_id")
-        return assign_slots(is_placeholder, pictures, [len(vector) for vector in vectors])
+        return assign_slots(is_placeholder, images, [len(vector) for vector in vectors])
 
     def forward(
         self,
@@ -124,7 +124,7 @@ class MultimodalModel(Pretrained):
             cache=cache,
             attentions=[] if output_attentions else None,
         )
-        embeds, step, targets = self.embed(tokens, unpack_pictures(pixel_values, image_sizes), step, **family_inputs)
+        embeds, step, targets = self.embed(tokens, unpack_images(pixel_values, image_sizes), step, **family_inputs)
         if position_ids is not None:
             step = replace(step, positions=position_ids)
         layer_inputs: list[Tensor] = []  # not passed itself: accelerate's hooks would copy it
@@ -133,7 +133,7 @@ class MultimodalModel(Pretrained):
             last_hidden_state=hidden,
             hidden_states=(*layer_inputs, hidden) if output_hidden_states else None,
             attentions=None if step.attentions is None else tuple(step.attentions),
-            picture_targets=targets,
+            image_targets=targets,
             **{CACHE_NAME: cache},
         )
         return output.to_tuple() if return_dict is False else output
@@ -143,12 +143,12 @@ class MultimodalModel(Pretrained):
     ) -> Tokens:
         if embeds is None:
             if ids is None:
-                raise ValueError("Pass input_ids or inputs_embeds.")
+                raise InputError("Pass input_ids or inputs_embeds.")
             embeds = self.get_input_embeddings()(ids)
         batch, length = embeds.shape[:2]
         keys = length + (0 if cache is None else int(cache.get_seq_length()))
         if mask is not None and mask.shape != (batch, keys):
-            raise ValueError(
+            raise InputError(
                 f"attention_mask has shape {tuple(mask.shape)}, but cached and new tokens together are {(batch, keys)}."
             )
         ids = torch.full((batch, length), -1) if ids is None else ids
@@ -160,8 +160,3 @@ class MultimodalModel(Pretrained):
 
     def set_input_embeddings(self, value: nn.Embedding) -> None:
         self.language_model.embed_tokens = value
-
-    def save_pretrained(self, *arguments: Any, **keywords: Any) -> None:
-        """No published checkpoint lacks a text head, so a base model is saved under our own tensor names."""
-        save_with_layout(self, CheckpointLayout())
-        super().save_pretrained(*arguments, **keywords)

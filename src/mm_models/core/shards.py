@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..errors import InputError
+
 
 def shard_count(module: nn.Module) -> int:
     """How many ranks share this module's projections."""
@@ -15,7 +17,7 @@ def state_to_save(model: nn.Module, gathered: dict[str, Tensor] | None) -> dict[
     if shard_count(model) == 1:
         return gathered
     if gathered is None:
-        raise ValueError("This rank holds only a shard of the model. After training, save with trainer.save_model().")
+        raise InputError("This rank holds only a shard of the model. After training, save with trainer.save_model().")
     buffers = dict(model.named_buffers())
     return {name: tensor.cpu() for name, tensor in model.state_dict().items() if name in buffers} | gathered
 
@@ -23,7 +25,7 @@ def state_to_save(model: nn.Module, gathered: dict[str, Tensor] | None) -> dict[
 def check_adapters_kept(model: Any) -> None:
     """Unless `deepspeed_config` has prepared them, DeepSpeed drops the adapters of what it shards, without a word."""
     if hasattr(model, "peft_config") and not hasattr(model.model, "shards_adapters") and shard_count(model) > 1:
-        raise ValueError(
+        raise InputError(
             "Tensor parallelism has dropped the adapters. Add them first, and then pass "
             "deepspeed=mm_models.deepspeed_config(model, tensor_parallel=...) to TrainingArguments."
         )

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from transformers import DynamicCache, StoppingCriteriaList, TextIteratorStreamer
 
-from ..core.batching import BatchOptions
-from ..core.compat import CACHE_NAME
-from ..core.messages import as_list, read_conversation, user_message
-from ..core.picture_batch import Picture, pack_pictures
-from ..core.pictures import read_picture
-from ..core.pieces import Row
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import Request
+from ..errors import InputError
+from ..integrations.transformers_generation import CACHE_NAME
+from ..processing.batching import BatchOptions
+from ..processing.image_batch import PreparedImage, pack_images
+from ..processing.images import read_picture
+from ..processing.messages import as_list, read_conversation, user_message
+from ..processing.pieces import Row
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import Request
 from .answers import decode_answers, with_answer_limit
 
 
@@ -44,7 +45,7 @@ class Chat:
     def ask(self, text: str, images: Any = None, **options: Any) -> str:
         options = self.options | options
         if options.get("num_beams", 1) > 1 or options.get("num_return_sequences", 1) > 1:
-            raise ValueError("A chat continues one sequence. For beams or several answers, use model.generate.")
+            raise InputError("A chat continues one sequence. For beams or several answers, use model.generate.")
         if "stop_strings" in options:
             options.setdefault("tokenizer", self.processor.tokenizer)
         question, row = self.encode(text, images)
@@ -52,10 +53,12 @@ class Chat:
         kept = shared_length(self.cached, row)
         cache, self.cache, self.cached = self.cache, DynamicCache(), Row()  # an interrupted turn spoils the cache
         cache.crop(kept - cache.get_seq_length())
-        unseen = [placed for placed in row.pictures if placed.start >= kept]
-        pictures = [Picture(0, self.processor.picture_pixels(image, layout), layout) for image, layout, *_ in unseen]
+        unseen = [placed for placed in row.images if placed.start >= kept]
+        pictures = [
+            PreparedImage(0, self.processor.image_pixels(image, geometry), geometry) for image, geometry, *_ in unseen
+        ]
         ids = torch.tensor([row.ids])
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pack_pictures(pictures, 1)}
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pack_images(pictures, 1)}
         sequence = self.model.generate(
             **{name: tensor.to(self.model.device) for name, tensor in inputs.items()},
             **with_answer_limit(self.model, ids, options) | {CACHE_NAME: cache, "use_cache": True},
@@ -63,7 +66,7 @@ class Chat:
 
         (answer,) = decode_answers(self.processor, ids, sequence)
         self.messages += [question, {"role": "assistant", "content": answer}]
-        self.cache, self.cached = cache, Row(sequence[0, : cache.get_seq_length()].tolist(), pictures=row.pictures)
+        self.cache, self.cached = cache, Row(sequence[0, : cache.get_seq_length()].tolist(), images=row.images)
         return answer
 
     def encode(self, text: str, images: Any) -> tuple[dict[str, Any], Row]:
@@ -97,9 +100,9 @@ def shared_length(cached: Row, wanted: Row) -> int:
     """How much of the cache still holds: never part of a picture, and never the last token, which has to be run."""
     differences = (index for index, (old, new) in enumerate(zip(cached.ids, wanted.ids, strict=False)) if old != new)
     length = min(next(differences, len(cached.ids)), len(wanted.ids) - 1)
-    for index, placed in enumerate(wanted.pictures):
+    for index, placed in enumerate(wanted.images):
         # Equal placeholders do not make equal pictures, and `messages` may have been edited.
-        known = index < len(cached.pictures) and cached.pictures[index].image.tobytes() == placed.image.tobytes()
+        known = index < len(cached.images) and cached.images[index].image.tobytes() == placed.image.tobytes()
         if placed.start < length and (length < placed.stop or not known):
             return placed.start
     return length

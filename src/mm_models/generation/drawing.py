@@ -12,9 +12,10 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.padding import pad_on_the_left
-from ..core.picture_batch import unpack_pictures
-from ..core.pixels import to_image
+from ..errors import InputError
+from ..processing.image_batch import unpack_images
+from ..processing.padding import pad_on_the_left
+from ..processing.pixels import to_image
 
 Item = TypeVar("Item")
 
@@ -38,8 +39,8 @@ class DrawingForCausalLM(MultimodalForCausalLM):
     def encode_images(self, pixel_values: Tensor, image_sizes: Tensor) -> list[Tensor]:
         """Each picture of `processor.prepare_images` as a grid: codes (rows, columns), or latents with channels."""
         self.require_autoencoder(decoding=False)
-        pictures = unpack_pictures(pixel_values.to(self.device), image_sizes)
-        return [self.model.autoencoder.encode(picture.pixels)[0] for picture in pictures]
+        images = unpack_images(pixel_values.to(self.device), image_sizes)
+        return [self.model.autoencoder.encode(image.pixels)[0] for image in images]
 
     @torch.no_grad()
     def decode_images(self, grids: Iterable[Tensor]) -> list[Image.Image]:
@@ -59,14 +60,14 @@ class DrawingForCausalLM(MultimodalForCausalLM):
     ) -> tuple[Tensor, Tensor]:
         """The checked prompt on the model's device and padded on the left, and which of its tokens are real."""
         self.require_autoencoder(decoding=True)
-        self.check_prompt(input_ids, attention_mask, has_pictures=pixel_values is not None)
+        self.check_prompt(input_ids, attention_mask, has_images=pixel_values is not None)
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         ids, mask = pad_on_the_left(input_ids.to(self.device), mask.to(self.device))
         return ids, mask.bool()
 
     def check_room(self, real: Tensor, tokens: int) -> None:
         if (length := int(real.sum(1).max())) + tokens > self.config.context_length:
-            raise ValueError(
+            raise InputError(
                 f"The prompt's {length} tokens and the picture's {tokens} exceed the model's context of "
                 f"{self.config.context_length}."
             )
@@ -75,17 +76,17 @@ class DrawingForCausalLM(MultimodalForCausalLM):
 def check_options(counts: dict[str, int], scales: dict[str, float | None]) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}.")
+            raise InputError(f"{name} must be a whole number of at least 1, not {count!r}.")
     for name, scale in scales.items():
         if scale is not None and not 0 <= scale < math.inf:
-            raise ValueError(f"{name} must be a finite number of at least 0, not {scale}.")
+            raise InputError(f"{name} must be a finite number of at least 0, not {scale}.")
 
 
 def grid_shape(height: int, width: int, stride: int, largest: int | None = None) -> tuple[int, int]:
     """Rows and columns of a picture that is drawn in cells of `stride` pixels."""
     if any(side < stride or side % stride or side > (largest or side) for side in (height, width)):
         limit = f", up to {largest}" if largest else ""
-        raise ValueError(f"Cannot draw {width}x{height}: width and height must be multiples of {stride}{limit}.")
+        raise InputError(f"Cannot draw {width}x{height}: width and height must be multiples of {stride}{limit}.")
     return height // stride, width // stride
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..core.model import MultimodalModel
-from ..core.padding import stack_prompts
+from ..processing.padding import stack_prompts
 from .drawing import with_progress
 from .sampling import Sampler
 
@@ -35,12 +35,12 @@ def sample_codes(
 ) -> Tensor:
     """(pictures, count) codes. There are as many pictures as the sampler has generators, shared among the prompts."""
     branches = [branch for branch in branches if branch.weight != 0]
-    pictures = len(sampler.generators)
+    images = len(sampler.generators)
     ids, mask = stack_prompts([(branch.ids, branch.keep) for branch in branches])
 
     # Equal prompts, such as the unconditional ones, and all the pictures of a prompt share one prefill.
     distinct, rows = torch.stack([ids, mask], dim=1).unique(dim=0, return_inverse=True)
-    rows = rows.repeat_interleave(pictures // len(branches[0].ids))  # (branches * pictures,)
+    rows = rows.repeat_interleave(images // len(branches[0].ids))  # (branches * pictures,)
     cache = DynamicCache()
     hidden = model(distinct[:, 0], distinct[:, 1], cache=cache).last_hidden_state[rows.cpu(), -1]  # on whichever device
     cache.reorder_cache(rows)
@@ -53,7 +53,7 @@ def sample_codes(
             embeds = head.embed(codes[-1]).repeat(len(branches), 1)[:, None]
             seen = mask[:, : ids.shape[1] + index]
             hidden = model(inputs_embeds=embeds, attention_mask=seen, cache=cache).last_hidden_state[:, -1]
-        states = head.prepare(hidden).unflatten(0, (len(branches), pictures))
+        states = head.prepare(hidden).unflatten(0, (len(branches), images))
         mixed = (states * weights.to(states.device)).sum(0).to(states.dtype)
         codes.append(sampler(None, head.project(mixed)).argmax(-1))
     return torch.stack(codes, dim=1)

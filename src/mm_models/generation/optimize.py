@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from ..core.compat import mark_dynamic
+from ..errors import InputError
+from ..integrations.torch import mark_dynamic
 from ..kernels.narrow_linear import compiled, narrow
 from ..layers.attend import COMPILED_BACKENDS
 from ..layers.block import Block
@@ -33,7 +34,7 @@ def optimize(model: Model) -> Model:
     Do it last: the result is for inference. The first step at each batch size compiles, which takes some seconds.
     """
     if len({tensor.device for tensor in model.parameters()}) > 1 or next(model.parameters()).is_meta:
-        raise ValueError("optimize needs the whole model on one device. This one is offloaded or spread over several.")
+        raise InputError("optimize needs the whole model on one device. This one is offloaded or spread over several.")
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, MOST_VARIANTS)
     for name, module in model.named_modules():
         parts = set(name.split("."))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from ..errors import InputError
+
 GeneratorChoice: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
 RowGenerators: TypeAlias = Sequence[torch.Generator | None]
 
@@ -17,7 +19,7 @@ def row_generators(generator: GeneratorChoice, rows: int) -> RowGenerators:
     if not isinstance(generator, Sequence):
         return [generator] * rows
     if len(generator) != rows:
-        raise ValueError(f"Got {len(generator)} generators for {rows} pictures. Pass one, or one for each picture.")
+        raise InputError(f"Got {len(generator)} generators for {rows} pictures. Pass one, or one for each picture.")
     return generator
 
 
@@ -40,11 +42,11 @@ class Sampler:
 
     def __post_init__(self) -> None:
         if self.do_sample and not 0 < self.temperature < math.inf:
-            raise ValueError(f"temperature must be positive, not {self.temperature}. For none, pass do_sample=False.")
+            raise InputError(f"temperature must be positive, not {self.temperature}. For none, pass do_sample=False.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if self.top_k is not None and self.top_k < 0:
-            raise ValueError(f"top_k must not be negative, but is {self.top_k}.")
+            raise InputError(f"top_k must not be negative, but is {self.top_k}.")
 
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
         """A logits processor whose argmax is a sample (the Gumbel trick), so no step waits for the device."""

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard, ModelCardData, hf_hub_url
 from huggingface_hub.utils import yaml_dump
 from yaml import YAMLError
 
-from ..core.source import Source
+from ..checkpoints.source import Source
 from .card_text import listing, literal, section, usage
 from .entry import ENTRY
 

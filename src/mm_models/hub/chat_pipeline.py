@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import ImageTextToTextPipeline
 
-from ..core.messages import as_list
-from ..core.processor import MultimodalProcessor
 from ..generation.answers import MODEL_INPUTS
+from ..processing.messages import as_list
+from ..processing.processor import MultimodalProcessor
 from .pipelines import BatchingPipeline, Options, regroup
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import ProcessorMixin
 from transformers.dynamic_module_utils import custom_object_save
 
-from ..core.processor_files import ProcessorFiles
+from ..processing.processor_files import ProcessorFiles
 
 
 class ExportedProcessor(ProcessorMixin):

@@ -2,21 +2,16 @@
 
 from ..bagel.family import BAGEL
 from ..chameleon.family import CHAMELEON
+from ..checkpoints.source import Source
 from ..core.family import Family
-from ..core.processor_files import OWN_FILE
-from ..core.source import Source
 from ..janus_pro.family import JANUS_PRO
 from ..mllama.family import MLLAMA
 from ..molmo.family import MOLMO
+from ..processing.processor_files import OWN_FILE
 from ..smolvlm.family import SMOLVLM
 
 FAMILIES = (SMOLVLM, JANUS_PRO, CHAMELEON, BAGEL, MLLAMA, MOLMO)
 BY_MODEL_TYPE = {config.model_type: family for family in FAMILIES for config in family.configs}
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DEFAULT_DRAWING_MODEL = "deepseek-ai/Janus-Pro-1B"
-DEFAULT_EDITING_MODEL = "ByteDance-Seed/BAGEL-7B-MoT"
-DEFAULT_POINTING_MODEL = "allenai/Molmo-7B-D-0924"
 
 
 def family_of(source: Source) -> Family | None:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..core.source import Source
+from ..checkpoints.source import Source
+from ..errors import InputError
 
 MANIFEST = "mm_export.json"  # lists the files that the export wrote
 
@@ -18,7 +19,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Export to a folder.")
     if Path.cwd().is_relative_to(folder.resolve()) or folder.resolve().is_mount():
-        raise ValueError(f"An export replaces its folder, and {folder.resolve()} is in use. Name a folder inside it.")
+        raise InputError(f"An export replaces its folder, and {folder.resolve()} is in use. Name a folder inside it.")
     ours = Source.of(folder).json(MANIFEST).get("files", [])
     if not overwrite and (others := sorted(path.name for path in folder.iterdir() if path.name not in ours)):
         raise FileExistsError(

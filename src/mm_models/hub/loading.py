@@ -8,9 +8,9 @@ import psutil
 import torch
 from transformers import BitsAndBytesConfig
 
-from ..core.errors import require_extra
+from ..checkpoints.source import Source
 from ..core.family import Family
-from ..core.source import Source
+from ..errors import InputError, require_extra
 from ..generation.optimize import optimize
 from .families import FAMILIES, family_of
 
@@ -33,7 +33,7 @@ class Checkpoint:
         base.required_path("config.json")
         base.json("config.json")
         known = ", ".join(family.processor.family for family in FAMILIES)
-        raise ValueError(f"{source.name} is a {base.model_type()!r} model. mm_models runs {known}.")
+        raise InputError(f"{source.name} is a {base.model_type()!r} model. mm_models runs {known}.")
 
     def processor(self, **settings: Any) -> Any:
         given = {name: value for name, value in settings.items() if value is not None}
@@ -98,7 +98,16 @@ def best_device() -> str:
 def quantization(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
     require_extra("quantize", "8-bit and 4-bit loading", "bitsandbytes")
     if bits not in (4, 8):
-        raise ValueError(f"Weights can be loaded with 4 or 8 bits, not {bits}.")
+        raise InputError(f"Weights can be loaded with 4 or 8 bits, not {bits}.")
     if bits == 8:
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
+
+
+def load_as_stored(checkpoint: Checkpoint) -> Any:
+    """On the CPU, in the precision of the weights. Where that is not known beforehand, transformers finds it."""
+    source = Source.of(checkpoint.name)
+    if source.json("adapter_config.json"):
+        require_extra("train", "Merging an adapter", "peft")
+    dtype = next(iter(source.base().stored_dtypes()), "auto")
+    return checkpoint.family.model.from_pretrained(checkpoint.name, config=checkpoint.config(dtype=None), dtype=dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..errors import InputError
 
 
 def merged(wrapped: nn.Module, reuse_weights: bool = False) -> MultimodalForCausalLM:
@@ -21,11 +22,11 @@ def merged(wrapped: nn.Module, reuse_weights: bool = False) -> MultimodalForCaus
             f"{type(wrapped).__name__} is not a full model of mm_models. Load it with AutoModelForCausalLM."
         )
     if any(config.is_prompt_learning for config in getattr(wrapped, "peft_config", {}).values()):
-        raise ValueError("A learned prompt changes no weights, so it cannot be merged. Share the adapter itself.")
+        raise InputError("A learned prompt changes no weights, so it cannot be merged. Share the adapter itself.")
     if not (layers := dict(adapted_layers(model))):
         return model
     if getattr(model, "is_quantized", False) or any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError(
+        raise InputError(
             "An adapter cannot be merged exactly into quantised or offloaded weights. "
             "Save the adapter, and run `mm-models export` on its folder."
         )

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from PIL import Image
 from transformers import Pipeline
 
-from ..core.errors import cannot_draw
-from ..core.messages import as_list, user_message
-from ..core.pictures import PictureSource
+from ..errors import InputError, cannot_draw
 from ..generation.answers import CAPTION_PROMPT, MODEL_INPUTS, decode_answers, with_answer_limit
 from ..generation.sampling import row_generators
+from ..processing.images import ImageSource
+from ..processing.messages import as_list, user_message
 
 Result = TypeVar("Result")
 Options = dict[str, Any]
@@ -22,7 +22,7 @@ Options = dict[str, Any]
 @dataclass(frozen=True)
 class Query:
     text: str
-    pictures: Sequence[PictureSource] = ()
+    images: Sequence[ImageSource] = ()
 
 
 class BatchingPipeline(Pipeline):
@@ -33,7 +33,7 @@ class BatchingPipeline(Pipeline):
 
     def get_iterator(self, inputs: Iterable[Any], num_workers: int, batch_size: int, *stages: Options) -> Iterator[Any]:
         if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+            raise InputError(f"batch_size must be at least 1, not {batch_size}.")
         remaining, (before, during, after) = iter(inputs), stages
         while batch := list(islice(remaining, batch_size)):
             yield from self.postprocess(self.forward(self.preprocess(batch, **before), **during), **after)
@@ -64,7 +64,7 @@ class QueryPipeline(BatchingPipeline):
         return settings, keywords | (generate_kwargs or {}), {}
 
     def preprocess(self, queries: list[Query], **settings: Any) -> Options:
-        conversations = [[user_message(query.text, query.pictures)] for query in queries]
+        conversations = [[user_message(query.text, query.images)] for query in queries]
         mode = {"generation_mode": "image"} if self.generation_mode == "image" else {}
         return dict(self.processor.apply_chat_template(conversations, padding=True, **MODEL_INPUTS, **mode, **settings))
 
@@ -77,16 +77,16 @@ class QueryPipeline(BatchingPipeline):
             return next(iter(results))
         return list(results) if isinstance(given, list | tuple) else results
 
-    def about_pictures(self, images: Any, prompt: str | Sequence[str] | None, **keywords: Any) -> Any:
+    def about_images(self, images: Any, prompt: str | Sequence[str] | None, **keywords: Any) -> Any:
         prompt = self.prompt if prompt is None else prompt
         if prompt is None:
-            raise ValueError("Say what to do with the picture: pass prompt=.")
+            raise InputError("Say what to do with the picture: pass prompt=.")
         pictures = images if is_many(images) else [images]
         if isinstance(prompt, str):
-            return self.run((Query(prompt, [picture]) for picture in pictures), images, **keywords)
+            return self.run((Query(prompt, [image]) for image in pictures), images, **keywords)
         if len(pictures := list(pictures)) != len(prompt):
-            raise ValueError(f"Got {len(prompt)} prompts for {len(pictures)} pictures.")
-        return self.run(map(Query, prompt, ([picture] for picture in pictures)), images, **keywords)
+            raise InputError(f"Got {len(prompt)} prompts for {len(pictures)} pictures.")
+        return self.run(map(Query, prompt, ([image] for image in pictures)), images, **keywords)
 
 
 class ImageToText(QueryPipeline):
@@ -94,7 +94,7 @@ class ImageToText(QueryPipeline):
 
     def __call__(self, images: Any, prompt: str | Sequence[str] | None = None, **keywords: Any) -> Any:
         """[{"generated_text": ...}] for each picture."""
-        return self.about_pictures(images, prompt, **keywords)
+        return self.about_images(images, prompt, **keywords)
 
     def _forward(self, inputs: Options, **options: Any) -> Options:
         if "stop_strings" in options:
@@ -130,8 +130,8 @@ class DrawingPipeline(QueryPipeline):
         before, options, after = stages
         if isinstance(options.get("generator"), Sequence):  # each batch takes its own from the list
             inputs = list(inputs)
-            pictures = len(inputs) * options.get("num_images_per_prompt", 1)
-            options = options | {"generator": iter(row_generators(options["generator"], pictures))}
+            images = len(inputs) * options.get("num_images_per_prompt", 1)
+            options = options | {"generator": iter(row_generators(options["generator"], images))}
         return super().get_iterator(inputs, num_workers, batch_size, before, options, after)
 
     def _forward(self, inputs: Options, **options: Any) -> Options:
@@ -152,7 +152,7 @@ class TextToImage(DrawingPipeline):
 
 class ImageToImage(DrawingPipeline):
     def __call__(self, images: Any, prompt: str | Sequence[str] | None = None, **keywords: Any) -> Any:
-        return self.about_pictures(images, prompt, **keywords)
+        return self.about_images(images, prompt, **keywords)
 
 
 def is_many(given: Any) -> bool:

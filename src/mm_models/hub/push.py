@@ -7,7 +7,8 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
-from ..core.pushing import LOG_IN, explaining_push
+from ..checkpoints.pushing import LOG_IN, explaining_push
+from ..errors import InputError
 from .card_text import CHECKPOINT_LINE
 from .cards import CARD_FILE
 
@@ -52,7 +53,7 @@ def check_push(repo_id: str, *, private: bool | None = None, token: str | None =
     try:
         validate_repo_id(repo_id)
     except HFValidationError:
-        raise ValueError(
+        raise InputError(
             f"{repo_id!r} is not a repository name. Write NAME or OWNER/NAME, in letters, digits, '-', '_' and '.'."
         ) from None
     api = HfApi(token=token)
@@ -70,5 +71,5 @@ def check_push(repo_id: str, *, private: bool | None = None, token: str | None =
             return repo_id
         api.auth_check(repo_id, write=True)
     if private and is_public:
-        raise ValueError(f"{repo_id} exists and is public. Choose another name, or make it private in its settings.")
+        raise InputError(f"{repo_id} exists and is public. Choose another name, or make it private in its settings.")
     return repo_id

@@ -18,10 +18,11 @@ from transformers import (
 )
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from ..core.compat import auto_model_table, auto_table, keep_pipeline_tasks
-from ..core.source import Source
+from ..checkpoints.source import Source
+from ..integrations.transformers_auto import auto_model_table, auto_table, keep_pipeline_tasks
 from .chat_pipeline import ChatPipeline
-from .families import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL, FAMILIES, family_of
+from .defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
+from .families import FAMILIES, family_of
 from .pipelines import ImageToImage, ImageToText, TextToImage
 
 FULL_MODEL_CLASSES = (

@@ -1,6 +1,6 @@
 """Janus-Pro's tensor names, in DeepSeek's layout and in the converted one."""
 
-from ..core.layout import CheckpointLayout, reshape, siglip_renames, split, under
+from ..checkpoints.layout import CheckpointLayout, reshape, siglip_renames, split, under
 from ..layers.stored import StoredOnly, affine_shapes
 from .configuration import JanusSpec
 
@@ -47,14 +47,14 @@ def original_layout(spec: JanusSpec) -> CheckpointLayout:
         **under("model.autoencoder.decoder", {"conv_blocks": "up", "up.*.res": "up.*.block", **middle}),
     }
     attention = "model.vision_model.layers.*.self_attn"
-    recasts = [
+    conversions = [
         reshape("model.vision_model", "pos_embed", "position_embedding.weight", "1 patch c -> patch c"),
         *(
             split(attention, f"qkv.{kind}", {f"{part}_proj.{kind}": spec.vit.width for part in "qkv"})
             for kind in ("weight", "bias")
         ),
     ]
-    return CheckpointLayout(renames, recasts)
+    return CheckpointLayout(renames, conversions)
 
 
 def aligner_renames(published: str, ours: str, depth: int) -> dict[str, str]:

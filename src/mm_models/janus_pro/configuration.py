@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ..checkpoints.source import Source
 from ..core.config import DecoderConfig, MultimodalConfig, Section
-from ..core.source import Source
+from ..errors import InputError
 from ..layers.conv import ConvSpec
 from ..layers.vit import VitSpec
 
@@ -78,7 +79,7 @@ class MMJanusProConfig(JanusConfigBase):
             (section or {}).get("params", {}) for section in (*sections, self.gen_head_config)
         )
         if (tower := vision.get("model_name", "siglip_large_patch16_384")) != "siglip_large_patch16_384":
-            raise ValueError(f"The vision tower {tower!r} is not supported; Janus-Pro has siglip_large_patch16_384.")
+            raise InputError(f"The vision tower {tower!r} is not supported; Janus-Pro has siglip_large_patch16_384.")
         selected = vision.get("select_layer", -1)
         depth = min(24, selected if selected > 0 else 25 + selected)
         return JanusSpec(

@@ -7,12 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import divisor
-from ..core.errors import cannot_edit
-from ..core.layout import CheckpointLayout
-from ..core.model import Embedded, MultimodalModel, PictureTargets, Tokens
-from ..core.padding import end_with
-from ..core.picture_batch import Picture, Purpose, encode_by_purpose, fill_slots, of_purpose, slots_of
+from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
+from ..errors import cannot_edit
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options, grid_shape, warn_untrained
 from ..generation.guided import Branch, CodeHead, sample_codes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
@@ -22,6 +20,8 @@ from ..layers.loss import IGNORED, next_token_pairs, summed_cross_entropy
 from ..layers.mlp import MLP
 from ..layers.step import Step
 from ..layers.vit import SiglipTower
+from ..processing.image_batch import PreparedImage, Purpose, encode_by_purpose, fill_slots, of_purpose, slots_of
+from ..processing.padding import end_with
 from .checkpoint import CONVERTED_LAYOUT, original_layout, unused_tensors
 from .configuration import JanusConfigBase, JanusSpec, MMJanusProConfig
 
@@ -73,25 +73,25 @@ class MMJanusProModel(MultimodalModel):
     def layout(self) -> CheckpointLayout:
         return original_layout(self.spec) if isinstance(self.config, MMJanusProConfig) else CONVERTED_LAYOUT
 
-    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        def patches(seen: Sequence[Picture]) -> list[Tensor]:
-            return [views[0] for views in self.vision_model([picture.pixels for picture in seen], self.backend)]
+    def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
+        def patches(seen: Sequence[PreparedImage]) -> list[Tensor]:
+            return [views[0] for views in self.vision_model([image.pixels for image in seen], self.backend)]
 
-        def codes(targets: Sequence[Picture]) -> list[Tensor]:
-            return [self.autoencoder.encode(picture.pixels).flatten() for picture in targets]
+        def codes(targets: Sequence[PreparedImage]) -> list[Tensor]:
+            return [self.autoencoder.encode(image.pixels).flatten() for image in targets]
 
-        return encode_by_purpose(pictures, {Purpose.LOOK: patches, Purpose.TARGET: codes})
+        return encode_by_purpose(images, {Purpose.LOOK: patches, Purpose.TARGET: codes})
 
-    def embed(self, tokens: Tokens, pictures: Sequence[Picture], step: Step) -> Embedded:
-        if not pictures:
+    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
+        if not images:
             return Embedded(tokens.embeds, step)
-        features = self.features(pictures)
-        owner = self.picture_slots(tokens, pictures, features)
+        features = self.features(images)
+        owner = self.image_slots(tokens, images, features)
         embeds, targets = tokens.embeds, None
-        if patches := of_purpose(features, pictures, Purpose.LOOK):
-            embeds = fill_slots(embeds, slots_of(owner, pictures, Purpose.LOOK), self.connect(patches))
-        if codes := of_purpose(features, pictures, Purpose.TARGET):
-            targets = PictureTargets(slots_of(owner, pictures, Purpose.TARGET), torch.cat(codes))
+        if patches := of_purpose(features, images, Purpose.LOOK):
+            embeds = fill_slots(embeds, slots_of(owner, images, Purpose.LOOK), self.connect(patches))
+        if codes := of_purpose(features, images, Purpose.TARGET):
+            targets = ImageTargets(slots_of(owner, images, Purpose.TARGET), torch.cat(codes))
             embeds = fill_slots(embeds, targets.slots, [self.generation(targets.values)])
         return Embedded(embeds, step, targets)
 
@@ -104,9 +104,7 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
         # The converted checkpoints' guidance_scale is meant for pictures, but transformers would apply it to text.
         return super().generation_defaults() | {"guidance_scale": None}
 
-    def loss(
-        self, hidden: Tensor, labels: Tensor, targets: PictureTargets | None, items: int | Tensor | None
-    ) -> Tensor:
+    def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:
         """One mean over words and codes, each predicted by its own head."""
         if targets is None:
             return super().loss(hidden, labels, targets, items)

@@ -8,13 +8,14 @@ from typing import Any, Self
 from PIL import Image
 from torch import Tensor
 
-from ..core.messages import Conversation, Message, require_alternation, split_system
-from ..core.picture_batch import Layout, Purpose
-from ..core.pieces import Figure, Piece, Text, Token
-from ..core.pixels import cover_square, resize_and_crop, to_tensor
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import UNCONDITIONAL_RATE, Request, first_target, has_picture_answer
-from ..core.settings import Settings
+from ..errors import InputError
+from ..processing.image_batch import ImageGeometry, Purpose
+from ..processing.messages import Conversation, Message, require_alternation, split_system
+from ..processing.pieces import ImagePart, Piece, Text, Token
+from ..processing.pixels import cover_square, resize_and_crop, to_tensor
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import UNCONDITIONAL_RATE, Request, first_target, has_image_answer
+from ..processing.settings import Settings
 from .configuration import BOI, BOS, EOI, EOS, PAD, PLACEHOLDER, MMJanusProConfig
 
 ROLES = {"user": "<|User|>", "assistant": "<|Assistant|>"}
@@ -50,14 +51,14 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         system, turns = split_system(conversation)
         require_alternation(turns)
-        draws = request.draws or has_picture_answer(turns)
+        draws = request.draws or has_image_answer(turns)
         if system is None and self.settings.use_default_system_prompt and not draws:
             system = SYSTEM_PROMPT
         pieces: list[Piece] = [Text(f"{system}\n\n")] if system else []
         for turn in turns:
             pieces += self.header(turn.role)
-            if turn.is_answer and turn.figures:
-                pieces += [picture_answer(turn), Token(EOS)]
+            if turn.is_answer and turn.images:
+                pieces += [image_answer(turn), Token(EOS)]
             else:
                 pieces += [*content(turn), Token(EOS, answer=True) if turn.is_answer else Text("\n\n")]
         if request.add_generation_prompt:
@@ -77,16 +78,16 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
         prompt = self.encode(pieces[1:target])
         return [pieces[0], Token(PAD, count=len(prompt.ids)), *pieces[target:]]
 
-    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
-        return Layout(1, self.settings.image_size, self.settings.image_size, purpose)
+    def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
+        return ImageGeometry(1, self.settings.image_size, self.settings.image_size, purpose)
 
-    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
-        placeholders = Token(PLACEHOLDER, layout.purpose == Purpose.TARGET, self.settings.num_image_tokens)
+    def image_tokens(self, geometry: ImageGeometry) -> list[Text | Token]:
+        placeholders = Token(PLACEHOLDER, geometry.purpose == Purpose.TARGET, self.settings.num_image_tokens)
         return [Token(BOI), placeholders, Token(EOI)]
 
-    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
-        side, bicubic = layout.height, Image.Resampling.BICUBIC
-        if layout.purpose == Purpose.TARGET:  # cropped, or the model would learn to draw the padding
+    def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
+        side, bicubic = geometry.height, Image.Resampling.BICUBIC
+        if geometry.purpose == Purpose.TARGET:  # cropped, or the model would learn to draw the padding
             width, height = cover_square(image.size, side)
             corner = (round((width - side) / 2), round((height - side) / 2))
             return to_tensor(resize_and_crop(image, (width, height), corner, side, bicubic))[None] * 2 / 255 - 1
@@ -108,12 +109,12 @@ def content(turn: Message) -> list[Piece]:
     runs[0] = runs[0].lstrip()
     runs[-1] = runs[-1].rstrip()
     pieces: list[Piece] = [Text(" " + runs[0], turn.is_answer)]
-    for figure, run in zip(turn.figures, runs[1:], strict=True):
+    for figure, run in zip(turn.images, runs[1:], strict=True):
         pieces += [figure, Text(run, turn.is_answer)]
     return pieces
 
 
-def picture_answer(turn: Message) -> Figure:
-    if len(turn.figures) > 1 or "".join(turn.texts).strip():
-        raise ValueError("An answer of Janus-Pro is text or one picture. Chameleon and BAGEL can mix them.")
-    return Figure(turn.figures[0].source, Purpose.TARGET)
+def image_answer(turn: Message) -> ImagePart:
+    if len(turn.images) > 1 or "".join(turn.texts).strip():
+        raise InputError("An answer of Janus-Pro is text or one picture. Chameleon and BAGEL can mix them.")
+    return ImagePart(turn.images[0].source, Purpose.TARGET)

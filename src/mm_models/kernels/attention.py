@@ -5,6 +5,7 @@ import re
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from .availability import require_triton
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -46,24 +47,24 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor, *vectors: Tensor | N
     batch, heads, queries, head_dim = query.shape
     key_heads, keys = key.shape[1:3]
     if head_dim > LARGEST_HEAD:
-        raise ValueError(
+        raise InputError(
             f"Triton attention takes heads of up to {LARGEST_HEAD} channels, but these have {head_dim}. "
             'Use attn_implementation="sdpa".'
         )
     if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
-        raise ValueError(
+        raise InputError(
             "Triton attention takes query, key and value all in float32, float16 or bfloat16, but got "
             f'{query.dtype}, {key.dtype} and {value.dtype}. Convert the model, or use attn_implementation="sdpa".'
         )
     if not key.shape == value.shape == (batch, key_heads, keys, head_dim) or heads % key_heads:
-        raise ValueError(
+        raise InputError(
             f"A query of shape {tuple(query.shape)} does not fit a key of shape {tuple(key.shape)} "
             f"and a value of shape {tuple(value.shape)}."
         )
     shapes = [None if vector is None else tuple(vector.shape) for vector in vectors]
     needed = [(batch, queries), (batch, queries), (batch, keys)]
     if any(shapes) and shapes != needed:
-        raise ValueError(f"Start, stop and expiry need the shapes {needed}, but have {shapes}.")
+        raise InputError(f"Start, stop and expiry need the shapes {needed}, but have {shapes}.")
     devices = {str(part.device) for part in (query, key, value, *vectors) if part is not None}
     if len(devices) > 1:
-        raise ValueError(f"Triton attention needs its inputs on one device, but they are on {sorted(devices)}.")
+        raise InputError(f"Triton attention needs its inputs on one device, but they are on {sorted(devices)}.")

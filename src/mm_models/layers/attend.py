@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..kernels.attention import fused_attention
 from ..kernels.availability import require_triton
 from .sdpa import planless_attention, sdpa_attention
@@ -50,7 +51,7 @@ COMPILED_BACKENDS = {"eager": "planless", "sdpa": "planless", "triton": "triton"
 def check_backend(name: str) -> None:
     """Refuse a backend that does not exist, or that cannot run on this machine."""
     if name not in COMPILED_BACKENDS:
-        raise ValueError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(COMPILED_BACKENDS)}.")
+        raise InputError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(COMPILED_BACKENDS)}.")
     if name == "triton":
         require_triton()
 

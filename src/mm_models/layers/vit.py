@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from .attention import Attention, AttentionSpec
 from .block import Block
 from .mlp import MLP
@@ -61,9 +62,9 @@ class SiglipTower(nn.Module):
         self.layers = nn.ModuleList(spec.block() for _ in range(spec.depth))
         self.post_layernorm = spec.norm()
 
-    def forward(self, pictures: Sequence[Tensor], backend: str) -> list[Tensor]:
+    def forward(self, images: Sequence[Tensor], backend: str) -> list[Tensor]:
         """Each picture's views (views, 3, height, width) to (views, patches, width). Views do not see each other."""
-        embedded = [self.embed(views) for views in pictures]
+        embedded = [self.embed(views) for views in images]
         lengths = [views.shape[1] for views in embedded for _ in views]
         hidden = torch.cat([views.flatten(0, 1) for views in embedded])
         if len(set(lengths)) == 1:
@@ -81,7 +82,7 @@ class SiglipTower(nn.Module):
     def positions(self, views: Tensor) -> Tensor:
         rows, columns = (side // self.spec.patch_size for side in views.shape[-2:])
         if max(rows, columns) > self.spec.grid_side:
-            raise ValueError(
+            raise InputError(
                 f"Got {rows}x{columns} patches for a vision tower that holds {self.spec.grid_side} a side. "
                 "Use the processor of the same checkpoint."
             )

@@ -1,6 +1,6 @@
 """Llama 3.2 Vision's published tensor names."""
 
-from ..core.layout import CheckpointLayout, under
+from ..checkpoints.layout import CheckpointLayout, under
 
 LAYOUT = CheckpointLayout(
     {

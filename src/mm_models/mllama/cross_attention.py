@@ -36,11 +36,11 @@ def visible_spans(key_counts: Tensor) -> tuple[Tensor, Tensor]:
 
 class CrossAttention(Attention):
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        keys, values = self.picture_keys(step)
+        keys, values = self.image_keys(step)
         query = self.queries(hidden).to(values.dtype).transpose(1, 2)
         return self.o_proj(attend(query, keys, values, replace(step, visibility=step.context.visibility)))
 
-    def picture_keys(self, step: Step) -> tuple[Tensor, Tensor]:  # (batch, key heads, keys, head_dim)
+    def image_keys(self, step: Step) -> tuple[Tensor, Tensor]:  # (batch, key heads, keys, head_dim)
         sight: Sight = step.context
         layer = None if step.cache is None else side_layer(step.cache, self.slot)
         earlier = (layer.keys, layer.values) if layer is not None and layer.is_initialized else (None, None)

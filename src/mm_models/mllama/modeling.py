@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.layout import CheckpointLayout
 from ..core.cache import remember, side_layer
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.layout import CheckpointLayout
 from ..core.model import Embedded, MultimodalModel, Tokens
-from ..core.picture_batch import Picture, assign_slots
 from ..layers.attention import Attention
 from ..layers.decoder import Decoder
 from ..layers.step import Step
 from ..layers.visibility import Visibility
+from ..processing.image_batch import PreparedImage, assign_slots
 from .checkpoint import LAYOUT
 from .configuration import MMMllamaConfig
 from .cross_attention import CrossAttentionBlock, Sight, visible_spans
@@ -48,21 +48,21 @@ class MMMllamaModel(MultimodalModel):
     def layout(self) -> CheckpointLayout:
         return LAYOUT
 
-    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        return self.vision_model(pictures, self.backend)
+    def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
+        return self.vision_model(images, self.backend)
 
-    def embed(self, tokens: Tokens, pictures: Sequence[Picture], step: Step) -> Embedded:
-        vectors = self.connect(self.features(pictures)) if pictures else []
+    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
+        vectors = self.connect(self.features(images)) if images else []
         key_counts = torch.zeros_like(tokens.ids)
-        if pictures:
-            owner = assign_slots(tokens.ids == self.config.image_token_index, pictures, [1] * len(pictures))
+        if images:
+            owner = assign_slots(tokens.ids == self.config.image_token_index, images, [1] * len(images))
             key_counts = owner.new_tensor([*map(len, vectors), 0])[owner]
         spans = visible_spans(remember(step.cache, self.notes_slot, tokens.past, key_counts))
         start, stop = (edge[:, tokens.past :] for edge in spans)
         cached = (
             [] if step.cache is None else [side_layer(step.cache, slot).get_seq_length() for slot in self.cross_slots]
         )
-        if pictures:
+        if images:
             keys, total = torch.arange(int(stop.max()), device=stop.device), stop[:, -1:]
             places = (keys >= total - key_counts.sum(1, keepdim=True)) & (keys < total)
             step = replace(step, context=Sight(Visibility.spans(start, stop, len(keys)), torch.cat(vectors), places))

@@ -9,13 +9,13 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ..core.messages import Conversation
-from ..core.picture_batch import Layout, Purpose
-from ..core.pieces import Piece, Text, Token
-from ..core.pixels import to_tensor
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import Request
-from ..core.settings import Settings
+from ..processing.image_batch import ImageGeometry, Purpose
+from ..processing.messages import Conversation
+from ..processing.pieces import Piece, Text, Token
+from ..processing.pixels import to_tensor
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import Request
+from ..processing.settings import Settings
 from .configuration import IMAGE, MMMllamaConfig, tile_grids
 
 HEADER_START, HEADER_END, END_OF_TURN = "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"
@@ -47,20 +47,20 @@ class MMMllamaProcessor(MultimodalProcessor[MllamaSettings]):
             pieces += [*header(turn.role), *parts, Token(END_OF_TURN, turn.is_answer)]
         return pieces + header("assistant") if request.add_generation_prompt else pieces
 
-    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+    def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
         """The details are the rows and columns of tiles: the tightest grid that holds the picture, or the roomiest."""
         (width, height), tile = size, self.settings.tile_size
         grids = tile_grids(self.settings.max_image_tiles)
         scales = {(rows, columns): min(columns * tile / width, rows * tile / height) for rows, columns in grids}
         best = min((scale for scale in scales.values() if scale >= 1), default=max(scales.values()))
         grid = min((grid for grid in grids if scales[grid] == best), key=math.prod)
-        return Layout(math.prod(grid), tile, tile, purpose, grid)
+        return ImageGeometry(math.prod(grid), tile, tile, purpose, grid)
 
-    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
+    def image_tokens(self, geometry: ImageGeometry) -> list[Text | Token]:
         return [Token(IMAGE)]
 
-    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
-        (rows, columns), tile = layout.details, layout.height
+    def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
+        (rows, columns), tile = geometry.details, geometry.height
         canvas = Image.new("RGB", (columns * tile, rows * tile))
         canvas.paste(image.resize(size_on_canvas(image.size, canvas.size, tile), Image.Resampling.BILINEAR))
         tiles = rearrange(to_tensor(canvas), "c (row y) (column x) -> (row column) c y x", y=tile, x=tile)

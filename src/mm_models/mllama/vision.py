@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.picture_batch import Picture
 from ..layers.attention import Attention
 from ..layers.block import Block
 from ..layers.step import Step
 from ..layers.visibility import Visibility
 from ..layers.vit import PatchEmbedding
+from ..processing.image_batch import PreparedImage
 from .configuration import MllamaVisionSection, tile_grids
 
 
@@ -87,9 +87,9 @@ class TiledTower(nn.Module):
             spec.block(GatedBlock, RepeatingAttention) for _ in range(config.num_global_layers)
         )
 
-    def forward(self, pictures: Sequence[Picture], backend: str) -> list[Tensor]:
+    def forward(self, images: Sequence[PreparedImage], backend: str) -> list[Tensor]:
         """For each picture, the features (real tokens, channels) of its tiles."""
-        embedded = [self.embed(picture) for picture in pictures]
+        embedded = [self.embed(image) for image in images]
         step, is_real = pack(embedded, backend)
         hidden, kept = torch.cat([tokens.states for tokens in embedded])[None], []
         for index, layer in enumerate(self.layers):
@@ -103,9 +103,9 @@ class TiledTower(nn.Module):
         features = torch.cat([hidden[0, is_real], torch.stack(kept, dim=-1).flatten(1)], dim=1)
         return list(features.split([tokens.real for tokens in embedded]))
 
-    def embed(self, picture: Picture) -> DistinctTokens:
-        patches = self.patch_embedding(picture.pixels)  # (real tiles, patches, width)
-        real, (rows, columns) = len(patches), picture.layout.details
+    def embed(self, image: PreparedImage) -> DistinctTokens:
+        patches = self.patch_embedding(image.pixels)  # (real tiles, patches, width)
+        real, (rows, columns) = len(patches), image.geometry.details
         grid_id = torch.tensor([self.grids.index((rows, columns)) + 1], device=patches.device)
         modules = (
             self.pre_tile_positional_embedding,
@@ -131,15 +131,15 @@ class TiledTower(nn.Module):
         )
 
 
-def pack(pictures: Sequence[DistinctTokens], backend: str) -> tuple[Step, Tensor]:
+def pack(images: Sequence[DistinctTokens], backend: str) -> tuple[Step, Tensor]:
     """The step for pictures that lie end to end in one row, and which of its tokens are real."""
     is_real, starts, stops, first = [], [], [], 0
-    for tokens in pictures:
+    for tokens in images:
         keys = int(tokens.copies.sum())
         is_real.append(torch.arange(len(tokens.copies), device=tokens.copies.device) < tokens.real)
         starts.append(torch.full_like(tokens.copies, first))
         stops.append(first + torch.where(is_real[-1], keys, tokens.real))
         first += keys
-    originals = torch.repeat_interleave(torch.cat([tokens.copies for tokens in pictures]))
+    originals = torch.repeat_interleave(torch.cat([tokens.copies for tokens in images]))
     visibility = Visibility.spans(torch.cat(starts)[None], torch.cat(stops)[None], len(originals))
     return Step(backend, visibility, context=originals), torch.cat(is_real)

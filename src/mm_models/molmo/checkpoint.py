@@ -1,6 +1,6 @@
 """The published tensor names of the dense Molmos and of MolmoE."""
 
-from ..core.layout import CheckpointLayout, join, reshape, split, under
+from ..checkpoints.layout import CheckpointLayout, join, reshape, split, under
 from .configuration import MMMolmoConfig
 
 LAYERS = "model.language_model.layers.*"
@@ -53,7 +53,7 @@ def molmo_layout(config: MMMolmoConfig) -> CheckpointLayout:
     heads = spec.attention
     rows = {"q": heads.heads * heads.head_dim, **dict.fromkeys("kv", heads.key_heads * heads.head_dim)}
     tables = {"embedding": config.embedding_size, "new_embedding": config.additional_vocab_size}
-    recasts = [
+    conversions = [
         join("model.language_model.embed_tokens", tables, "weight"),
         *(
             split(f"{LAYERS}.self_attn", f"att_proj.{kind}", {f"{part}_proj.{kind}": n for part, n in rows.items()})
@@ -65,5 +65,5 @@ def molmo_layout(config: MMMolmoConfig) -> CheckpointLayout:
     ]
     if not config.has_experts:
         halves = dict.fromkeys(("up_proj.weight", "gate_proj.weight"), spec.mlp_width)  # up comes first
-        recasts.append(split(f"{LAYERS}.mlp", "ff_proj.weight", halves))
-    return CheckpointLayout(renames, recasts)
+        conversions.append(split(f"{LAYERS}.mlp", "ff_proj.weight", halves))
+    return CheckpointLayout(renames, conversions)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.layout import CheckpointLayout
 from ..core.model import Embedded, MultimodalModel, Tokens
-from ..core.picture_batch import Picture, fill_slots
 from ..layers.attention import Attention
 from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.norms import AcrossHeadsRMSNorm
 from ..layers.step import Step
+from ..processing.image_batch import PreparedImage, fill_slots
 from .checkpoint import molmo_layout
 from .configuration import MMMolmoConfig
 from .experts import Experts
@@ -46,16 +46,16 @@ class MMMolmoModel(MultimodalModel):
     def layout(self) -> CheckpointLayout:
         return molmo_layout(self.config)
 
-    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
-        features = self.vision_model(torch.cat([picture.pixels for picture in pictures]), self.backend)
-        return list(features.split([picture.layout.views for picture in pictures]))
+    def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
+        features = self.vision_model(torch.cat([image.pixels for image in images]), self.backend)
+        return list(features.split([image.geometry.views for image in images]))
 
-    def embed(self, tokens: Tokens, pictures: Sequence[Picture], step: Step) -> Embedded:
-        if not pictures:
+    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
+        if not images:
             return Embedded(tokens.embeds, step)
-        features = zip(self.features(pictures), pictures, strict=True)
-        cells = [self.connector(crops, Tiling(*picture.layout.details), self.backend) for crops, picture in features]
-        slots = self.picture_slots(tokens, pictures, cells) >= 0
+        features = zip(self.features(images), images, strict=True)
+        cells = [self.connector(crops, Tiling(*image.geometry.details), self.backend) for crops, image in features]
+        slots = self.image_slots(tokens, images, cells) >= 0
         return Embedded(tokens.embeds + fill_slots(torch.zeros_like(tokens.embeds), slots, cells), step)
 
 

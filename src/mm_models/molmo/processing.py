@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..core.batching import BatchOptions
-from ..core.messages import Conversation, as_list, checked_text, fold_system, require_alternation
-from ..core.picture_batch import Layout, Purpose
-from ..core.pieces import Figure, Piece, Text, Token
-from ..core.pixels import to_tensor
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import Request
-from ..core.settings import Settings
+from ..errors import InputError
+from ..processing.batching import BatchOptions
+from ..processing.image_batch import ImageGeometry, Purpose
+from ..processing.messages import Conversation, as_list, checked_text, fold_system, require_alternation
+from ..processing.pieces import ImagePart, Piece, Text, Token
+from ..processing.pixels import to_tensor
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import Request
+from ..processing.settings import Settings
 from .configuration import END_OF_TEXT, PATCH, MMMolmoConfig
 from .tiling import Tiling, centred, fitted_size
 
@@ -32,10 +33,10 @@ class MolmoSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_crops < 1:
-            raise ValueError(f"max_crops must be at least 1, not {self.max_crops}.")
+            raise InputError(f"max_crops must be at least 1, not {self.max_crops}.")
         margins = self.overlap_margins
         if any(margin % 2 or margin < 0 for margin in margins) or sum(margins) >= self.patches_a_side:
-            raise ValueError(f"overlap_margins must be even and sum to less than {self.patches_a_side}, not {margins}.")
+            raise InputError(f"overlap_margins must be even and sum to less than {self.patches_a_side}, not {margins}.")
 
     @property
     def patches_a_side(self) -> int:
@@ -54,7 +55,7 @@ class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
         """All pictures come first. A user's turn ends in the answer's cue, so there is no generation prompt."""
         turns = fold_system(conversation)
         require_alternation(turns)
-        pieces: list[Piece] = [figure for turn in turns for figure in turn.figures]
+        pieces: list[Piece] = [part for turn in turns for part in turn.images]
         for turn in turns:
             text = " ".join(turn.texts)
             if turn.is_answer:
@@ -74,36 +75,40 @@ class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
     ) -> dict[str, Tensor]:
         """The model card's call: one question, as tensors without a batch dimension, for `generate_from_batch`."""
         if message_format not in ("role", "none", None):
-            raise ValueError(f"message_format must be 'role' or 'none', not {message_format!r}.")
+            raise InputError(f"message_format must be 'role' or 'none', not {message_format!r}.")
         text = checked_text(text, "the prompt")
         prompt = " " * always_start_with_space + (f"User: {text} Assistant:" if message_format == "role" else text)
-        pieces: list[Piece] = [Token(END_OF_TEXT), *map(Figure, as_list(images)), Text(prompt)]
+        pieces: list[Piece] = [Token(END_OF_TEXT), *map(ImagePart, as_list(images)), Text(prompt)]
         inputs = self.read_keywords(settings)[0].collate([pieces], BatchOptions(return_tensors="pt"))
         names = {"input_ids": "input_ids", "pixel_values": "images", "image_sizes": "image_sizes"}
         return {theirs: inputs[ours][0] for ours, theirs in names.items() if ours in inputs}
 
-    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+    def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
         settings = self.settings
         patch, side = settings.image_patch_size, settings.patches_a_side
         tiling = Tiling.plan(size, patch, side, settings.overlap_margins, settings.max_crops)
         tiles = tiling.rows * tiling.columns
-        return Layout(tiles + (tiles > 1), patch * side, patch * side, purpose, tiling)  # one tile is its own overview
+        return ImageGeometry(
+            tiles + (tiles > 1), patch * side, patch * side, purpose, tiling
+        )  # one tile is its own overview
 
-    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
-        tiling, tokens = Tiling(*layout.details), []
+    def image_tokens(self, geometry: ImageGeometry) -> list[Text | Token]:
+        tiling, tokens = Tiling(*geometry.details), []
         for rows, columns in ((tiling.side // 2, tiling.side // 2), tiling.stitched_shape):
             tokens += [Token(GRID_START), *[Token(PATCH, count=columns), Token(ROW_END)] * rows, Token(GRID_END)]
         return list(tokens)
 
-    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
-        tiling, levels = Tiling(*layout.details), to_tensor(image)[None]
+    def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
+        tiling, levels = Tiling(*geometry.details), to_tensor(image)[None]
 
         def on_canvas(canvas: tuple[int, int]) -> Tensor:
             # In floats: rounding to 8 bits, as Pillow would, already moves the logits.
             resized = F.interpolate(levels, fitted_size(image.size, canvas), mode="bilinear", antialias=True)
             return self.settings.normalise(centred(resized[0].clamp(0, 255), canvas))
 
-        overview = on_canvas((layout.height, layout.width))[None]
+        overview = on_canvas((geometry.height, geometry.width))[None]
         return (
-            torch.cat([overview, tiling.cut(on_canvas(tiling.canvas), tiling.patch)]) if layout.views > 1 else overview
+            torch.cat([overview, tiling.cut(on_canvas(tiling.canvas), tiling.patch)])
+            if geometry.views > 1
+            else overview
         )

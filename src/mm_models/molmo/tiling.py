@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Tiling(NamedTuple):
-    """A picture's `Layout.details`."""
+    """A picture's `ImageGeometry.details`."""
 
     rows: int
     columns: int
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
         size, step = self.side * unit, self.stride * unit
         return canvas.unfold(1, size, step).unfold(2, size, step).flatten(1, 2).transpose(0, 1)
 
-    def picture_shares(self) -> Tensor:
+    def image_shares(self) -> Tensor:
         """The authors' masks (crops, side, side): how much of each patch is picture.
 
         They list the tiles and then a row of -1, but pair that with the overview and then the tiles. So each crop
@@ -85,7 +85,7 @@ def fitted_size(size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, in
     return height, width
 
 
-def centred(picture: Tensor, canvas: tuple[int, int]) -> Tensor:
-    spare_height, spare_width = canvas[0] - picture.shape[-2], canvas[1] - picture.shape[-1]
+def centred(image: Tensor, canvas: tuple[int, int]) -> Tensor:
+    spare_height, spare_width = canvas[0] - image.shape[-2], canvas[1] - image.shape[-1]
     top, left = spare_height // 2, spare_width // 2
-    return F.pad(picture, (left, spare_width - left, top, spare_height - top))
+    return F.pad(image, (left, spare_width - left, top, spare_height - top))

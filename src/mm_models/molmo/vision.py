@@ -56,7 +56,7 @@ class PoolingConnector(nn.Module):
 
     def forward(self, crops: Tensor, tiling: Tiling, backend: str) -> Tensor:
         """One picture's features (crops, patches, channels) to a vector for each kept cell."""
-        share = tiling.picture_shares().flatten(1)[..., None].to(crops.device)
+        share = tiling.image_shares().flatten(1)[..., None].to(crops.device)
         blank, partly_blank = share == 0, (share < 1) & (share != 0)
         # The one crop of a 1 x 1 tiling broadcasts to both the overview and the tile.
         marked = crops + blank * self.pad_embed[0] + partly_blank * self.pad_embed[1]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..core.source import Source
+from ..checkpoints.source import Source
+from ..errors import InputError
 from ..hub.loading import Checkpoint, best_device
 from .mapped import load_mapped
 from .sharding import tensor_parallel
@@ -21,7 +22,7 @@ def sharded_model(
     if size == 1:
         return checkpoint.model(device, dtype, bits, draws, compile)
     if device or bits or compile:
-        raise ValueError("--tensor-parallel cannot be combined with --device, --bits or --compile.")
+        raise InputError("--tensor-parallel cannot be combined with --device, --bits or --compile.")
     config = checkpoint.needed_config(draws)
     precision = dtype or checkpoint.best_dtype(config, best_device(), None)
     return tensor_parallel(checkpoint.name, size, config=config, dtype=precision)

@@ -4,13 +4,13 @@ import os
 
 import torch
 
-from ..core.errors import require_extra
 from ..core.ranks import rank_count
+from ..errors import InputError, require_extra
 
 
 def check_rank_count(size: int) -> None:
     if (ranks := rank_count()) % size:
-        raise ValueError(
+        raise InputError(
             f"Tensor parallelism of size {size} needs a multiple of {size} processes, but there "
             f"{'is 1' if ranks == 1 else f'are {ranks}'}. Start the program with torchrun --nproc-per-node {size}."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..core.source import Source
+from ..checkpoints.source import Source
 from ..hub.families import family_of
 from ..hub.loading import Checkpoint
 

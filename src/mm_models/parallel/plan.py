@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..core.shards import shard_count
+from ..errors import InputError
 from .launch import check_rank_count
 
 
@@ -28,12 +29,12 @@ def projections(model: nn.Module) -> dict[str, str]:
 
 def check_size(config: Any, size: int) -> None:
     if not isinstance(size, int) or size < 1:
-        raise ValueError(f"The size of tensor parallelism must be a whole number of at least 1, not {size!r}.")
+        raise InputError(f"The size of tensor parallelism must be a whole number of at least 1, not {size!r}.")
     text = config.get_text_config()
     heads, key_heads = text.num_attention_heads, text.num_key_value_heads
     if key_heads % size:
         sizes = ", ".join(str(count) for count in range(1, key_heads + 1) if key_heads % count == 0)
-        raise ValueError(
+        raise InputError(
             f"Tensor parallelism of size {size} does not divide this model's {heads} heads and {key_heads} "
             f"key-value heads. These sizes do: {sizes}."
         )
@@ -42,12 +43,12 @@ def check_size(config: Any, size: int) -> None:
 
 def check_unquantised(config: Any, requested: Any = None) -> None:
     if requested is not None or getattr(config, "quantization_config", None) is not None:
-        raise ValueError("Quantised weights cannot be split between ranks. Load the model without quantisation.")
+        raise InputError("Quantised weights cannot be split between ranks. Load the model without quantisation.")
 
 
 def check_splittable(model: nn.Module) -> None:
     if shard_count(model) > 1:
-        raise ValueError("This model is sharded already. To train, give Trainer the whole model.")
+        raise InputError("This model is sharded already. To train, give Trainer the whole model.")
     for name, adapter in getattr(model, "peft_config", {}).items():
         if adapter.peft_type != "LORA" or any(getattr(part, "lora_variant", None) for part in model.modules()):
-            raise ValueError(f"Tensor parallelism splits plain LoRA adapters only, and {name!r} is another kind.")
+            raise InputError(f"Tensor parallelism splits plain LoRA adapters only, and {name!r} is another kind.")

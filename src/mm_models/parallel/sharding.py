@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..checkpoints.source import Source
 from ..core.ranks import rank_count
-from ..core.source import Source
+from ..errors import InputError
 from ..layers.norms import shard_group
 from .launch import prepare_deepspeed, start_ranks
 from .mapped import load_mapped, read_config
@@ -28,14 +29,14 @@ def tensor_parallel(model_or_name: Any, size: int | None = None, **keywords: Any
     if isinstance(model_or_name, str | os.PathLike):
         model, dtype = load_checked(Source.of(model_or_name, keywords), size, keywords)
     elif keywords:
-        raise ValueError(f"{min(keywords)} is for loading by name, but this model is loaded already.")
+        raise InputError(f"{min(keywords)} is for loading by name, but this model is loaded already.")
     else:
         model, dtype = model_or_name, None
     check_size(model.config, size)
     check_unquantised(model.config)
     check_splittable(model)
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise ValueError("This model is spread over devices by device_map. Pass the checkpoint's name instead.")
+        raise InputError("This model is spread over devices by device_map. Pass the checkpoint's name instead.")
 
     device = start_ranks()
     if size > 1:
@@ -48,7 +49,7 @@ def tensor_parallel(model_or_name: Any, size: int | None = None, **keywords: Any
 def load_checked(source: Source, size: int, keywords: dict[str, Any]) -> tuple[Any, torch.dtype]:
     """Whatever can be refused is refused before any weights are read."""
     if "device_map" in keywords:
-        raise ValueError("tensor_parallel chooses each rank's device. Leave device_map out.")
+        raise InputError("tensor_parallel chooses each rank's device. Leave device_map out.")
     config = keywords.get("config") or read_config(source)
     check_size(config, size)
     check_unquantised(config, keywords.get("quantization_config"))

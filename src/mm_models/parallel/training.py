@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..errors import InputError
 from .launch import prepare_deepspeed
 from .plan import check_size, check_splittable, check_unquantised, shipped_config
 
@@ -16,9 +17,9 @@ def deepspeed_config(model: Any, tensor_parallel: int = 1, zero: int = 0) -> dic
     shows mistakes before any weights load, and lets ZeRO-3 partition the weights as they are read.
     """
     if zero not in (0, 2, 3):
-        raise ValueError(f"The ZeRO stage must be 0, 2 or 3, not {zero!r}.")
+        raise InputError(f"The ZeRO stage must be 0, 2 or 3, not {zero!r}.")
     if zero == 3 and tensor_parallel != 1:
-        raise ValueError("Tensor parallelism does not work with ZeRO-3. Use it with ZeRO-2, or use ZeRO-3 alone.")
+        raise InputError("Tensor parallelism does not work with ZeRO-3. Use it with ZeRO-2, or use ZeRO-3 alone.")
     config = model.config if isinstance(model, nn.Module) else model
     check_size(config, tensor_parallel)
     if zero == 3 or tensor_parallel > 1:

@@ -1,6 +1,6 @@
 """SmolVLM's published tensor names."""
 
-from ..core.layout import CheckpointLayout, siglip_renames
+from ..checkpoints.layout import CheckpointLayout, siglip_renames
 
 LAYOUT = CheckpointLayout(
     {

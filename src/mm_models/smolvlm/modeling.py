@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from einops import rearrange
 from torch import Tensor, nn
 
+from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.layout import CheckpointLayout
 from ..core.model import MultimodalModel
-from ..core.picture_batch import Picture
 from ..layers.decoder import Decoder
 from ..layers.vit import SiglipTower
+from ..processing.image_batch import PreparedImage
 from .checkpoint import LAYOUT
 from .configuration import MMSmolVLMConfig
 
@@ -30,12 +30,12 @@ class MMSmolVLMModel(MultimodalModel):
     def layout(self) -> CheckpointLayout:
         return LAYOUT
 
-    def encode_pictures(self, pictures: Sequence[Picture]) -> list[Tensor]:
+    def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         scale = self.config.scale_factor
-        rows = pictures[0].layout.height // (self.vision_model.spec.patch_size * scale)
+        rows = images[0].geometry.height // (self.vision_model.spec.patch_size * scale)
         return [
             rearrange(tiles, "tile (y dy x dx) c -> (tile y x) (dy dx c)", y=rows, dy=scale, dx=scale)
-            for tiles in self.vision_model([picture.pixels for picture in pictures], self.backend)
+            for tiles in self.vision_model([image.pixels for image in images], self.backend)
         ]
 
 

@@ -10,13 +10,13 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ..core.messages import Conversation
-from ..core.picture_batch import Layout, Purpose
-from ..core.pieces import Figure, Piece, Text, Token
-from ..core.pixels import to_tensor
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import Request
-from ..core.settings import Settings
+from ..processing.image_batch import ImageGeometry, Purpose
+from ..processing.messages import Conversation
+from ..processing.pieces import ImagePart, Piece, Text, Token
+from ..processing.pixels import to_tensor
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import Request
+from ..processing.settings import Settings
 from .configuration import MMSmolVLMConfig
 
 AROUND_TILE, OVERVIEW, END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
@@ -55,21 +55,21 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         pieces: list[Piece] = []
         for turn in conversation:
-            space = "" if turn.parts and isinstance(turn.parts[0], Figure) else " "
+            space = "" if turn.parts and isinstance(turn.parts[0], ImagePart) else " "
             pieces += [Text(f"{turn.role.capitalize()}:"), Text(space, turn.is_answer)]
             pieces += [Text(part, turn.is_answer) if isinstance(part, str) else part for part in turn.parts]
             pieces += [Token(END_OF_TURN, turn.is_answer), Text("\n")]
         return [*pieces, Text("Assistant:")] if request.add_generation_prompt else pieces
 
     def shrink(self, image: Image.Image) -> Image.Image:
-        return image  # `picture_pixels` applies longest_edge
+        return image  # `image_pixels` applies longest_edge
 
-    def plan_picture(self, size: tuple[int, int], purpose: Purpose) -> Layout:
+    def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
         """The details are the rows and columns of tiles. A picture of one tile is its own overview."""
         tile = self.settings.tile_size
         width, height = whole_tiles(self.scaled(size), tile) if self.settings.do_image_splitting else (tile, tile)
         rows, columns = height // tile, width // tile
-        return Layout(rows * columns + (rows * columns > 1), tile, tile, purpose, (rows, columns))
+        return ImageGeometry(rows * columns + (rows * columns > 1), tile, tile, purpose, (rows, columns))
 
     def scaled(self, size: tuple[int, int]) -> tuple[int, int]:
         """The size with its long side at `longest_edge`, and the other one even."""
@@ -78,8 +78,8 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
         short = max(1, short + short % 2)
         return (long, short) if aspect >= 1 else (short, long)
 
-    def picture_tokens(self, layout: Layout) -> list[Text | Token]:
-        rows, columns = layout.details if layout.views > 1 else (0, 0)
+    def image_tokens(self, geometry: ImageGeometry) -> list[Text | Token]:
+        rows, columns = geometry.details if geometry.views > 1 else (0, 0)
         placeholders = Token(self.image_token, count=self.settings.image_seq_len)
         tokens: list[Text | Token] = []
         for row in range(1, rows + 1):
@@ -92,11 +92,11 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
         """Tags are single tokens only up to six tiles a side, and in some checkpoints not at all."""
         return Token(name) if self.has_token(name) else Text(name)
 
-    def picture_pixels(self, image: Image.Image, layout: Layout) -> Tensor:
-        (rows, columns), tile, resample = layout.details, layout.height, self.settings.resample
+    def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
+        (rows, columns), tile, resample = geometry.details, geometry.height, self.settings.resample
         canvas = image.resize(self.scaled(image.size), resample).resize((columns * tile, rows * tile), resample)
         views = rearrange(to_tensor(canvas), "c (row y) (column x) -> (row column) c y x", y=tile, x=tile)
-        if layout.views > 1:
+        if geometry.views > 1:
             views = torch.cat([views, to_tensor(canvas.resize((tile, tile), resample))[None]])
         return self.settings.normalise(views)
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.processor import MultimodalProcessor
+from ..errors import InputError
 from ..layers.loss import IGNORED
+from ..processing.processor import MultimodalProcessor
 
 
 class ConversationCollator:
@@ -30,7 +31,7 @@ class ConversationCollator:
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         if not all("messages" in row for row in rows):
-            raise ValueError("Each row needs 'messages'. With Trainer, set remove_unused_columns=False.")
+            raise InputError("Each row needs 'messages'. With Trainer, set remove_unused_columns=False.")
         batch = self.processor.apply_chat_template(
             [row["messages"] for row in rows],
             images=[row.get("images") for row in rows],
@@ -43,7 +44,7 @@ class ConversationCollator:
         )
         answers = batch.pop("assistant_masks").bool()
         if not (answered := answers.any(1)).all():
-            raise ValueError(f"Row {int(answered.long().argmin())} has no assistant message to learn from.")
+            raise InputError(f"Row {int(answered.long().argmin())} has no assistant message to learn from.")
         return {**batch, "labels": batch["input_ids"].masked_fill(~answers, IGNORED)}
 
     def chance(self, rows: Sequence[Mapping[str, Any]]) -> Random:

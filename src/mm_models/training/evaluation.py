@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from transformers.utils.logging import tqdm
 
-from ..core.messages import read_conversation
-from ..core.processor import MultimodalProcessor
 from ..generation.answers import MODEL_INPUTS, decode_answers
 from ..layers.loss import IGNORED
+from ..processing.messages import read_conversation
+from ..processing.processor import MultimodalProcessor
 from .collator import ConversationCollator
 
 SPARE_TOKENS = 16  # an answer that runs this far past the expected one cannot match, so it is cut there
@@ -71,7 +71,7 @@ def batches(data: Any, size: int, progress_bar: bool) -> Iterator[list[Any]]:
 
 def is_answerable(messages: Sequence[Any]) -> bool:
     """Whether the last message is text, and something leads to it."""
-    return len(messages) > 1 and not read_conversation(messages)[-1].figures
+    return len(messages) > 1 and not read_conversation(messages)[-1].images
 
 
 def expected_text(messages: Sequence[Any]) -> str:
@@ -95,7 +95,7 @@ def greedy_answers(model: Any, processor: MultimodalProcessor[Any], conversation
 
 def drawn_answers(model: Any, processor: MultimodalProcessor[Any], data: Any, most: int) -> dict[int, Image.Image]:
     """What the model draws for the first rows that end in a picture, by their index. The seed is fixed."""
-    wanted = ((i, row["messages"]) for i, row in enumerate(data) if read_conversation(row["messages"])[-1].figures)
+    wanted = ((i, row["messages"]) for i, row in enumerate(data) if read_conversation(row["messages"])[-1].images)
     drawn = {}
     for index, messages in islice(wanted, most):
         inputs = processor.apply_chat_template(messages[:-1], generation_mode="image", **MODEL_INPUTS).to(model.device)

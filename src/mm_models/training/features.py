@@ -16,9 +16,9 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ..core.model import MultimodalModel
-from ..core.picture_batch import Encode, Picture, Purpose
+from ..processing.image_batch import Encode, PreparedImage, Purpose
 
-FORMAT = 1  # raise it whenever a family's `encode_pictures` changes its results
+FORMAT = 1  # raise it whenever a family's `compute_image_features` changes its results
 VALUES_SAMPLED = 8
 
 
@@ -42,19 +42,19 @@ class FeatureStore:
         self.reserve = shutil.disk_usage(folder).free // 2  # features are large, and checkpoints need room too
         self.digests: dict[str, tuple[list[Any], str]] = {}  # for each tower: a glance at its weights, and their hash
 
-    def __call__(self, pictures: Sequence[Picture], encode: Encode) -> list[Tensor]:
-        towers = [self.tower_of(picture) for picture in pictures]
+    def __call__(self, images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
+        towers = [self.tower_of(image) for image in images]
         weights = {tower: self.weights_digest(tower) for tower in set(towers)}
-        paths = [self.path(picture, weights[tower]) for picture, tower in zip(pictures, towers, strict=True)]
-        live = [picture for picture, path in zip(pictures, paths, strict=True) if path is None]
+        paths = [self.path(image, weights[tower]) for image, tower in zip(images, towers, strict=True)]
+        live = [image for image, path in zip(images, paths, strict=True) if path is None]
         computed = iter(encode(live) if live else [])
         return [
-            next(computed) if path is None else self.kept(picture, path, encode)
-            for picture, path in zip(pictures, paths, strict=True)
+            next(computed) if path is None else self.kept(image, path, encode)
+            for image, path in zip(images, paths, strict=True)
         ]
 
-    def tower_of(self, picture: Picture) -> str:
-        looks = picture.layout.purpose == Purpose.LOOK and hasattr(self.model, "vision_model")
+    def tower_of(self, image: PreparedImage) -> str:
+        looks = image.geometry.purpose == Purpose.LOOK and hasattr(self.model, "vision_model")
         return "vision_model" if looks else "autoencoder"
 
     def weights_digest(self, name: str) -> str | None:
@@ -68,21 +68,21 @@ class FeatureStore:
             self.digests[name] = seen, digest(self.config, *tower.state_dict().values())
         return self.digests[name][1]
 
-    def path(self, picture: Picture, weights: str | None) -> Path | None:
+    def path(self, image: PreparedImage, weights: str | None) -> Path | None:
         """Prepared pixels stand for both the picture and its preprocessing."""
-        if weights is None or picture.pixels.requires_grad:
+        if weights is None or image.pixels.requires_grad:
             return None
-        device = picture.pixels.device.type
+        device = image.pixels.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        key = digest(FORMAT, weights, device, autocast, self.model.backend, picture.layout, picture.pixels)
+        key = digest(FORMAT, weights, device, autocast, self.model.backend, image.geometry, image.pixels)
         return self.folder / key[:2] / f"{key}.safetensors"
 
-    def kept(self, picture: Picture, path: Path, encode: Encode) -> Tensor:
+    def kept(self, image: PreparedImage, path: Path, encode: Encode) -> Tensor:
         with suppress(OSError, SafetensorError):
-            return load(path.read_bytes())["features"].to(picture.pixels.device)
+            return load(path.read_bytes())["features"].to(image.pixels.device)
         # Alone, because rounding depends on the batch, and a resumed run must find the very same values.
         with torch.no_grad():
-            features = encode([picture])[0].contiguous()
+            features = encode([image])[0].contiguous()
         self.write(features, path)
         return features
 
@@ -96,15 +96,15 @@ class FeatureStore:
                 draft.replace(path)
 
 
-class LastPictures:
+class LastImages:
     """A store in memory for one batch, which evaluation reads twice: for its loss, and for its answers."""
 
     def __init__(self) -> None:
         self.known: dict[str, Tensor] = {}
 
-    def __call__(self, pictures: Sequence[Picture], encode: Encode) -> list[Tensor]:
-        keys = [digest(picture.layout, picture.pixels) for picture in pictures]
-        if new := {key: picture for key, picture in zip(keys, pictures, strict=True) if key not in self.known}:
+    def __call__(self, images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
+        keys = [digest(image.geometry, image.pixels) for image in images]
+        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in self.known}:
             self.known |= zip(new, encode(list(new.values())), strict=True)
         self.known = {key: self.known[key] for key in keys}
         return [self.known[key] for key in keys]

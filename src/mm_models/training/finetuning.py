@@ -9,13 +9,13 @@ from typing import Any
 
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from ..core.errors import require_extra
-from ..core.processor import MultimodalProcessor
+from ..data.load import load_conversations
+from ..errors import InputError, require_extra
 from ..hub.cards import write_card
 from ..hub.loading import Checkpoint
 from ..parallel.training import deepspeed_config
+from ..processing.processor import MultimodalProcessor
 from .collator import ConversationCollator
-from .data.load import load_conversations
 from .evaluation import evaluate_rows
 from .features import cache_features
 from .output import FEATURES, HARMLESS, PLOT, RunFolder
@@ -194,7 +194,7 @@ def train(trainer: Trainer, start: Path | None) -> None:
         trainer.args.max_steps, trainer.args.num_train_epochs = -1, 0
     trainer.train(resume_from_checkpoint=start and str(start))
     if not all(weight.isfinite().all() for weight in trainer.model.parameters() if weight.requires_grad):
-        raise ValueError("Training diverged: some weights are no longer finite. Try a lower --learning-rate.")
+        raise InputError("Training diverged: some weights are no longer finite. Try a lower --learning-rate.")
 
 
 class BeforeTraining(TrainerCallback):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core.errors import cannot_draw, require_extra
+from ..errors import InputError, cannot_draw, require_extra
 
 SHARED_PARTS = {"language": "model.language_model", "vision": "model.vision_model", "connector": "model.connector"}
 PARTS = (*SHARED_PARTS, "drawing")
@@ -30,12 +30,12 @@ def present_parts(model: Any) -> list[str]:
 def chosen_parts(model: Any, parts: str | Iterable[str]) -> set[str]:
     chosen = {parts} if isinstance(parts, str) else set(parts)
     if not chosen or chosen - set(PARTS):
-        raise ValueError(f"Choose parts from {', '.join(PARTS)}, not {sorted(chosen - set(PARTS))}.")
+        raise InputError(f"Choose parts from {', '.join(PARTS)}, not {sorted(chosen - set(PARTS))}.")
     present = set(present_parts(model))
     if "drawing" in chosen - present:
         raise cannot_draw(type(model).__name__)
     if absent := sorted(chosen - present):
-        raise ValueError(f"{type(model).__name__} has no {absent[0]} part.")
+        raise InputError(f"{type(model).__name__} has no {absent[0]} part.")
     return chosen
 
 

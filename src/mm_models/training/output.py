@@ -10,6 +10,8 @@ from zipfile import is_zipfile
 
 from safetensors import SafetensorError, safe_open
 
+from ..errors import InputError
+
 SUMMARY, DRAFT, FEATURES, PLOT = "finetune.json", "finetune.json.part", "feature-cache", "loss.png"
 # What an earlier run may have left that the next one would not replace, but a loader would still read.
 RUN_FILES = (
@@ -28,15 +30,15 @@ class RunFolder:
     def check(self, model: str, resume: bool, overwrite: bool) -> None:
         """Raises unless the run may write here. It changes nothing."""
         if resume and overwrite:
-            raise ValueError("Pass either --resume or --overwrite.")
+            raise InputError("Pass either --resume or --overwrite.")
         if self.path.exists() and not self.path.is_dir():
-            raise ValueError(f"{self.path} is a file. --output names a folder.")
+            raise InputError(f"{self.path} is a file. --output names a folder.")
         if Path(model).resolve() in (path.resolve() for path in (self.path, *self.checkpoints()) if path.exists()):
-            raise ValueError(f"{self.path} holds the model to start from. Choose another --output.")
+            raise InputError(f"{self.path} holds the model to start from. Choose another --output.")
         occupied = any(entry.name != DRAFT for entry in self.path.glob("*"))
         if occupied and not overwrite and not (resume and self.summary()):
             advice = "--resume to go on, or --overwrite" if self.summary() else "--overwrite"
-            raise ValueError(f"{self.path} exists and is not empty. Choose another --output, or pass {advice}.")
+            raise InputError(f"{self.path} exists and is not empty. Choose another --output, or pass {advice}.")
 
     def summary(self) -> dict[str, Any]:
         file = self.path / SUMMARY
@@ -51,7 +53,7 @@ class RunFolder:
         earlier, now = (dict(flattened(run)) for run in (self.summary(), json.loads(json.dumps(summary))))
         for name in sorted(earlier.keys() | now.keys()):
             if earlier.get(name) != now.get(name) and not name.startswith(HARMLESS):
-                raise ValueError(
+                raise InputError(
                     f"The run in {self.path} had {name} {earlier.get(name)!r}, not {now.get(name)!r}. Resume it with "
                     "the same data and options, or choose another --output."
                 )

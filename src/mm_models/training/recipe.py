@@ -11,6 +11,7 @@ import torch
 import yaml
 from transformers import TrainingArguments
 
+from ..errors import InputError
 from .rows import ROWS_PER_STEP
 
 LORA_RATE, FULL_RATE = 3e-4, 2e-5
@@ -51,14 +52,14 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.full and (self.bits or self.rank):
-            raise ValueError("--bits and --rank are for LoRA, so they cannot be combined with --full.")
+            raise InputError("--bits and --rank are for LoRA, so they cannot be combined with --full.")
         if self.bits and (self.tensor_parallel > 1 or self.zero == 3):
-            raise ValueError("--bits cannot be combined with --tensor-parallel or --zero 3.")
+            raise InputError("--bits cannot be combined with --tensor-parallel or --zero 3.")
         if self.held_out is not None and (self.eval_data or self.eval_split):
-            raise ValueError("Pass either --held-out, or --eval-data and --eval-split.")
+            raise InputError("Pass either --held-out, or --eval-data and --eval-split.")
         for name in ("learning_rate", "num_train_epochs"):
             if not 0 < self.arguments.get(name, 1) < math.inf:
-                raise ValueError(f"{name} must be a positive number, not {self.arguments[name]}.")
+                raise InputError(f"{name} must be a positive number, not {self.arguments[name]}.")
 
 
 def read_arguments(path: Path) -> dict[str, Any]:
@@ -66,16 +67,16 @@ def read_arguments(path: Path) -> dict[str, Any]:
     try:
         given = yaml.safe_load(path.read_bytes()) or {}
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
+        raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(given, dict):
-        raise ValueError(f"{path} must hold lines such as 'learning_rate: 1e-4'.")
+        raise InputError(f"{path} must hold lines such as 'learning_rate: 1e-4'.")
     defaults = {argument.name: argument.default for argument in fields(TrainingArguments) if argument.init}
     for name, value in given.items():
         if name not in defaults:
             hints = [f" Did you mean {close}?" for close in get_close_matches(str(name), defaults, n=1)]
-            raise ValueError(f"{path}: TrainingArguments has no {name}.{''.join(hints)}")
+            raise InputError(f"{path}: TrainingArguments has no {name}.{''.join(hints)}")
         if name in NOT_SUPPORTED and value:
-            raise ValueError(f"{path}: leave out {name}; {NOT_SUPPORTED[name]}.")
+            raise InputError(f"{path}: leave out {name}; {NOT_SUPPORTED[name]}.")
     return {name: typed(value, defaults[name], f"{path}: {name}") for name, value in given.items() if value is not None}
 
 
@@ -84,12 +85,12 @@ def typed(value: Any, default: Any, where: str) -> Any:
     if isinstance(default, str) and value is False:
         return "no"
     if isinstance(default, bool) and not isinstance(value, bool):
-        raise ValueError(f"{where} must be true or false, not {value!r}.")
+        raise InputError(f"{where} must be true or false, not {value!r}.")
     if type(default) in (int, float) and type(value) not in (int, float):
         try:
             number = float(str(value))
         except ValueError:
-            raise ValueError(f"{where} must be a number, not {value!r}.") from None
+            raise InputError(f"{where} must be a number, not {value!r}.") from None
         return int(number) if number.is_integer() else number
     return value
 
@@ -117,7 +118,7 @@ def fitted_arguments(
     given = base_arguments(recipe)
     batch = given.get("per_device_train_batch_size", batch_size)
     if batch < 1 or (accumulation := given.get("gradient_accumulation_steps", max(1, ROWS_PER_STEP // batch))) < 1:
-        raise ValueError("The batch size and gradient_accumulation_steps must be at least 1.")
+        raise InputError("The batch size and gradient_accumulation_steps must be at least 1.")
     steps_per_epoch = math.ceil(rows / (batch * accumulation * processes))
     epochs = given.get("num_train_epochs", max(EPOCHS, math.ceil(FEWEST_STEPS / steps_per_epoch)))
     steps = given["max_steps"] if given.get("max_steps", 0) > 0 else math.ceil(epochs * steps_per_epoch)

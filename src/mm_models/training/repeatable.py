@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ..core.processor import MultimodalProcessor
+from ..processing.processor import MultimodalProcessor
 from .collator import ConversationCollator
 from .rows import NUMBER
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from ..core.batching import BatchOptions
-from ..core.messages import read_conversation
-from ..core.pictures import read_picture
-from ..core.processor import MultimodalProcessor
-from ..core.prompt_format import Request, has_picture_answer
+from ..errors import InputError
+from ..processing.batching import BatchOptions
+from ..processing.images import read_picture
+from ..processing.messages import read_conversation
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import Request, has_image_answer
 
 NUMBER = "number"  # the column that counts rows from 1, as error messages do
 FAULTS_SHOWN = 5
@@ -40,13 +41,13 @@ def checked_rows(data: Any, name: str, processor: MultimodalProcessor[Any], max_
             conversation = read_conversation(row["messages"])
             pieces = processor.write(conversation, Request())
             longest = max(longest, len(processor.fitted_row(pieces, number, BatchOptions(max_length=max_length)).ids))
-            draws |= has_picture_answer(conversation)
+            draws |= has_image_answer(conversation)
         except ValueError as error:
             faults.append(str(error) if str(error).startswith(f"Row {number}") else f"Row {number}: {error}")
             if len(faults) == FAULTS_SHOWN:
                 break
     if faults:
-        raise ValueError("\n".join([f"{name} does not suit {processor.family}.", *faults]))
+        raise InputError("\n".join([f"{name} does not suit {processor.family}.", *faults]))
     fingerprint = Path(data.cache_files[0]["filename"]).stem
     return Rows(data.add_column(NUMBER, range(1, len(data) + 1)), fingerprint, longest, draws)
 
@@ -55,7 +56,7 @@ def hold_out(data: Any, count: int | None, seed: int) -> tuple[Any, Any | None]:
     """The rows to train on, and those to evaluate on: by default a tenth, so none of fewer than ten."""
     count = min(len(data) // 10, MOST_HELD_OUT) if count is None else count
     if count >= len(data):
-        raise ValueError(f"Holding out {count} of {len(data)} rows leaves none to train on.")
+        raise InputError(f"Holding out {count} of {len(data)} rows leaves none to train on.")
     if not count:
         return data, None
     chosen = set(Random(seed).sample(range(len(data)), count))
@@ -65,8 +66,8 @@ def hold_out(data: Any, count: int | None, seed: int) -> tuple[Any, Any | None]:
 def sufficient_edge(edge: int, *data_sets: Any) -> int:
     """`edge`, halved as long as every picture still fits. Enlarging a picture costs tiles and adds nothing."""
     needed = SMALLEST_CHOSEN_EDGE
-    for picture in (picture for data in data_sets for row in data for picture in pictures_of(row)):
-        needed = max(needed, *read_picture(picture).size)
+    for image in (image for data in data_sets for row in data for image in images_of(row)):
+        needed = max(needed, *read_picture(image).size)
         if needed > edge // 2:
             break
     while edge // 2 >= needed:
@@ -74,5 +75,5 @@ def sufficient_edge(edge: int, *data_sets: Any) -> int:
     return edge
 
 
-def pictures_of(row: Mapping[str, Any]) -> Iterator[Any]:
-    return (figure.source for message in read_conversation(row["messages"]) for figure in message.figures)
+def images_of(row: Mapping[str, Any]) -> Iterator[Any]:
+    return (part.source for message in read_conversation(row["messages"]) for part in message.images)

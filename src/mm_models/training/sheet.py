@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from ..core.messages import Message, read_conversation
-from ..core.pictures import read_picture
+from ..processing.images import read_picture
+from ..processing.messages import Message, read_conversation
 from .evaluation import Evaluation
 from .rows import NUMBER
 
@@ -32,7 +32,7 @@ def answer_sheet(title: str, data: Any, evaluation: Evaluation, drawn: Mapping[i
     for index in sorted({*range(min(len(data), ROWS_SHOWN)), *drawn}):
         row, verdict = data[index], VERDICTS[evaluation.matches[index]]
         *prompt, expected = read_conversation(row["messages"])
-        answer = picture_tag(drawn[index]) if index in drawn else paragraph(evaluation.answers[index] or "")
+        answer = image_tag(drawn[index]) if index in drawn else paragraph(evaluation.answers[index] or "")
         cells = [row[NUMBER], message_tags(prompt), message_tags([expected]), answer, verdict]
         lines.append(f'<tr class="{verdict}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>')
     header = "".join(f"<th>{name}</th>" for name in ("Row", "Prompt", "Expected", "Model", "Match"))
@@ -48,15 +48,15 @@ def answer_sheet(title: str, data: Any, evaluation: Evaluation, drawn: Mapping[i
 
 def message_tags(messages: Iterable[Message]) -> str:
     parts = (part for message in messages for part in message.parts)
-    return "".join(paragraph(p) if isinstance(p, str) else picture_tag(read_picture(p.source)) for p in parts)
+    return "".join(paragraph(p) if isinstance(p, str) else image_tag(read_picture(p.source)) for p in parts)
 
 
 def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
-def picture_tag(picture: Image.Image) -> str:
-    small, file = picture.copy(), BytesIO()
+def image_tag(image: Image.Image) -> str:
+    small, file = image.copy(), BytesIO()
     small.thumbnail(THUMBNAIL)
     small.save(file, "JPEG", quality=90)
     return f'<img alt="" src="data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}">'

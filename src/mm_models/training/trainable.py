@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..core.source import Source
+from ..checkpoints.source import Source
+from ..errors import InputError
 from ..hub.loading import Checkpoint
 from ..parallel.commands import model_to_shard
 from .lora import RANK, chosen_parts, default_parts, lora_config, present_parts, train_only
@@ -27,7 +28,7 @@ def weight_settings(recipe: Recipe, skeleton: Any, draws: bool) -> dict[str, Any
     """Which weights train. `draws` says whether the data has picture answers."""
     if is_adapter(recipe.model) and not recipe.full:
         if recipe.parts or recipe.rank:
-            raise ValueError(f"{recipe.model} is an adapter, which trains on as it is. Leave out --parts and --rank.")
+            raise InputError(f"{recipe.model} is an adapter, which trains on as it is. Leave out --parts and --rank.")
         parts, rank = None, Source.of(recipe.model).json("adapter_config.json").get("r")
     else:
         usual = [part for part in default_parts(skeleton) if draws or part != "drawing"]

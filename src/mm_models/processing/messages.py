@@ -1,0 +1,179 @@
+"""Chat messages, in the forms that users write them, checked and brought to one form."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from PIL import Image
+
+from ..errors import InputError
+from .images import ImageSource
+from .pieces import ImagePart
+
+ROLES = ("system", "user", "assistant")
+MESSAGE_KEYS = ("role", "content", "name")
+IMAGE_KEYS = ("image", "url", "path", "image_url", "base64")
+# OpenAI's `detail`, and the `index` of some data sets, change nothing here.
+PART_KEYS = {
+    "text": ("type", "text", "index"),
+    "image": ("type", *IMAGE_KEYS, "detail", "index"),
+    "image_url": ("type", "image_url", "url", "detail"),
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | ImagePart, ...]
+
+    @property
+    def is_answer(self) -> bool:
+        return self.role == "assistant"
+
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str)]
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
+
+
+Conversation = list[Message]
+
+
+def user_message(text: str, images: Iterable[ImageSource] = ()) -> dict[str, Any]:
+    parts = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+def read_conversation(messages: Any) -> Conversation:
+    """Raises ValueError for anything that would otherwise be dropped or misread. Pictures are not opened."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError('A conversation is a non-empty list such as [{"role": "user", "content": "Hello"}].')
+    return [read_message(message, f"message {index}") for index, message in enumerate(messages)]
+
+
+def read_message(message: Any, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise InputError(f"Expected a dict with 'role' and 'content' as {where}, but got {type(message).__name__}.")
+    refuse_unknown_keys(message, MESSAGE_KEYS, where)
+    role, content = message.get("role"), message.get("content")
+    if role not in ROLES:
+        raise InputError(f"Unknown role {role!r} in {where}. Use one of {', '.join(ROLES)}.")
+    if content is None:
+        raise InputError(f"There is no 'content' in {where}.")
+    read = Message(role, tuple(read_part(part, where) for part in as_list(content)))
+    if role == "system" and read.images:
+        raise InputError(f"A system message cannot hold a picture ({where}). Put it in a user message.")
+    return read
+
+
+def read_part(part: Any, where: str) -> str | ImagePart:
+    if isinstance(part, str):
+        return checked_text(part, where)
+    if isinstance(part, Image.Image):
+        return ImagePart(part)
+    if not isinstance(part, Mapping):
+        raise InputError(f"Expected a string or a typed part in {where}, but got {type(part).__name__}.")
+    kind = part.get("type")
+    if not isinstance(kind, str) or kind not in PART_KEYS:
+        raise InputError(f"Unknown part type {kind!r} in {where}. Use one of {', '.join(PART_KEYS)}.")
+    refuse_unknown_keys(part, PART_KEYS[kind], f"the {kind} part of {where}")
+    if kind == "text":
+        return checked_text(part.get("text"), where)
+    given = [key for key in IMAGE_KEYS if part.get(key) is not None]
+    if len(given) > 1:
+        raise InputError(f"One image part of {where} has both {given[0]!r} and {given[1]!r}.")
+    if not given:
+        return ImagePart()
+    source = part[given[0]]
+    if isinstance(source, Mapping) and "url" in source:
+        source = source["url"]
+    if given == ["base64"] and not isinstance(source, str):
+        raise InputError(f"Expected a string as the 'base64' of {where}, but got {type(source).__name__}.")
+    if given == ["base64"] and not source.startswith("data:"):
+        source = f"data:;base64,{source}"
+    return ImagePart(source)
+
+
+def checked_text(text: Any, where: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"Expected a string as the 'text' of {where}, but got {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The text of {where} is not valid Unicode at character {error.start}.") from None
+    return text
+
+
+def refuse_unknown_keys(given: Mapping[str, Any], known: Sequence[str], where: str) -> None:
+    # Tables fill the keys that only other rows use with None.
+    if unknown := [key for key, value in given.items() if key not in known and value is not None]:
+        raise InputError(f"Unknown key {unknown[0]!r} in {where}. Known keys: {', '.join(known)}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def share_out(images: Any, wanted: Sequence[int]) -> list[list[ImageSource]]:
+    """Give each row as many of `images` (one, a flat list, or a list for each row) as it has places for."""
+    given = as_list(images)
+    if any(item is None or isinstance(item, list | tuple) for item in given):
+        rows = [as_list(item) for item in given]
+        if len(rows) != len(wanted):
+            raise InputError(f"Got {len(rows)} lists of pictures for {len(wanted)} prompts.")
+        for index, (row, count) in enumerate(zip(rows, wanted, strict=True)):
+            if len(row) != count:
+                raise InputError(f"Row {index} has places for {count} pictures, but {len(row)} were given.")
+        return rows
+    if len(given) != sum(wanted):
+        raise InputError(f"The prompt has places for {sum(wanted)} pictures, but {len(given)} were given.")
+    remaining = iter(given)
+    return [[next(remaining) for _ in range(count)] for count in wanted]
+
+
+def empty_places(conversation: Conversation) -> int:
+    return sum(part.source is None for message in conversation for part in message.images)
+
+
+def with_images(conversation: Conversation, sources: Iterable[ImageSource]) -> Conversation:
+    """Put the sources, in order, into the image parts that name no picture themselves."""
+    remaining = iter(sources)
+
+    def filled(part: str | ImagePart) -> str | ImagePart:
+        return ImagePart(next(remaining)) if isinstance(part, ImagePart) and part.source is None else part
+
+    return [replace(message, parts=tuple(map(filled, message.parts))) for message in conversation]
+
+
+def split_system(conversation: Conversation) -> tuple[str | None, Conversation]:
+    """The opening system text, or None, and the turns after it."""
+    turns = conversation[1:] if conversation[0].role == "system" else conversation
+    if not turns or any(message.role == "system" for message in turns):
+        raise InputError("This model takes one system message, at the start and followed by a user message.")
+    return ("\n".join(conversation[0].texts) if turns is not conversation else None), turns
+
+
+def fold_system(conversation: Conversation) -> Conversation:
+    """For formats without a system role: its text and a blank line go before the first user text."""
+    system, turns = split_system(conversation)
+    if not system:
+        return turns
+    first = turns[0]
+    if first.is_answer:
+        return [Message("user", (system,)), *turns]
+    if not first.texts:
+        return [replace(first, parts=(*first.parts, system)), *turns[1:]]
+    at = first.parts.index(first.texts[0])
+    parts = (*first.parts[:at], f"{system}\n\n{first.texts[0]}", *first.parts[at + 1 :])
+    return [replace(first, parts=parts), *turns[1:]]
+
+
+def require_alternation(turns: Conversation) -> None:
+    for index, message in enumerate(turns):
+        if message.is_answer != (index % 2 == 1):
+            raise InputError(
+                f"This model's turns must alternate, the user first, but turn {index} is the {message.role}'s."
+            )
