@@ -151,3 +151,11 @@ def test_an_answer_can_be_continued(tiny, name):
     _, processor = tiny(name)
     prompt = processor.apply_chat_template([*ONE_PICTURE, assistant("It is a")], continue_final_message=True)
     assert prompt.endswith("It is a")
+
+
+def test_an_answer_shows_a_new_special_token_and_no_published_one(load, name):
+    _, processor = load(name)
+    published = sorted(control_ids(processor))
+    processor.tokenizer.add_tokens(["<ripe>"], special_tokens=True)
+    words = processor.tokenizer.encode(" A <ripe> pear ", add_special_tokens=False)
+    assert processor.decode_answer([*published, *words, *published]) == " A <ripe> pear "

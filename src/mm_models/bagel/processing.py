@@ -58,6 +58,7 @@ class MMBagelProcessor(MultimodalProcessor[BagelSettings]):
     pad_token = PAD
     image_token = PATCH_SLOT
     control_tokens = (TEXT_START, TEXT_END, BLOCK_START, BLOCK_END, LATENT_SLOT)
+    reserved_tokens = r"<\|((object_ref|box|quad)_(start|end)|(vision|video)_pad)\|>"
 
     @classmethod
     def model_settings(cls, source: Source) -> dict[str, Any]:

@@ -40,9 +40,8 @@ class MMChameleonProcessor(MultimodalProcessor[ChameleonSettings]):
     start_token = BOS
     pad_token = PAD
     image_token = PLACEHOLDER
-
-    def is_control_token(self, name: str) -> bool:
-        return True  # every added token is a marker, a reserved id or an image code
+    control_tokens = (EOS, BOI, EOI, END_OF_TURN)
+    reserved_tokens = r"<unk>|IMGIMG[A-J]+Z|<sentinel:\d+>|<reserved\d+>"
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         pieces: list[Piece] = []

@@ -24,5 +24,4 @@ def with_answer_limit(model: Any, prompts: Tensor, options: dict[str, Any]) -> d
 
 
 def decode_answers(processor: Any, prompts: Tensor, sequences: Tensor) -> list[str]:
-    answers = processor.batch_decode(sequences[:, prompts.shape[1] :], skip_special_tokens=True)
-    return [answer.strip() for answer in answers]
+    return [processor.decode_answer(answer).strip() for answer in sequences[:, prompts.shape[1] :].tolist()]

@@ -47,6 +47,7 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
     pad_token = PAD
     image_token = PLACEHOLDER
     control_tokens = (EOS, BOI, EOI, *ROLES.values())
+    reserved_tokens = r"<patch_placeholder>|<\|(/?ref|/?det|grounding)\|>"
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         system, turns = split_system(conversation)

@@ -39,6 +39,7 @@ class MMMllamaProcessor(MultimodalProcessor[MllamaSettings]):
     pad_token = "<|finetune_right_pad_id|>"
     image_token = IMAGE
     control_tokens = (HEADER_START, HEADER_END, END_OF_TURN)
+    reserved_tokens = r"<\|(end_of_text|eom_id|step_id|python_tag|reserved_special_token_\d+)\|>"
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         pieces: list[Piece] = []

@@ -50,6 +50,9 @@ class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
     start_token = pad_token = END_OF_TEXT
     image_token = "<|image|>"
     control_tokens = (GRID_START, GRID_END, ROW_END, PATCH)
+    reserved_tokens = (
+        r"\|<EXTRA_TOKENS_\d+>\||<\|(im_start|im_end|fim_(prefix|middle|suffix)|endofprompt|pad|padding)\|>"
+    )
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         """All pictures come first. A user's turn ends in the answer's cue, so there is no generation prompt."""

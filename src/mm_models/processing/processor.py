@@ -2,12 +2,14 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Self
 
+from torch import Tensor
 from transformers import AddedToken, BatchFeature, PreTrainedConfig, PreTrainedTokenizerFast, ProcessorMixin
 
 from ..checkpoints.pushing import explaining_push
@@ -46,7 +48,16 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         tokenizer.pad_token = tokenizer.pad_token or self.pad_token
 
     def is_control_token(self, name: str) -> bool:
-        return name in (self.start_token, self.pad_token, self.image_token, *self.control_tokens)
+        named = (self.start_token, self.pad_token, self.image_token, *self.control_tokens)
+        return name in named or re.fullmatch(self.reserved_tokens, name) is not None
+
+    def decode_answer(self, ids: Sequence[int] | Tensor) -> str:
+        """Generated ids as text, not stripped. Control tokens are left out; other special tokens, such as tags, stay."""
+        backend = self.tokenizer.backend_tokenizer
+        named = (self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token)
+        tokens = {token_id: backend.id_to_token(token_id) for token_id in map(int, ids)}
+        hidden = {index for index, name in tokens.items() if not name or name in named or self.is_control_token(name)}
+        return backend.decode([index for index in map(int, ids) if index not in hidden], skip_special_tokens=False)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **keywords: Any) -> Self:

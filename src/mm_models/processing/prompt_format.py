@@ -39,8 +39,9 @@ class PromptFormat(Generic[FamilySettings]):
     start_token: ClassVar[str | None] = None  # opens every prompt
     pad_token: ClassVar[str]
     image_token: ClassVar[str]  # stands for one picture in a prompt that is written as a string
-    # Tokens that no text may produce, besides those that tokenizer.json marks as special.
+    # Control tokens give a prompt its structure: no text produces them, and no answer shows them.
     control_tokens: ClassVar[tuple[str, ...]] = ()
+    reserved_tokens: ClassVar[str] = ""  # a pattern for the published tokenizer's other control tokens
 
     tokenizer: PreTrainedTokenizerFast
     settings: FamilySettings

@@ -51,6 +51,7 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
     pad_token = "<|im_end|>"
     image_token = "<image>"
     control_tokens = (AROUND_TILE, OVERVIEW, END_OF_TURN)
+    reserved_tokens = r"<row_\d+_col_\d+>|<\|(endoftext|reserved_special_token_\d+)\|>"
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         pieces: list[Piece] = []
