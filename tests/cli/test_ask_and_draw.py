@@ -6,7 +6,7 @@ from PIL import Image
 
 from mm_models import Chat
 from mm_models.cli.main import main
-from tests.checkpoints import DRAWING, FAMILIES
+from tests.checkpoints import FAMILIES
 from tests.conversations import WIDE
 
 SHORT = ["--max-new-tokens", "5", "--temperature", "0"]
@@ -65,22 +65,6 @@ def test_point_prints_pixels_and_marks_them(run, checkpoint, monkeypatch):
     assert Image.open("out.png").getpixel((65, 7)) != WIDE.getpixel((65, 7))
 
 
-@pytest.mark.parametrize("name", DRAWING)
-def test_draw_saves_each_picture_and_a_sheet(run, checkpoint, name):
-    common = ["draw", "a pear", "--model", checkpoint(name), *(["--steps", "2"] if name == "bagel" else [])]
-    assert run(*common, "--output", "new/sheet.png", "--count", "3", "--seed", "5")[0] == 0
-    assert run(*common, "--output", "one.png", "--seed", "6") == (0, "one.png (seed 6)\n")
-    one, second, sheet = map(Image.open, ("one.png", "new/sheet-2.png", "new/sheet.png"))
-    assert max(abs(a - b) for a, b in zip(one.tobytes(), second.tobytes(), strict=True)) <= 1
-    assert sheet.crop((sheet.width - one.width, 0, sheet.width, one.height)).tobytes() == second.tobytes()
-
-
-def test_draw_edits_at_the_size_asked_for(run, checkpoint):
-    edit = ["--image", "my photo.png", "--size", "96x80", "--steps", "2", "--guidance", "2"]
-    assert run("draw", "redder", "--model", checkpoint("bagel"), "--output", "out.jpg", *edit)[0] == 0
-    assert Image.open("out.jpg").size == (96, 80)
-
-
 @pytest.mark.parametrize(
     ("name", "arguments", "complaint"),
     [
@@ -89,23 +73,8 @@ def test_draw_edits_at_the_size_asked_for(run, checkpoint):
         ("smolvlm", ["ask", "word " * 1000], "context is 2048"),
         ("smolvlm", ["ask", "What?", "--device", "gpu"], "no device 'gpu'"),
         ("smolvlm", ["ask", "What?", "--bits", "3"], "4 or 8 bits"),
-        ("smolvlm", ["draw", "a pear", "--output", "out.png"], "cannot draw"),
-        ("chameleon", ["draw", "a pear", "--output", "out.png"], "--vq-decoder"),
-        ("janus_pro_hf", ["draw", "red", "--output", "out.png", "--image", "my photo.png"], "cannot edit"),
-        ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--steps", "3"], "no num inference steps"),
-        ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--size", "big"], "--size"),
-        ("janus_pro_hf", ["draw", "a pear", "--output", "out.png", "--size", "100"], "multiples of 16"),
-        ("chameleon", ["draw", "a pear", "--output", "out.png", "--vq-decoder", "absent.ckpt"], "absent.ckpt"),
-        ("janus_pro_hf", ["draw", "a pear", "--output", "out.txt"], "extension"),
-        ("janus_pro_hf", ["draw", "a pear", "--output", "my photo.png"], "--overwrite"),
     ],
 )
 def test_a_mistake_gives_one_line(run, checkpoint, name, arguments, complaint):
     line, printed = run(*arguments, "--model", checkpoint(name))
     assert complaint in line and "\n" not in line and not printed
-
-
-def test_draw_attaches_a_decoder(run, checkpoint):
-    decoder = ["--vq-decoder", checkpoint("chameleon_anole")]
-    assert run("draw", "a pear", "--model", checkpoint("chameleon"), "--output", "out.png", *decoder)[0] == 0
-    assert Image.open("out.png").size == (64, 64)

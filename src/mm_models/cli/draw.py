@@ -1,8 +1,7 @@
 """`draw`."""
 
-import inspect
 import secrets
-import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,23 +9,29 @@ import typer
 
 from ..errors import InputError
 from ..hub.defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL
-from .options import Bits, Compile, Device, Dtype, Overwrite, TensorParallel, Think, check_image_output
+from .options import Bits, Compile, Device, Dtype, Overwrite, TensorParallel, check_image_output
 
 AUTHORS = "the authors'"
 
 
 def draw(
-    prompt: str,
     output: Annotated[Path, typer.Option(help="The picture or, with --count, the contact sheet.")],
+    prompt: Annotated[str | None, typer.Argument(help="What to draw, or how to edit. --like supplies one.")] = None,
+    like: Annotated[Path | None, typer.Option(help="Draw this PNG of ours again. Other options override it.")] = None,
     image: Annotated[list[str] | None, typer.Option(help="A picture to edit. May be repeated.")] = None,
     model: Annotated[str | None, typer.Option(show_default="Janus-Pro-1B, or BAGEL with --image")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**62, help="Each further picture takes the next one.")] = None,
-    count: Annotated[int, typer.Option(min=1, max=256, help="Several are saved as OUTPUT-1, OUTPUT-2, ...")] = 1,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=256, help="Several are saved as OUTPUT-1, OUTPUT-2, ...", show_default="1")
+    ] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT, or one number for a square.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
     image_guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Of BAGEL's flow.", show_default=AUTHORS)] = None,
-    think: Think = False,
+    step_cache: Annotated[
+        bool | None, typer.Option(help="Extrapolate most of BAGEL's steps. This approximates.", show_default="off")
+    ] = None,
+    think: Annotated[bool | None, typer.Option(help="Let BAGEL think first.", show_default="off")] = None,
     vq_decoder: Annotated[str | None, typer.Option(help="For Meta's Chameleon: vqgan.ckpt, or Anole.")] = None,
     overwrite: Overwrite = False,
     device: Device = None,
@@ -36,56 +41,53 @@ def draw(
     tensor_parallel: TensorParallel = 1,
 ) -> None:
     """Draw a picture, or edit one."""
-    import torch
+    from ..generation.png_record import DrawingRecord, read_record
+    from .drawing_job import DrawingJob, lasting_name, read_sources, recorded_sources, recorded_vq_decoder
 
-    from ..core.ranks import is_main_rank
-    from ..generation.answers import MODEL_INPUTS
-    from ..generation.contact_sheet import contact_sheet
-    from ..hub.loading import Checkpoint
-    from ..parallel.commands import sharded_model
-    from ..processing.images import read_picture
-    from ..processing.messages import user_message
+    if like:
+        earlier = read_record(like)
+    elif prompt is None:
+        raise InputError('Say what to draw, as in: draw "a pear" --output pear.png. Or pass --like.')
+    else:
+        default_model = DEFAULT_EDITING_MODEL if image else DEFAULT_DRAWING_MODEL
+        earlier = DrawingRecord(default_model, prompt, seed=secrets.randbelow(2**31))
 
+    count = count or earlier.count
     paths = [output.with_stem(f"{output.stem}-{number}") for number in range(1, count + 1)] if count > 1 else [output]
     for path in (output, *paths):
         check_image_output(path, overwrite)
-    message = user_message(prompt, map(read_picture, image or []))
-    options = read_size(size) | {"guidance_scale": guidance, "image_guidance_scale": image_guidance}
-    options = {name: value for name, value in (options | {"num_inference_steps": steps}).items() if value is not None}
 
-    checkpoint = Checkpoint.find(model or (DEFAULT_EDITING_MODEL if image else DEFAULT_DRAWING_MODEL))
-    processor, model_class = checkpoint.processor(), checkpoint.family.model
-    inputs = processor.apply_chat_template([message], generation_mode="image", think=think, **MODEL_INPUTS)
-    if foreign := options.keys() - inspect.signature(model_class.generate_images).parameters.keys():
-        raise InputError(f"{processor.family} has no {min(foreign).replace('_', ' ')} to set.")
-    if vq_decoder and not hasattr(model_class, "attach_vq_decoder"):
-        raise InputError(f"{processor.family} has its own decoder; --vq-decoder is for Chameleon.")
-    skeleton = checkpoint.skeleton()  # shows mistakes before the weights load
-    if vq_decoder:
-        skeleton.attach_vq_decoder(vq_decoder)
-    skeleton.require_autoencoder(decoding=True)
-    if size:
-        skeleton.check_size(**read_size(size))
-    loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=True, compile=compile)
-    if vq_decoder:
-        loaded.attach_vq_decoder(vq_decoder)
-
-    seed = secrets.randbelow(2**31) if seed is None else seed
-    generators = [torch.Generator().manual_seed(seed + index) for index in range(count)]
-    options |= {"think": True, "processor": processor} if think else {}
-    drawn = loaded.generate_images(
-        **inputs, num_images_per_prompt=count, generator=generators, progress_bar=is_main_rank(), **options
+    asked = {
+        "guidance_scale": guidance,
+        "image_guidance_scale": image_guidance,
+        "num_inference_steps": steps,
+        "step_cache": step_cache,
+        "think": think,
+    }
+    settings = {**earlier.settings, **read_size(size), **given(asked)}
+    for switch in ("step_cache", "think"):
+        if settings.get(switch) is False:  # as every family has it
+            del settings[switch]
+    images, sources = read_sources(image) if image else (recorded_sources(earlier), earlier.sources)
+    record = replace(
+        earlier,
+        model=lasting_name(model) if model else earlier.model,
+        settings=settings,
+        sources=sources,
+        count=count,
+        vq_decoder=lasting_name(vq_decoder) if vq_decoder else recorded_vq_decoder(earlier),
+        **given({"prompt": prompt, "seed": seed}),
     )
-    if not is_main_rank():
-        return
-    for thought in drawn.thoughts or []:
-        print(thought, file=sys.stderr)
-    for index, (picture, path) in enumerate(zip(drawn.images, paths, strict=True)):
-        picture.save(path)
-        print(f"{path} (seed {seed + index})")
-    if count > 1:
-        contact_sheet(drawn.images).save(output)
-        print(f"{output} (contact sheet)")
+    if dtype or bits is not None:  # together they are the precision, so that --dtype can undo a recorded --bits
+        record = replace(record, dtype=dtype, bits=bits)
+    if like:
+        typer.echo(f"Drawing {record.prompt!r} with {record.model}", err=True)
+    job = DrawingJob(record, images)
+    job.save(job.run(device, compile, tensor_parallel), paths, sheet_path=output)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def read_size(size: str | None) -> dict[str, Any]:

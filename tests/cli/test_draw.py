@@ -1,0 +1,176 @@
+import base64
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from mm_models.cli.main import main
+from mm_models.generation.png_record import DrawingRecord, SourceImage, read_record, save_png
+from mm_models.processing.messages import user_message
+from tests.checkpoints import DRAWING
+from tests.conversations import TALL, WIDE
+
+ENCODE = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+
+
+@pytest.fixture
+def draw(monkeypatch, capsys, tmp_path):
+    """arguments -> (exit code or error line, what was printed), in a folder that holds `my photo.png`."""
+    monkeypatch.chdir(tmp_path)
+    WIDE.save("my photo.png")
+
+    def draw(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["mm-models", "draw", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return exit_info.value.code, capsys.readouterr().out
+
+    return draw
+
+
+@pytest.fixture
+def bagel(checkpoint):
+    return ["--model", checkpoint("bagel"), "--steps", "2"]
+
+
+def difference(first, second):
+    """The largest one, in levels. A batch may round differently from a single picture."""
+    first, second = (np.asarray(Image.open(file), int) for file in (first, second))
+    return np.abs(first - second).max()
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_draw_saves_each_picture_and_a_sheet(draw, checkpoint, name):
+    common = ["a pear", "--model", checkpoint(name), *(["--steps", "2"] if name == "bagel" else [])]
+    assert draw(*common, "--output", "new/sheet.png", "--count", "3", "--seed", "5")[0] == 0
+    assert draw(*common, "--output", "one.png", "--seed", "6") == (0, "one.png (seed 6)\n")
+    assert difference("one.png", "new/sheet-2.png") <= 1
+    second, sheet = map(Image.open, ("new/sheet-2.png", "new/sheet.png"))
+    assert sheet.crop((sheet.width - second.width, 0, sheet.width, second.height)).tobytes() == second.tobytes()
+    assert read_record(Path("new/sheet-2.png")) == read_record(Path("one.png"))
+
+
+def test_draw_edits_at_the_size_asked_for(draw, bagel):
+    edit = ["--image", "my photo.png", "--size", "96x80", "--guidance", "2"]
+    assert draw("redder", *bagel, "--output", "out.jpg", *edit)[0] == 0
+    assert (Image.open("out.jpg").format, Image.open("out.jpg").size) == ("JPEG", (96, 80))
+
+
+def test_draw_attaches_a_decoder_and_like_does_so_again(draw, checkpoint):
+    decoder = ["--vq-decoder", checkpoint("chameleon_anole")]
+    assert draw("a pear", "--model", checkpoint("chameleon"), "--output", "out.png", *decoder)[0] == 0
+    assert Image.open("out.png").size == (64, 64)
+    assert draw("--like", "out.png", "--output", "again.png")[0] == 0
+    assert difference("out.png", "again.png") == 0
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_like_repeats_a_drawing_from_another_directory(draw, checkpoint, monkeypatch, name):
+    shutil.copytree(checkpoint(name), "my model")
+    options = ["--guidance", "2.5", "--dtype", "bfloat16", *(["--steps", "2"] if name == "bagel" else [])]
+    assert draw('une poire "mûre" 梨\n', "--model", "my model", "--output", "new/first.PNG", *options)[0] == 0
+    monkeypatch.chdir("new")
+    assert draw("--like", "first.PNG", "--output", "again.png")[0] == 0
+    assert Path("first.PNG").read_bytes() == Path("again.png").read_bytes()
+
+
+def test_options_override_the_record_and_leave_the_rest(draw, bagel):
+    kept = ["--size", "96x80", "--seed", "3"]
+    assert draw("a pear", *bagel, *kept, "--guidance", "2", "--bits", "8", "--output", "first.png")[0] == 0
+    changes = ["a plum", "--guidance", "0", "--dtype", "float32"]
+    assert draw(*changes, "--like", "first.png", "--output", "changed.png")[0] == 0
+    assert draw(*changes, *bagel, *kept, "--output", "direct.png")[0] == 0
+    assert difference("changed.png", "direct.png") == 0 < difference("changed.png", "first.png")
+    assert draw("--like", "first.png", "--seed", "0", "--output", "zero.png") == (0, "zero.png (seed 0)\n")
+
+
+def test_a_recorded_switch_can_be_turned_off(draw, checkpoint):
+    save_png(WIDE, Path("first.png"), DrawingRecord(str(checkpoint("bagel")), "a pear", 1, {"think": True}))
+    other = ["--like", "first.png", "--model", checkpoint("janus_pro_hf"), "--output", "out.png"]
+    assert "no think mode" in draw(*other)[0]
+    assert draw(*other, "--no-think")[0] == 0
+
+
+def test_each_edit_of_a_sheet_repeats_alone_and_so_does_the_sheet(draw, bagel):
+    assert draw("redder", *bagel, "--image", "my photo.png", "--count", "2", "--output", "sheet.png")[0] == 0
+    assert draw("--like", "sheet-2.png", "--output", "alone.png")[0] == 0
+    assert difference("sheet-2.png", "alone.png") <= 1
+    assert draw("--like", "sheet.png", "--output", "again.png")[0] == 0
+    assert difference("sheet.png", "again.png") == 0
+
+
+def test_a_source_that_changed_or_moved_must_be_named_again(draw, bagel):
+    assert draw("redder", *bagel, "--image", "my photo.png", "--output", "edit.png")[0] == 0
+    again = ["--like", "edit.png", "--output", "again.png"]
+    Path("my photo.png").rename("moved.png")
+    assert "is not here" in draw(*again)[0]
+    TALL.save("my photo.png")
+    assert "has changed" in draw(*again)[0]
+    assert draw(*again, "--image", "moved.png")[0] == 0
+    assert difference("edit.png", "again.png") == 0
+
+
+def test_a_url_is_neither_recorded_nor_opened(draw, bagel):
+    url = "data:image/png;base64," + base64.b64encode(Path("my photo.png").read_bytes()).decode()
+    assert draw("redder", *bagel, "--image", url, "--output", "edit.png")[0] == 0
+    record = read_record(Path("edit.png"))
+    assert record.sources == (SourceImage.of(WIDE),)
+    save_png(WIDE, Path("edit.png"), replace(record, sources=[SourceImage.of(WIDE, url)]))
+    assert "is not here" in draw("--like", "edit.png", "--output", "again.png")[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"model": "foreign"}, "is a 'custom' model"),
+        ({"vq_decoder": "vqgan.ckpt"}, "Pass that option again"),
+        ({"vq_decoder": "foreign"}, "Pass that option again"),
+        ({"dtype": "load"}, "no dtype 'load'"),
+        ({"settings": {"trust_remote_code": True}}, "'trust_remote_code' is unknown"),
+    ],
+)
+def test_a_record_can_name_only_our_models_and_settings(draw, checkpoint, changes, complaint):
+    Path("foreign").mkdir()
+    Path("foreign/config.json").write_text('{"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}')
+    Path("foreign/code.py").write_text("open('ran', 'w')")
+    torch.save({}, "vqgan.ckpt")
+    save_png(WIDE, Path("theirs.png"), replace(DrawingRecord(str(checkpoint("chameleon")), "a pear", 1), **changes))
+    assert complaint in draw("--like", "theirs.png", "--output", "out.png")[0]
+    assert not Path("ran").exists() and not Path("out.png").exists()
+
+
+def test_a_record_is_enough_to_repeat_the_drawing_in_python(draw, bagel, tiny):
+    assert draw("a pear", *bagel, "--guidance", "2", "--device", "cpu", "--output", "out.png")[0] == 0
+    record, (model, processor) = read_record(Path("out.png")), tiny("bagel")
+    inputs = processor.apply_chat_template([user_message(record.prompt, [])], generation_mode="image", **ENCODE)
+    drawn = model.generate_images(**inputs, **record.settings, generator=torch.Generator().manual_seed(record.seed))
+    assert drawn.images[0].tobytes() == Image.open("out.png").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "complaint"),
+    [
+        ("smolvlm", ["a pear", "--output", "out.png"], "cannot draw"),
+        ("chameleon", ["a pear", "--output", "out.png"], "--vq-decoder"),
+        ("janus_pro_hf", ["red", "--output", "out.png", "--image", "my photo.png"], "cannot edit"),
+        ("janus_pro_hf", ["a pear", "--output", "out.png", "--steps", "3"], "no num inference steps"),
+        ("janus_pro_hf", ["a pear", "--output", "out.png", "--step-cache"], "no step cache"),
+        ("janus_pro_hf", ["a pear", "--output", "out.png", "--size", "big"], "--size"),
+        ("janus_pro_hf", ["a pear", "--output", "out.png", "--size", "100"], "multiples of 16"),
+        ("chameleon", ["a pear", "--output", "out.png", "--vq-decoder", "absent.ckpt"], "absent.ckpt"),
+        ("janus_pro_hf", ["a pear", "--output", "out.txt"], "extension"),
+        ("janus_pro_hf", ["a pear", "--output", "my photo.png"], "--overwrite"),
+        ("janus_pro_hf", ["--output", "out.png"], "Say what to draw"),
+        ("janus_pro_hf", ["--output", "out.png", "--like", "my photo.png"], "does not say what drew it"),
+        ("janus_pro_hf", ["--output", "out.png", "--like", "absent.png"], "absent.png"),
+    ],
+)
+def test_a_mistake_gives_one_line(draw, checkpoint, name, arguments, complaint):
+    line, printed = draw(*arguments, "--model", checkpoint(name))
+    assert complaint in line and "\n" not in line and not printed
