@@ -191,8 +191,8 @@ def test_offline_mode_names_itself(hub):
         Checkpoint.find("authors/model")
 
 
-def test_an_adapter_names_the_base_that_is_out_of_reach(hub, tmp_path):
-    hub.publish("authors/gated", gated=True)
+def test_an_adapter_names_the_base_that_is_out_of_reach(hub, checkpoint, tmp_path):
+    hub.publish("authors/gated", checkpoint("smolvlm"), gated=True)
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "authors/gated"}')
     with pytest.raises(OSError, match="authors/gated is gated"):
         Checkpoint.find(tmp_path)

@@ -1,10 +1,12 @@
 """BAGEL's config. Two of its published sizes are wrong, so the real ones are read from the tensors."""
 
+import json
 import math
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoints.source import Source
@@ -105,7 +107,7 @@ class MMBagelConfig(MultimodalConfig):
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
-        return all(source.path(file) for file in ("llm_config.json", "vit_config.json"))
+        return all(map(source.has, ("llm_config.json", "vit_config.json")))
 
     @classmethod
     def get_config_dict(cls, name: str | os.PathLike[str], **keywords: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -117,11 +119,20 @@ class MMBagelConfig(MultimodalConfig):
         vit, shapes = source.json("vit_config.json"), source.shapes(VAE_FILE)
         config = {
             "model_type": cls.model_type,
+            "architectures": [cls.architecture],
             "llm_config": language,
             "vit_config": vit,
             "vae_config": vae_sizes(shapes),
         }
         return config | {"vit_max_num_patch_per_side": vit["image_size"] // vit["patch_size"]}, unused
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> None:
+        """Also writes the two files that the authors read. Their transformers 4 knows only `rope_theta`."""
+        language = self.llm_config.to_diff_dict() | {"rope_theta": self.llm_config.rope_parameters["rope_theta"]}
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        for file, keys in {"llm_config.json": language, "vit_config.json": self.vit_config.to_diff_dict()}.items():
+            Path(save_directory, file).write_text(json.dumps(keys, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        super().save_pretrained(save_directory, *arguments, **keywords)
 
     @classmethod
     def read_tensors(cls, source: Source) -> dict[str, Any]:

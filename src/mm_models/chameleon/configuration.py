@@ -65,6 +65,11 @@ class MMChameleonConfig(MultimodalConfig, DecoderConfig):
         super().__post_init__(**published)
 
     @classmethod
+    def other_model(cls, published: dict[str, Any]) -> str | None:
+        has_its_class = "ChameleonXLLMXForConditionalGeneration" in (published.get("architectures") or ())
+        return "Lumina-mGPT" if has_its_class or "mask_image_logits" in published else None
+
+    @classmethod
     def read_tensors(cls, source: Source) -> dict[str, Any]:
         names = source.tensor_names()
         return {"has_vq_decoder": any(".decoder.conv_in." in name for name in names)} if names else {}

@@ -11,11 +11,11 @@ from transformers import PreTrainedConfig
 
 from ..errors import CheckpointError
 from ..integrations.bitsandbytes import keep_4bit_weights_as_loaded
+from ..integrations.huggingface_hub import explaining_push
 from ..integrations.transformers_loading import LoadingHooks, load_with_layout, save_with_layout
 from ..integrations.transformers_models import ModelHooks
 from .adapters import check_adapter_keys, check_after_loading
 from .layout import CheckpointLayout
-from .pushing import explaining_push
 from .source import Source
 
 FAULTS_SHOWN = 8

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from ..checkpoints.source import Source
-from ..errors import InputError
+from ..errors import CheckpointError, InputError
 from ..integrations.transformers_models import NamesItsBackend
 from ..layers.attention import AttentionSpec
 from ..layers.decoder import DecoderSpec
@@ -141,6 +141,24 @@ class MultimodalConfig(Section):
         if (token_id := getattr(self, field)) is None:
             raise InputError(f"config.{field} is not set. Set it to the id of {self.token_names[field]!r}.")
         return token_id
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **keywords: Any) -> Any:
+        """Every route from a file to a config passes here."""
+        if other := cls.other_model(config_dict):
+            raise CheckpointError(
+                f"This is a {other} checkpoint. It shares the model type {cls.model_type!r}, but is a model that "
+                "mm_models does not run. Use its authors' code, without importing mm_models."
+            )
+        if config_dict.get("architectures"):
+            # TRL and others load `getattr(transformers, architectures[0])`, which must be a class that gives ours.
+            config_dict = config_dict | {"architectures": ["AutoModelForImageTextToText"]}
+        return super().from_dict(config_dict, **keywords)
+
+    @classmethod
+    def other_model(cls, published: dict[str, Any]) -> str | None:
+        """The name of another model, if these keys are its config and only the model type is this family's."""
+        return None
 
     @classmethod
     def read_checkpoint(cls, source: Source) -> dict[str, Any]:

@@ -120,9 +120,7 @@ def licence_sentence(licence: Mapping[str, Any]) -> str:
 def read_metadata(source: Source) -> dict[str, Any]:
     """The head of a model's card. A card that is absent, out of reach or malformed says nothing."""
     try:
-        if source.at_hand(CARD_FILE) is None:
-            source.check_access(CARD_FILE)  # without a network, a download would retry for a long time
-        path = source.at_hand(CARD_FILE) or source.path(CARD_FILE)
+        path = source.path(CARD_FILE)
         text = path.read_text(encoding="utf-8-sig", errors="replace") if path else ""
         return ModelCard(text, ignore_metadata_errors=True).data.to_dict() if text.lstrip().startswith("---") else {}
     except (OSError, ValueError, YAMLError):

@@ -7,8 +7,8 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
-from ..checkpoints.pushing import LOG_IN, explaining_push
 from ..errors import InputError
+from ..integrations.huggingface_hub import LOG_IN, explaining_push
 from .card_text import CHECKPOINT_LINE
 from .cards import CARD_FILE
 

@@ -72,6 +72,12 @@ class MMJanusProConfig(JanusConfigBase):
     def get_text_config(self, *_: Any, **__: Any) -> DecoderConfig:
         return self.language_config
 
+    @classmethod
+    def other_model(cls, published: dict[str, Any]) -> str | None:
+        if "vision_und_enc_config" in published:
+            return "JanusFlow"
+        return "DeepSeek-VL" if published.get("vision_config") and "gen_vision_config" not in published else None
+
     def spec(self) -> JanusSpec:
         """The authors' code fixes the sizes of SigLIP-large and of VQ-16."""
         sections = (self.vision_config, self.aligner_config, self.gen_vision_config, self.gen_aligner_config)

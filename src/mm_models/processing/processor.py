@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from transformers import AddedToken, BatchFeature, PreTrainedConfig, PreTrainedTokenizerFast, ProcessorMixin
 
-from ..checkpoints.pushing import explaining_push
 from ..checkpoints.source import HUB_OPTIONS, Source
 from ..errors import InputError, cannot_draw
+from ..integrations.huggingface_hub import explaining_push
 from .batching import BatchOptions, stack_rows
 from .image_batch import PreparedImage, Purpose, pack_images
 from .images import ImageSource, read_picture
