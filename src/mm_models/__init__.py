@@ -12,10 +12,17 @@ if TYPE_CHECKING:
     from .chameleon.configuration import MMChameleonConfig
     from .chameleon.modeling import MMChameleonForCausalLM, MMChameleonModel
     from .chameleon.processing import MMChameleonProcessor
+    from .checkpoints.layout import CheckpointLayout
+    from .core.causal_lm import MultimodalForCausalLM
+    from .core.config import DecoderConfig, MultimodalConfig
+    from .core.family import Family
+    from .core.model import MultimodalModel
     from .core.ranks import is_main_rank
     from .data.load import load_conversations
     from .errors import CheckpointError
     from .generation.chat import Chat
+    from .generation.engine.engine import Engine
+    from .generation.engine.request import Answer
     from .generation.optimize import optimize
     from .hub.export import export
     from .hub.push import push_to_hub
@@ -33,6 +40,7 @@ if TYPE_CHECKING:
     from .parallel.training import deepspeed_config
     from .processing.images import read_picture
     from .processing.points import Point, draw_points, format_points, parse_points
+    from .processing.processor import MultimodalProcessor
     from .smolvlm.configuration import MMSmolVLMConfig
     from .smolvlm.modeling import MMSmolVLMForCausalLM, MMSmolVLMModel
     from .smolvlm.processing import MMSmolVLMProcessor
@@ -41,9 +49,14 @@ if TYPE_CHECKING:
     from .training.lora import lora_config, train_only
 
 __all__ = [
+    "Answer",
     "Chat",
     "CheckpointError",
+    "CheckpointLayout",
     "ConversationCollator",
+    "DecoderConfig",
+    "Engine",
+    "Family",
     "MMBagelConfig",
     "MMBagelForCausalLM",
     "MMBagelModel",
@@ -69,6 +82,10 @@ __all__ = [
     "MMSmolVLMForCausalLM",
     "MMSmolVLMModel",
     "MMSmolVLMProcessor",
+    "MultimodalConfig",
+    "MultimodalForCausalLM",
+    "MultimodalModel",
+    "MultimodalProcessor",
     "Point",
     "cache_features",
     "deepspeed_config",
@@ -90,6 +107,14 @@ __all__ = [
 
 # Where each public name lives. A module is imported when one of its names is first used.
 _MODULES = {
+    "checkpoints.layout": ["CheckpointLayout"],
+    "processing.processor": ["MultimodalProcessor"],
+    "core.causal_lm": ["MultimodalForCausalLM"],
+    "core.model": ["MultimodalModel"],
+    "core.config": ["DecoderConfig", "MultimodalConfig"],
+    "core.family": ["Family"],
+    "generation.engine.request": ["Answer"],
+    "generation.engine.engine": ["Engine"],
     "bagel.configuration": ["MMBagelConfig"],
     "bagel.modeling": ["MMBagelForCausalLM", "MMBagelModel"],
     "bagel.processing": ["MMBagelProcessor"],

@@ -8,9 +8,12 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from mm_models import MMBagelForCausalLM, MMBagelProcessor
+from mm_models.bagel.blocks import arrange
 from mm_models.bagel.configuration import ResizeLimits
 from mm_models.bagel.processing import THINK_BEFORE_TEXT, fitted
-from mm_models.bagel.sequence import arrange
+from mm_models.bagel.step_cache import TaylorSeries
+from mm_models.core.model import Tokens
+from mm_models.core.request_state import RequestState
 from mm_models.hub.loading import Checkpoint
 from mm_models.layers.step import Step
 from mm_models.layers.visibility import Visibility
@@ -58,10 +61,11 @@ def test_positions_and_visibility_follow_the_segments(segments, padding):
         ]
         for q, (own, _) in enumerate(tokens)
     ]
-    real = torch.tensor([[False] * padding + [True] * len(tokens)])
+    mask = torch.tensor([[False] * padding + [True] * len(tokens)])
     block = torch.tensor([[-1] * padding + [-1 if kind == "text" else index for index, kind in tokens]])
     noisy = torch.tensor([[False] * padding + [kind == "noisy" for _, kind in tokens]])
-    step = arrange(Step("sdpa", Visibility.causal(real, real.shape[1])), real, block, noisy, torch.zeros_like(real), 0)
+    causal = Step("sdpa", Visibility.causal(mask, mask.shape[1]), positions=mask.cumsum(1) - 1)
+    step = arrange(causal, Tokens(block, None, mask, block, None), RequestState(), block, noisy, torch.zeros_like(mask))
     assert step.positions[0, padding:].tolist() == positions
     assert step.visibility.dense()[0, padding:].tolist() == [[False] * padding + row for row in sees]
 
@@ -93,7 +97,9 @@ def test_an_older_download_with_invalid_json_loads(checkpoint, tiny, tmp_path, w
 
 def test_the_understanding_half_loads_alone(checkpoint, tiny):
     whole, processor = tiny("bagel")
-    half, report = AutoModelForCausalLM.from_pretrained(checkpoint("bagel"), visual_gen=False, output_loading_info=True)
+    half, report = AutoModelForCausalLM.from_pretrained(
+        checkpoint("bagel"), visual_gen=False, dtype="float32", output_loading_info=True
+    )
     assert not any(report.values())
     assert not [name for name in half.state_dict() if "generation" in name or "autoencoder" in name]
     assert_close(logits(half, processor), logits(whole, processor))
@@ -129,3 +135,34 @@ def test_sampled_text_has_no_top_k(tiny):
     scored = {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
     output = model.generate(**processor.apply_chat_template([user("Hi")], **ENCODE), do_sample=True, **scored)
     assert output.scores[0].isfinite().all()
+
+
+def test_the_step_cache_computes_five_steps_and_then_every_third_and_extends_a_line_exactly():
+    series, computed = TaylorSeries(), []
+    for step in range(20):
+        wanted = torch.tensor([2.0 + 3 * step])
+        if series.must_compute:
+            computed.append(step)
+            series.record(wanted)
+        else:
+            assert_close(series.extrapolate(), wanted)
+    assert computed == [0, 1, 2, 3, 4, 7, 10, 13, 16, 19]
+
+
+@pytest.mark.parametrize("prompt", [[user("a pear")], [user(SMALL, "make it red")]], ids=["drawing", "editing"])
+def test_the_step_cache_runs_under_half_of_the_steps_and_stays_near(load, prompt):
+    model, processor = load("bagel")
+    inputs, passes = processor.apply_chat_template(prompt, generation_mode="image", **ENCODE), []
+    model.model.language_model.register_forward_hook(lambda *_: passes.append(1))
+
+    def draw(**options):
+        passes.clear()
+        drawn = model.generate_images(
+            **inputs, generator=torch.Generator().manual_seed(0), height=80, width=80, **options
+        )
+        return drawn.latents, len(passes)
+
+    (exact, all_passes), (cached, fewer) = draw(), draw(step_cache=True)
+    assert all_passes - fewer == 49 - 19
+    assert 0 < (cached - exact).norm() < 0.1 * exact.norm()
+    assert_close(draw(step_cache=True, num_inference_steps=5)[0], draw(num_inference_steps=5)[0], atol=0, rtol=0)

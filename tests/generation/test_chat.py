@@ -1,9 +1,6 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mm_models import Chat
-from mm_models.generation.chat import stripped
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, GREEDY, SMALL, TALL, WIDE
 
@@ -52,8 +49,3 @@ def test_a_failed_turn_leaves_the_conversation_usable(tiny):
         chat.ask("And this?", TALL, logits_processor=[lambda *_: 1 / 0])
     assert len(chat.messages) == 2
     assert chat.ask("Sure?") == afresh(model, processor, chat.messages[:-1])
-
-
-@given(st.lists(st.text("a \n", max_size=4)))
-def test_stripped_pieces_add_up_to_the_stripped_text(pieces):
-    assert "".join(stripped(iter(pieces))) == "".join(pieces).strip()

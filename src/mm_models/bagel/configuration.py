@@ -87,6 +87,14 @@ class MMBagelConfig(MultimodalConfig):
     def get_text_config(self, *_: Any, **__: Any) -> QwenSection:
         return self.llm_config
 
+    @property
+    def placeholder_ids(self) -> list[int]:
+        return [token_id for token_id in (self.image_token_id, self.latent_token_id) if token_id is not None]
+
+    @property
+    def marker_ids(self) -> list[int]:
+        return self.placeholder_ids + ([] if self.block_end_token_id is None else [self.block_end_token_id])
+
     def decoder_spec(self) -> DecoderSpec:
         self.llm_config.refuse_unless(use_sliding_window=False)
         spec = self.llm_config.decoder_spec()

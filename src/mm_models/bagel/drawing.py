@@ -1,8 +1,9 @@
 """BAGEL's `generate_images`: its arguments, and the authors' defaults for them."""
 
 import math
+from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ from ..processing.processor import MultimodalProcessor
 from .configuration import ResizeLimits
 from .contexts import Prefill, guidance_contexts
 from .flow import Canvas, Guidance, denoise
+from .step_cache import TaylorSeries
+
+if TYPE_CHECKING:
+    from .modeling import MMBagelForCausalLM
 
 TEXT_TO_IMAGE = Guidance(text_scale=4.0, image_scale=1.0, interval=(0.4, 1.0), renorm="global", renorm_min=0.0)
 EDITING = Guidance(text_scale=4.0, image_scale=2.0, interval=(0.0, 1.0), renorm="text_channel", renorm_min=0.0)
@@ -24,7 +29,7 @@ THOUGHT_TEMPERATURE = 0.3
 
 @torch.no_grad()
 def generate_images(
-    model: Any,
+    model: "MMBagelForCausalLM",
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     pixel_values: Tensor | None = None,
@@ -41,6 +46,7 @@ def generate_images(
     width: int | None = None,
     num_inference_steps: int = 49,
     timestep_shift: float = 3.0,
+    step_cache: bool = False,
     latents: Tensor | None = None,
     sample_posterior: bool = True,
     think: bool = False,
@@ -53,6 +59,7 @@ def generate_images(
 
     Each row takes its own defaults: `EDITING` and the size of its last picture, or `TEXT_TO_IMAGE` and the largest
     square. `latents` is the starting noise (pictures, patches, features). `do_sample` concerns only the thought.
+    `step_cache` extrapolates two steps in three, which approximates.
     """
     counts = {"num_images_per_prompt": num_images_per_prompt, "num_inference_steps": num_inference_steps}
     scales = {"guidance_scale": guidance_scale, "image_guidance_scale": image_guidance_scale}
@@ -61,7 +68,7 @@ def generate_images(
         raise InputError(f"timestep_shift must be positive, not {timestep_shift}.")
     if think and processor is None:
         raise InputError("think=True needs processor=, because the thought is tokenised again.")
-    ids, real = model.drawing_prompt(input_ids, attention_mask, pixel_values)
+    ids, mask = model.drawing_prompt(input_ids, attention_mask, pixel_values, image_sizes)
     sources = last_sources(unpack_images(pixel_values, image_sizes), len(ids))
     asked = (guidance_scale, image_guidance_scale, guidance_interval, guidance_renorm, guidance_renorm_min)
     changes: dict[str, Any] = {name: v for name, v in zip(vars(EDITING), asked, strict=True) if v is not None}
@@ -79,7 +86,7 @@ def generate_images(
     # The pictures of one prompt share its prefill, and so the sample of its source pictures' posterior.
     posterior = {"sample_posterior": sample_posterior, "generators": generators[::num_images_per_prompt]}
     pixel_values = None if pixel_values is None else pixel_values.to(ids.device)
-    full = Prefill.of(model, ids, real, pixel_values=pixel_values, image_sizes=image_sizes, **posterior)
+    full = Prefill.of(model, ids, mask, pixel_values=pixel_values, image_sizes=image_sizes, **posterior)
     thoughts, row_of = None, prompt_of
     if processor is not None and think:
         full.select(ids.new_tensor(prompt_of))
@@ -89,6 +96,8 @@ def generate_images(
     contexts = guidance_contexts(full, ids.shape[1], guides_images)
 
     canvases = [Canvas(noise[i], contexts[row_of[i]], guidances[prompt]) for i, prompt in enumerate(prompt_of)]
+    for canvas in canvases:
+        canvas.step_cache = defaultdict(TaylorSeries) if step_cache else None
     denoise(model.model, canvases, num_inference_steps, timestep_shift, progress_bar)
     drawn = [canvas.latents for canvas in canvases]
     flat = pad_sequence([grid.flatten(0, 1) for grid in drawn], batch_first=True)

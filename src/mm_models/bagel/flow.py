@@ -1,19 +1,23 @@
 """Guided Euler steps from noise to latents."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from ..generation.drawing import with_progress
-from ..layers.step import Step
 from ..layers.visibility import Visibility
-from .decoder import Routing
 from .latents import shifted
+from .mot import MoTDecoder, MoTStep, Routing
+from .step_cache import TaylorSeries
+
+if TYPE_CHECKING:
+    from .modeling import MMBagelModel
 
 RENORMS = ("global", "channel", "text_channel")
 
@@ -83,59 +87,75 @@ class Canvas:
     latents: Tensor  # (rows, columns, features) in float32
     contexts: Contexts
     guidance: Guidance
+    step_cache: defaultdict[int, TaylorSeries] | None = None  # by the index of the context in `Guidance.needed`
 
 
 class PackedContexts(NamedTuple):
-    """A read-only cache for blocks that lie end to end in one row. It puts each block's context before it."""
+    """A read-only KV cache for blocks that lie end to end in one row. It puts each block's context before it."""
 
     contexts: Sequence[Context]
     lengths: list[int]  # of the blocks
 
-    def update(self, keys: Tensor, values: Tensor, slot: int, /) -> tuple[Tensor, Tensor]:
-        def joined(new: Tensor, kind: int) -> Tensor:
-            pairs = zip(self.contexts, new[0].split(self.lengths, dim=1), strict=True)
-            return torch.cat([part for context, block in pairs for part in (context.layers[slot][kind], block)], 1)[
-                None
-            ]
+    def update(self, keys: Tensor, values: Tensor, layer_index: int, /) -> tuple[Tensor, Tensor]:
+        all_keys, all_values = [], []
+        blocks = zip(self.contexts, keys[0].split(self.lengths, 1), values[0].split(self.lengths, 1), strict=True)
+        for context, block_keys, block_values in blocks:
+            context_keys, context_values = context.layers[layer_index]
+            all_keys += [context_keys, block_keys]
+            all_values += [context_values, block_values]
+        return torch.cat(all_keys, dim=1)[None], torch.cat(all_values, dim=1)[None]
 
-        return joined(keys, 0), joined(values, 1)
 
-
-def velocities(model: Any, blocks: Sequence[Tensor], contexts: Sequence[Context]) -> Sequence[Tensor]:
-    """Each block of latent embeddings (patches, width) after its context, all in one pass without padding."""
+def decode_blocks(model: "MMBagelModel", blocks: Sequence[Tensor], contexts: Sequence[Context]) -> list[Tensor]:
+    """The last layer's output for each block of latents (patches, width) after its context, in one unpadded pass."""
     device = blocks[0].device
-    marker_ids = [model.config.token_id(field) for field in ("block_start_token_id", "block_end_token_id")]
-    markers = model.get_input_embeddings()(torch.tensor(marker_ids, device=device)).to(device)
+    marker_ids = [model.config.token_id(name) for name in ("block_start_token_id", "block_end_token_id")]
+    markers = model.get_input_embeddings()(torch.tensor([marker_ids], device=device))[0].to(device)
     # A block has one position and sees all of itself, so both markers may as well come first.
     embeds = torch.cat([part for block in blocks for part in (markers, block)])[None]
     is_latent = torch.cat([torch.arange(2 + len(block), device=device) >= 2 for block in blocks])[None]
     lengths = [2 + len(block) for block in blocks]
 
-    def for_each_token(values: Tensor) -> Tensor:
+    def for_each_token(values: Tensor) -> Tensor:  # (blocks,) to (1, tokens)
         return values.repeat_interleave(torch.tensor(lengths))[None].to(device)
 
     spans = torch.tensor([context.length for context in contexts]) + torch.tensor(lengths)
     stop = spans.cumsum(0)
-    step = Step(
+    step = MoTStep(
         backend=model.backend,
         visibility=Visibility.spans(for_each_token(stop - spans), for_each_token(stop), int(stop[-1])),
         positions=for_each_token(torch.tensor([context.position for context in contexts])),
         cache=PackedContexts(contexts, lengths),
-        context=Routing.of(is_latent),
+        routing=Routing.of(is_latent),
     )
-    hidden = model.language_model(embeds, step)
-    predicted = model.generation.velocity_proj(hidden[is_latent.to(hidden.device)])
-    return predicted.float().split([len(block) for block in blocks])
+    hidden = model.language_model(embeds, step, normalize=False)[0]
+    return [block[2:] for block in hidden.split(lengths)]
 
 
-def denoise(model: Any, canvases: Sequence[Canvas], steps: int, shift: float, progress: bool) -> None:
+def velocities(model: "MMBagelModel", canvases: Sequence[Canvas], time: Tensor) -> list[list[Tensor]]:
+    """For each canvas, its velocity (patches, features) under each context that its guidance needs at this time."""
+    needed = [canvas.guidance.needed(canvas.contexts, time) for canvas in canvases]
+    blocks, contexts, series = [], [], []
+    for canvas, own_contexts in zip(canvases, needed, strict=True):
+        embedded = model.generation(canvas.latents, time)
+        for index, context in enumerate(own_contexts):
+            series.append(TaylorSeries() if canvas.step_cache is None else canvas.step_cache[index])
+            if series[-1].must_compute:  # as a new one always must
+                blocks.append(embedded)
+                contexts.append(context)
+    computed = iter(decode_blocks(model, blocks, contexts) if blocks else [])
+    outputs = [own.record(next(computed)) if own.must_compute else own.extrapolate() for own in series]
+
+    assert isinstance(model.language_model, MoTDecoder)
+    normed = model.language_model.generation(torch.cat([output.to(embedded.dtype) for output in outputs]))
+    predicted = iter(model.generation.velocity_proj(normed).float().split([len(output) for output in outputs]))
+    return [list(islice(predicted, len(own_contexts))) for own_contexts in needed]
+
+
+def denoise(model: "MMBagelModel", canvases: Sequence[Canvas], steps: int, shift: float, progress: bool) -> None:
     """Move every canvas from time 1, which is noise, to time 0."""
     times = shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
     for time, next_time in with_progress(list(pairwise(times)), progress):
-        needed = [canvas.guidance.needed(canvas.contexts, time) for canvas in canvases]
-        embedded = [model.generation(canvas.latents, time) for canvas in canvases]
-        blocks = [block for block, contexts in zip(embedded, needed, strict=True) for _ in contexts]
-        predicted = iter(velocities(model, blocks, [context for contexts in needed for context in contexts]))
-        for canvas, contexts in zip(canvases, needed, strict=True):
-            velocity = canvas.guidance(*islice(predicted, len(contexts))).to(canvas.latents.device)
+        for canvas, predicted in zip(canvases, velocities(model, canvases, time), strict=True):
+            velocity = canvas.guidance(*predicted).to(canvas.latents.device)
             canvas.latents = canvas.latents - (time - next_time) * velocity.view_as(canvas.latents)

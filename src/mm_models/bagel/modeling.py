@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from ..checkpoints.layout import CheckpointLayout
 from ..checkpoints.source import Source
 from ..core.causal_lm import divisor
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
+from ..core.request_state import RequestState, attach_state
 from ..errors import InputError
 from ..generation.drawing import DrawingForCausalLM, grid_shape
 from ..generation.sampling import RowGenerators, normal
@@ -20,16 +21,36 @@ from ..layers.loss import IGNORED
 from ..layers.mlp import MLP
 from ..layers.step import Step
 from ..layers.vit import SiglipTower
-from ..processing.image_batch import PreparedImage, Purpose, assign_slots, encode_by_purpose, fill_slots, slots_of
+from ..processing.image_batch import (
+    EncodedImage,
+    ImageGeometry,
+    PreparedImage,
+    Purpose,
+    encode_by_purpose,
+    fill_slots,
+    of_purpose,
+    slots_of,
+)
+from .blocks import arrange, held_positions, with_markers
 from .checkpoint import bagel_layout
 from .configuration import VAE_FILE, MMBagelConfig
-from .decoder import MoTDecoder, Routing, understanding_decoder
 from .drawing import generate_images
 from .latents import LatentAutoencoder, LatentInterface, PositionTable, shifted
-from .sequence import arrange, with_markers
+from .mot import MoTDecoder, MoTStep, Routing, understanding_decoder
 
 LATENT_PURPOSES = (Purpose.CONDITION, Purpose.TARGET)
 NO_GENERATION_WEIGHTS = "This BAGEL was loaded with visual_gen=False, so it cannot draw. Load it without that option."
+# The published generation_config.json is Qwen's, which the authors never read.
+QWEN_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+
+Timesteps = float | Sequence[float] | Tensor
+
+
+class FlowPoint(NamedTuple):
+    """Where training puts a target on the straight line from its latents (time 0) to noise (time 1)."""
+
+    noise: Tensor  # (rows, columns, features)
+    time: Tensor  # ()
 
 
 class PatchConnector(nn.Module):
@@ -45,11 +66,11 @@ class PatchConnector(nn.Module):
 
 class MMBagelModel(MultimodalModel):
     config_class = MMBagelConfig
+    config: MMBagelConfig
 
     def __init__(self, config: MMBagelConfig) -> None:
         super().__init__(config)
         spec, left_out = config.decoder_spec(), []
-        self.notes_slot = spec.depth
         self.language_model = MoTDecoder(spec) if config.visual_gen else understanding_decoder(spec)
         if config.visual_und:
             self.vision_model, self.connector = SiglipTower(config.vit_spec()), PatchConnector(config)
@@ -72,98 +93,125 @@ class MMBagelModel(MultimodalModel):
             return []
         return [str(path)] if (path := source.path(VAE_FILE)) else []
 
+    def image_token_count(self, geometry: ImageGeometry) -> int:
+        stride = (self.config.vit_limits if geometry.purpose == Purpose.LOOK else self.config.latent_limits).stride
+        return (geometry.height // stride) * (geometry.width // stride)
+
     def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
-        def patches(seen: Sequence[PreparedImage]) -> list[Tensor]:
-            if not self.config.visual_und:
-                raise InputError("This BAGEL was loaded with visual_und=False, so it cannot look at pictures.")
-            features = self.vision_model([image.pixels for image in seen], self.backend)
-            rows = (image.geometry.height // self.vision_model.spec.patch_size for image in seen)
-            return [views[0].unflatten(0, (count, -1)) for views, count in zip(features, rows, strict=True)]
+        encoders = {Purpose.LOOK: self.vit_patches, **dict.fromkeys(LATENT_PURPOSES, self.vae_posteriors)}
+        return encode_by_purpose(images, encoders)
 
-        def posteriors(latent: Sequence[PreparedImage]) -> list[Tensor]:
-            if not self.config.visual_gen:
-                raise InputError(NO_GENERATION_WEIGHTS)
-            return [self.autoencoder.posterior(image.pixels)[:, 0] for image in latent]
+    def vit_patches(self, images: Sequence[PreparedImage]) -> list[Tensor]:  # each (rows, columns, channels)
+        if not self.config.visual_und:
+            raise InputError("This BAGEL was loaded with visual_und=False, so it cannot look at pictures.")
+        features = self.vision_model([image.pixels for image in images], self.backend)
+        rows = [image.geometry.height // self.vision_model.spec.patch_size for image in images]
+        return [views[0].unflatten(0, (count, -1)) for views, count in zip(features, rows, strict=True)]
 
-        return encode_by_purpose(images, {Purpose.LOOK: patches, **dict.fromkeys(LATENT_PURPOSES, posteriors)})
+    def vae_posteriors(self, images: Sequence[PreparedImage]) -> list[Tensor]:  # each (2, rows, columns, features)
+        if not self.config.visual_gen:
+            raise InputError(NO_GENERATION_WEIGHTS)
+        return [self.autoencoder.posterior(image.pixels)[:, 0] for image in images]
 
     def embed(
         self,
         tokens: Tokens,
-        images: Sequence[PreparedImage],
+        images: Sequence[EncodedImage],
         step: Step,
         *,
         noise: Tensor | None = None,
-        timestep: float | Sequence[float] | Tensor | None = None,
+        timestep: Timesteps | None = None,
         sample_posterior: bool = True,
         generators: RowGenerators | None = None,
     ) -> Embedded:
         """`noise` (patches of all targets, features) and `timestep` (one, or one a target) are otherwise drawn."""
-        embeds, targets = tokens.embeds, None
-        block = torch.full_like(tokens.ids, -1)
-        noisy = block >= 0
+        step = self.arrange_blocks(tokens, images, step)
+        if not images:
+            return Embedded(tokens.embeds, step)
+        flow_points = self.flow_points(of_purpose(images, Purpose.TARGET), noise, timestep)
+        vectors, velocities = self.embed_images(images, flow_points, sample_posterior, generators)
+        embeds = fill_slots(tokens.embeds, tokens.image_index >= 0, vectors)
+        if any(image.geometry.purpose in LATENT_PURPOSES for image in images):
+            step = MoTStep(**vars(step), routing=Routing.of(slots_of(tokens.image_index, images, *LATENT_PURPOSES)))
+        if not velocities:
+            return Embedded(embeds, step)
+        target_slots = slots_of(tokens.image_index, images, Purpose.TARGET)
+        return Embedded(embeds, step, ImageTargets(target_slots, torch.cat(velocities)))
+
+    def arrange_blocks(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Step:
+        block = with_markers(tokens.image_index)  # (batch, length)
+        noisy = dropped = torch.zeros_like(block, dtype=torch.bool)
         if images:
-            flow = self.flow_points(images, noise, timestep)
-            vectors, velocities = [], []
-            for image, features in zip(images, self.features(images), strict=True):
-                if image.geometry.purpose == Purpose.LOOK:
-                    vectors.append(self.connector(features))
-                    continue
-                (latents, deviation), time = features, features.new_zeros(())
-                if sample_posterior:
-                    generator = generators[image.row] if generators else None
-                    latents = latents + deviation * normal(latents.shape, generator, latents.device)
-                if image.geometry.purpose == Purpose.TARGET:
-                    end, time = (value.to(latents) for value in next(flow))
-                    velocities.append((end - latents).flatten(0, 1))
-                    latents = latents.lerp(end, time)
-                vectors.append(self.generation(latents, time))
-            slot_ids = [self.config.token_id(field) for field in ("image_token_id", "latent_token_id")]
-            owner = assign_slots(torch.isin(tokens.ids, block.new_tensor(slot_ids)), images, list(map(len, vectors)))
-            embeds, block = fill_slots(embeds, owner >= 0, vectors), with_markers(owner)
             noisy = slots_of(block, images, Purpose.TARGET)
-            if any(image.geometry.purpose in LATENT_PURPOSES for image in images):
-                step = replace(step, context=Routing.of(slots_of(owner, images, *LATENT_PURPOSES)))
-            if velocities:
-                targets = ImageTargets(slots_of(owner, images, Purpose.TARGET), torch.cat(velocities))
-        dropped = ~tokens.real[:, tokens.past :] & (tokens.ids == (self.config.block_end_token_id or -2))
-        return Embedded(embeds, arrange(step, tokens.real, block, noisy, dropped, self.notes_slot), targets)
+        if tokens.opens_sequence is None and self.config.block_end_token_id is not None:  # else position_ids count it
+            dropped = ~tokens.attention_mask[:, tokens.past :] & (tokens.ids == self.config.block_end_token_id)
+        return arrange(step, tokens, attach_state(step.cache, self.language_model.spec.depth), block, noisy, dropped)
+
+    def embed_images(
+        self,
+        images: Sequence[EncodedImage],
+        flow_points: Iterator[FlowPoint],
+        sample_posterior: bool,
+        generators: RowGenerators | None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Each picture's embeddings (patches, width), and each target's velocity (patches, features)."""
+        vectors, velocities = [], []
+        for image in images:
+            if image.geometry.purpose == Purpose.LOOK:
+                vectors.append(self.connector(image.features))
+                continue
+            latents, deviation = image.features  # each (rows, columns, features)
+            if sample_posterior:
+                generator = generators[image.row] if generators else None
+                latents = latents + deviation * normal(latents.shape, generator, latents.device)
+            time = latents.new_zeros(())  # a picture to edit is clean
+            if image.geometry.purpose == Purpose.TARGET:
+                noise, time = (value.to(latents) for value in next(flow_points))
+                velocities.append((noise - latents).flatten(0, 1))
+                latents = latents.lerp(noise, time)
+            vectors.append(self.generation(latents, time))
+        return vectors, velocities
 
     def flow_points(
-        self, images: Sequence[PreparedImage], noise: Tensor | None, timestep: float | Sequence[float] | Tensor | None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each target, the noise (rows, columns, features) that its flow ends in, and how far along it is."""
-        stride = self.config.latent_limits.stride
-        layouts = [image.geometry for image in images if image.geometry.purpose == Purpose.TARGET]
-        grids = [(layout.height // stride, layout.width // stride) for layout in layouts]
-        counts, features = [rows * columns for rows, columns in grids], self.generation.features
+        self, targets: Sequence[EncodedImage], noise: Tensor | None, timestep: Timesteps | None
+    ) -> Iterator[FlowPoint]:
+        """Drawn picture by picture, so that a seed gives a target the same values however rows are batched."""
+        counts = [self.image_token_count(target.geometry) for target in targets]
+        features = self.generation.features
         if noise is not None and noise.shape != (sum(counts), features):
             raise InputError(f"noise has shape {tuple(noise.shape)}, but the targets need {(sum(counts), features)}.")
-        for index, grid in enumerate(grids):
-            # Drawn picture by picture, so that a seed gives a target the same values however rows are batched.
-            end = torch.randn(counts[index], features) if noise is None else noise.split(counts)[index]
+        for index, target in enumerate(targets):
+            own_noise = torch.randn(counts[index], features) if noise is None else noise.split(counts)[index]
             if timestep is None:
-                yield end.unflatten(0, grid), shifted(torch.randn(()).sigmoid(), self.config.timestep_shift)
+                time = shifted(torch.randn(()).sigmoid(), self.config.timestep_shift)
             else:
-                yield end.unflatten(0, grid), torch.as_tensor(timestep).expand(len(grids))[index]
+                time = torch.as_tensor(timestep).expand(len(targets))[index]
+            yield FlowPoint(own_noise.reshape(target.features.shape[1:]), time)
+
+    def resume_requests(self, step: Step, states: Sequence[RequestState]) -> Step:
+        assert step.positions is not None
+        held = step.positions.new_tensor([[held_positions(state, row=0) for state in states]])
+        return replace(step, positions=step.positions - held)
 
 
 class MMBagelForCausalLM(DrawingForCausalLM):
     config_class = MMBagelConfig
     base_class = MMBagelModel
+    config: MMBagelConfig
+    model: MMBagelModel
 
     generate_images = generate_images
 
-    def generation_defaults(self) -> dict[str, Any]:
-        # The published generation_config.json is Qwen's, which the authors never read.
-        unset = dict.fromkeys(("temperature", "top_p", "repetition_penalty"))
-        return super().generation_defaults() | unset | {"do_sample": False, "top_k": None}
+    def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
+        is_qwens = "top_k" in published and all(
+            published.get(key, value) == value for key, value in QWEN_SAMPLING.items()
+        )
+        own = {key: value for key, value in published.items() if not (is_qwens and key in QWEN_SAMPLING)}
+        return {"do_sample": False} | super().generation_settings(own)
 
-    def generate(self, *arguments: Any, **keywords: Any) -> Any:
+    def sampling_options(self, options: dict[str, Any]) -> dict[str, Any]:
         # The authors sample without top-k. A greedy generation config that said so could not be saved.
-        if keywords.get("do_sample") and not self.generation_config.top_k:
-            keywords.setdefault("top_k", 0)
-        return super().generate(*arguments, **keywords)
+        return {"top_k": 0} | options if options.get("do_sample") and not self.generation_config.top_k else options
 
     def check_size(self, height: int, width: int) -> None:
         grid_shape(height, width, self.config.latent_limits.stride, self.config.latent_limits.longest)
@@ -180,5 +228,5 @@ class MMBagelForCausalLM(DrawingForCausalLM):
         words, word_count = self.text_loss(hidden, labels.masked_fill(slots, IGNORED))
         labelled = labels[slots] != IGNORED
         predicted = self.model.generation.velocity_proj(hidden[slots][labelled]).float().to(velocities.device)
-        flow = F.mse_loss(predicted, velocities[labelled], reduction="none").mean(-1).to(words.device)
+        flow = F.mse_loss(predicted, velocities[labelled], reduction="none").mean(-1).to(words.device)  # (patches,)
         return words / divisor(items, word_count, words) + flow.sum() / divisor(items, len(flow), words)

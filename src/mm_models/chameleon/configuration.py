@@ -85,7 +85,11 @@ class MMChameleonConfig(MultimodalConfig, DecoderConfig):
         codes = range(self.vq_config.num_embeddings)
         return [self.vocabulary[f"{CODE_PREFIX}{str(code).translate(CODE_DIGITS)}Z"] for code in codes]
 
-    def text_token_ids(self) -> list[int]:
-        """What Meta lets a text answer consist of."""
-        words = (name for name in self.vocabulary if name in ("<", EOS) or not name.startswith(("<", CODE_PREFIX)))
-        return [self.vocabulary[name] for name in words]
+    def non_text_token_ids(self) -> list[int]:
+        """What Meta keeps out of a text answer. Tokens that a user has added come after Meta's, and are text."""
+        words = {index for name, index in self.vocabulary.items() if is_text(name)}
+        return [index for index in range(min(max(self.vocabulary.values()) + 1, self.vocab_size)) if index not in words]
+
+
+def is_text(token: str) -> bool:
+    return token in ("<", EOS) or not token.startswith(("<", CODE_PREFIX))

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from ..checkpoints.layout import CheckpointLayout
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
+from ..core.text_generation import Constraint
 from ..errors import InputError
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options
 from ..generation.guided import Branch, CodeHead, sample_codes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
-from ..kernels.narrow_linear import NarrowLinear
 from ..layers.attention import Attention
 from ..layers.autoencoder import CodeAutoencoder
 from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.loss import IGNORED
 from ..layers.norms import PerHeadLayerNorm
 from ..layers.step import Step
-from ..processing.image_batch import PreparedImage, assign_slots, fill_slots, unpack_images
+from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage, unpack_images
 from ..processing.padding import end_with
 from .checkpoint import LAYOUT, load_vq_decoder
 from .configuration import MMChameleonConfig
@@ -33,10 +33,10 @@ from .interleaved import generate_interleaved
 QK_NORM_EPS = 1e-5  # whatever rms_norm_eps is
 
 
-def decoder_layer(spec: DecoderSpec, slot: int) -> nn.Module:
+def decoder_layer(spec: DecoderSpec, index: int) -> nn.Module:
     heads = spec.attention
     q_norm, k_norm = (PerHeadLayerNorm(count, heads.head_dim, QK_NORM_EPS) for count in (heads.heads, heads.key_heads))
-    return spec.block(Attention(heads, slot, q_norm, k_norm))
+    return spec.block(Attention(heads, index, q_norm, k_norm))
 
 
 class MMChameleonModel(MultimodalModel):
@@ -45,7 +45,7 @@ class MMChameleonModel(MultimodalModel):
     def __init__(self, config: MMChameleonConfig) -> None:
         super().__init__(config)
         spec, vq = replace(config.decoder_spec(), norm_after=config.swin_norm), config.vq_config
-        self.language_model = Decoder(spec, [decoder_layer(spec, slot) for slot in range(spec.depth)])
+        self.language_model = Decoder(spec, [decoder_layer(spec, index) for index in range(spec.depth)])
         self.autoencoder = CodeAutoencoder(
             vq.conv_spec(), vq.num_embeddings, vq.embed_dim, unit_length=False, has_decoder=bool(config.has_vq_decoder)
         )
@@ -59,48 +59,61 @@ class MMChameleonModel(MultimodalModel):
     def code_token_ids(self) -> Tensor:
         return torch.tensor(self.config.code_token_ids())
 
+    def image_token_count(self, geometry: ImageGeometry) -> int:
+        stride = self.autoencoder.spec.stride
+        return (geometry.height // stride) * (geometry.width // stride)
+
     def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         return [self.autoencoder.encode(image.pixels).flatten() for image in images]
 
-    def code_tokens(self, ids: Tensor, images: Sequence[PreparedImage]) -> ImageTargets:
-        """The placeholders in `ids`, and the tokens that they stand for."""
-        codes = self.features(images)
-        owner = assign_slots(ids == self.config.token_id("image_token_id"), images, list(map(len, codes)))
-        return ImageTargets(owner >= 0, self.code_token_ids[torch.cat(codes).cpu()].to(ids.device))
+    def code_tokens(self, images: Sequence[EncodedImage]) -> Tensor:
+        """The tokens that the pictures' placeholders stand for, one picture after another."""
+        codes = torch.cat([image.features for image in images])
+        return self.code_token_ids.to(codes.device)[codes]
 
     def with_codes(self, ids: Tensor, pixel_values: Tensor | None, image_sizes: Tensor | None) -> Tensor:
+        """A checked prompt with its placeholders replaced."""
         if pixel_values is None:
             return ids
-        return ids.masked_scatter(*self.code_tokens(ids, unpack_images(pixel_values.to(ids.device), image_sizes)))
+        images = unpack_images(pixel_values.to(ids.device), image_sizes)
+        image_index = self.match_images(ids, torch.ones_like(ids, dtype=torch.bool), images, False, checked=True)
+        return ids.masked_scatter(image_index >= 0, self.code_tokens(self.encode(images)).to(ids.device))
 
-    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
+    def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
         if not images:
             return Embedded(tokens.embeds, step)
-        codes = self.code_tokens(tokens.ids, images)
+        targets = ImageTargets(tokens.image_index >= 0, self.code_tokens(images).to(tokens.ids.device))
+        # Through the embedding as a batch, because hooks on it, such as NEFTune's, expect one.
+        ids = tokens.ids.clamp(min=0).masked_scatter(*targets)
         return Embedded(
-            fill_slots(tokens.embeds, codes.slots, [self.get_input_embeddings()(codes.values)]), step, codes
+            torch.where(targets.slots[..., None], self.get_input_embeddings()(ids), tokens.embeds), step, targets
         )
 
 
 class MMChameleonForCausalLM(DrawingForCausalLM):
     config_class = MMChameleonConfig
     base_class = MMChameleonModel
+    model: MMChameleonModel
     drawing_modules = ("lm_head",)  # Anole learned to draw by training only this
 
     generate_interleaved = generate_interleaved
 
-    def generation_defaults(self) -> dict[str, Any]:
-        sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.2}
-        return super().generation_defaults() | sampling
+    def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
+        # Meta samples. The published files say nothing of it.
+        sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 0}
+        defaults = (sampling if published.get("do_sample", True) else {}) | {"repetition_penalty": 1.2}
+        return defaults | super().generation_settings(published)
 
     @cached_property
+    def non_text_ids(self) -> Tensor:
+        return torch.tensor(self.config.non_text_token_ids())
+
     def text_bias(self) -> Tensor:
         """(vocabulary,): 0 for the tokens that text may hold, minus infinity for the others."""
-        allowed = torch.tensor(self.config.text_token_ids())
-        return torch.full((self.config.vocab_size,), -math.inf).index_fill(0, allowed, 0)
+        return torch.zeros(self.config.vocab_size).index_fill(0, self.non_text_ids, -math.inf).to(self.device)
 
-    def text_constraints(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
-        bias = self.text_bias.to(self.device)
+    def text_constraints(self) -> list[Constraint]:
+        bias = self.text_bias()
         return [lambda _, scores: scores + bias.to(scores.device)]
 
     def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:
@@ -163,28 +176,28 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         }
         check_options({"num_images_per_prompt": num_images_per_prompt}, scales)
         self.check_size(*(self.config.vq_config.resolution if side is None else side for side in (height, width)))
-        ids, real = self.drawing_prompt(input_ids, attention_mask, pixel_values)
-        ids, real = end_with(ids, real, self.config.token_id("boi_token_id"))
-        self.check_room(real, self.grid_side**2)
+        ids, mask = self.drawing_prompt(input_ids, attention_mask, pixel_values, image_sizes)
+        ids, mask = end_with(ids, mask, self.config.token_id("boi_token_id"))
+        self.check_room(mask, self.grid_side**2)
         sampler = Sampler(
             row_generators(generator, len(ids) * num_images_per_prompt), do_sample, temperature, top_p, top_k
         )
         ids = self.model.with_codes(ids, pixel_values, image_sizes)
-        branches = self.guidance_branches(ids, real, guidance_scale, image_guidance_scale)
+        branches = self.guidance_branches(ids, mask, guidance_scale, image_guidance_scale)
         codes = sample_codes(self.model, self.code_head(), branches, self.grid_side**2, sampler, progress_bar)
         tokens = codes.unflatten(1, (self.grid_side, self.grid_side))
         return DrawingOutput(self.decode_images(tokens), tokens=tokens)
 
-    def guidance_branches(self, ids: Tensor, real: Tensor, text_scale: float, image_scale: float) -> list[Branch]:
+    def guidance_branches(self, ids: Tensor, mask: Tensor, text_scale: float, image_scale: float) -> list[Branch]:
         """Meta's u + image_scale * (i - u) + text_scale * (f - i), of the full, image-only and bare inputs."""
         bos, boi, eoi = map(self.config.token_id, ("bos_token_id", "boi_token_id", "eoi_token_id"))
         bare = ids.new_tensor([bos, boi]).expand(len(ids), -1)
-        full = Branch(text_scale, ids, real)
+        full = Branch(text_scale, ids, mask)
         unconditional = partial(Branch, ids=bare, keep=torch.ones_like(bare))
-        is_code = torch.isin(ids, self.model.code_token_ids.to(ids.device)) & real
+        is_code = torch.isin(ids, self.model.code_token_ids.to(ids.device)) & mask
         if not is_code.any():  # then i is u
             return [full, unconditional(1 - text_scale)]
-        images_only = is_code | (torch.isin(ids, ids.new_tensor([bos, boi, eoi])) & real)
+        images_only = is_code | (torch.isin(ids, ids.new_tensor([bos, boi, eoi])) & mask)
         return [full, Branch(image_scale - text_scale, ids, images_only), unconditional(1 - image_scale)]
 
     def code_head(self) -> CodeHead:
@@ -196,8 +209,8 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
             return logits[:, token_ids.to(logits.device)]
 
         project: Callable[[Tensor], Tensor] = whole_head
-        # The image rows can be cut out of a plain matrix only, not from an adapted, quantised or offloaded one.
-        if type(self.lm_head) in (nn.Linear, NarrowLinear) and self.lm_head.weight.device == device:
+        # The image rows can be cut out of a plain matrix only, not from an adapted, packed or offloaded one.
+        if type(self.lm_head) is nn.Linear and self.lm_head.weight.device == device:
             project = partial(F.linear, weight=self.lm_head.weight[token_ids].to(self.dtype))
         return CodeHead(
             lambda codes: self.get_input_embeddings()(token_ids[codes.to(device)]),

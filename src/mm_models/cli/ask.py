@@ -4,7 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -14,6 +14,7 @@ from .options import (
     Compile,
     Device,
     Dtype,
+    JsonSchema,
     LongestEdge,
     MaxNewTokens,
     Model,
@@ -44,19 +45,26 @@ def ask(
     bits: Bits = None,
     compile: Compile = False,
     tensor_parallel: TensorParallel = 1,
+    json_schema: JsonSchema = None,
 ) -> None:
     """Answer one question, about any number of pictures."""
     from ..generation.chat import Chat
+    from ..generation.prompt import read_prompt
     from ..hub.loading import Checkpoint
     from ..parallel.commands import sharded_model
     from ..processing.images import read_picture
+    from ..processing.messages import user_message
+    from .answering import answer_options, answering_processor, tower_progress
 
     images = [read_picture(picture) for picture in pictures or []]
     checkpoint = Checkpoint.find(model)
-    conversation = Chat(None, checkpoint.processor(longest_edge=longest_edge), system, think)
-    conversation.encode(question, images)  # a prompt that cannot work is refused before the weights load
-    conversation.model = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False, compile=compile)
-    show(conversation.stream(question, images, **answer_options(max_new_tokens, temperature)))
+    options = answer_options(max_new_tokens, temperature, json_schema)
+    processor = answering_processor(checkpoint, longest_edge, device) if images else checkpoint.processor()
+    opening = [{"role": "system", "content": system}] if system else []
+    read_prompt(processor, [*opening, user_message(question, images)], think)  # refused before the weights load
+    loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False, compile=compile)
+    with tower_progress(loaded):
+        show(Chat(loaded, processor, system, think).stream(question, images, **options))
 
 
 def chat(
@@ -76,11 +84,12 @@ def chat(
     from ..generation.chat import Chat
     from ..hub.loading import Checkpoint
     from ..processing.images import read_picture
+    from .answering import answer_options, answering_processor, tower_progress
 
     pending = [read_picture(picture) for picture in pictures or []]
     checkpoint = Checkpoint.find(model)
-    processor = checkpoint.processor(longest_edge=longest_edge)
-    loaded = checkpoint.model(device, dtype, bits, draws=False, compile=compile)
+    processor = answering_processor(checkpoint, longest_edge, device)
+    loaded = checkpoint.inference_model(device, dtype, bits, draws=False, compile=compile)
     conversation = Chat(loaded, processor, system, think, **answer_options(max_new_tokens, temperature))
     print(CHAT_HELP, file=sys.stderr)
     while (line := read_line()) not in ("/exit", "/quit"):
@@ -93,7 +102,8 @@ def chat(
                 conversation.reset()
                 pending = []
             elif line:
-                show(conversation.stream(line, pending))
+                with tower_progress(loaded):
+                    show(conversation.stream(line, pending))
                 pending = []
         except (ValueError, OSError) as error:
             print(f"Error: {error}", file=sys.stderr)
@@ -119,13 +129,16 @@ def point(
     from ..hub.loading import Checkpoint
     from ..processing.images import read_picture
     from ..processing.points import draw_points, parse_points
+    from .answering import answer_options, answering_processor, tower_progress
 
     image = read_picture(picture)
     if output is not None:
         check_image_output(output, overwrite)
     checkpoint = Checkpoint.find(model)
-    conversation = Chat(checkpoint.model(device, dtype, bits, draws=False, compile=compile), checkpoint.processor())
-    answer = conversation.ask(f"Point to {what}", image, **answer_options(max_new_tokens, None))
+    processor = answering_processor(checkpoint, None, device)
+    loaded = checkpoint.inference_model(device, dtype, bits, draws=False, compile=compile)
+    with tower_progress(loaded):
+        answer = Chat(loaded, processor).ask(f"Point to {what}", image, **answer_options(max_new_tokens, None))
     points = parse_points(answer, image.size)
     for found in points:
         print(f"{found.x:.1f}\t{found.y:.1f}\t{found.label}")
@@ -133,13 +146,6 @@ def point(
         print(f"No points. The model said: {answer}", file=sys.stderr)
     if output is not None:
         draw_points(image, points).save(output)
-
-
-def answer_options(max_new_tokens: int | None, temperature: float | None) -> dict[str, Any]:
-    length = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
-    if temperature is None:
-        return length
-    return length | ({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False})
 
 
 def read_line() -> str:

@@ -5,9 +5,11 @@ import sys
 from contextlib import redirect_stdout
 from io import StringIO
 from pickle import UnpicklingError
+from typing import Any
 
 import typer
 from safetensors import SafetensorError
+from typer.core import TyperCommand
 
 from ..errors import CheckpointError, InputError
 from .ask import ask, chat, point
@@ -19,6 +21,15 @@ from .finetune import finetune
 # What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
 MISTAKES = (InputError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)
 
+
+class Command(TyperCommand):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        for parameter in self.params:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""  # or the help would show a flag as if it took a value
+
+
 app = typer.Typer(
     help="Ask, draw and fine-tune with Janus-Pro, Chameleon, BAGEL, Mllama, Molmo and SmolVLM.",
     no_args_is_help=True,
@@ -26,7 +37,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (ask, chat, draw, point, finetune, evaluate, export):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def main() -> None:

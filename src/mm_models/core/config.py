@@ -29,9 +29,14 @@ class Section(PreTrainedConfig):
         """Refuse a variant that no published checkpoint uses, instead of computing something else."""
         for key, value in supported.items():
             if getattr(self, key, value) != value:
-                raise InputError(
-                    f"{key}={getattr(self, key)!r} is not supported; published checkpoints have {value!r}."
-                )
+                raise unsupported(f"{key}={getattr(self, key)!r}", repr(value))
+
+
+def unsupported(variant: str, published: str) -> InputError:
+    return InputError(
+        f"{variant} is not supported; published checkpoints have {published}. "
+        "Where transformers has its own classes for this model, mm_models.unregister() gives them back."
+    )
 
 
 class DecoderConfig(Section, NamesItsBackend):
@@ -58,6 +63,16 @@ class DecoderConfig(Section, NamesItsBackend):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         super().__post_init__(**published)
 
+    @property
+    def layer_types(self) -> list[str]:
+        """Without it, transformers builds a sliding cache wherever it finds `sliding_window`, even an unused one."""
+        return ["full_attention"] * self.num_hidden_layers
+
+    @layer_types.setter
+    def layer_types(self, stated: list[str] | None) -> None:
+        if others := set(stated or ()) - {"full_attention"}:
+            raise unsupported(f"layer_types={others.pop()!r}", "full attention in every layer")
+
     def decoder_spec(self) -> DecoderSpec:
         assert self.num_key_value_heads and self.head_dim
         heads = (self.num_attention_heads, self.num_key_value_heads, self.head_dim)
@@ -78,7 +93,7 @@ def read_rotary(parameters: dict[str, Any], head_dim: int) -> Rotary:
     if kind == "default":
         return Rotary(head_dim, parameters["rope_theta"])
     if kind != "llama3":
-        raise InputError(f"Rotary scaling {kind!r} is not supported; 'default' and 'llama3' are.")
+        raise unsupported(f"Rotary scaling {kind!r}", "'default' or 'llama3'")
     scaling = Llama3Scaling(**{name: parameters[name] for name in Llama3Scaling.__dataclass_fields__})
     return Rotary(head_dim, parameters["rope_theta"], scaling)
 
@@ -122,6 +137,8 @@ class MultimodalConfig(Section):
 
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
+    tie_word_embeddings: bool | None = None  # by default, as the text section says
+    original_vocab_size: int | None = None  # set if resizing may have given the head rows for `input_only_ids`
 
     def __post_init__(self, **published: Any) -> None:
         for name, section in self.sub_configs.items():
@@ -129,6 +146,8 @@ class MultimodalConfig(Section):
                 setattr(self, name, section(**(value or {})))
         published.pop("custom_pipelines", None)
         super().__post_init__(**(published | copy.deepcopy(self.remote_code)))
+        if self.tie_word_embeddings is None:
+            self.tie_word_embeddings = bool(getattr(self.get_text_config(), "tie_word_embeddings", False))
 
     def to_diff_dict(self) -> dict[str, Any]:
         return super().to_diff_dict() | self.remote_code | {"architectures": [self.architecture]}
@@ -137,9 +156,30 @@ class MultimodalConfig(Section):
     def context_length(self) -> int:
         return self.get_text_config().max_position_embeddings
 
+    def set_vocab_size(self, size: int) -> None:
+        self.get_text_config().vocab_size = size
+
+    @property
+    def placeholder_ids(self) -> list[int]:
+        """The tokens that pictures fill."""
+        return [] if self.image_token_id is None else [self.image_token_id]
+
+    @property
+    def marker_ids(self) -> list[int]:
+        """The image tokens that the model needs to know, placeholders included."""
+        return self.placeholder_ids
+
+    @property
+    def input_only_ids(self) -> list[int]:
+        """The markers for which the published head has no row."""
+        classes = self.original_vocab_size or self.get_text_config().vocab_size
+        return [marker for marker in self.marker_ids if marker >= classes]
+
     def token_id(self, field: str) -> int:
         if (token_id := getattr(self, field)) is None:
-            raise InputError(f"config.{field} is not set. Set it to the id of {self.token_names[field]!r}.")
+            raise InputError(
+                f"config.{field} is not set. Set it to the id of {self.token_names.get(field, 'that token')!r}."
+            )
         return token_id
 
     @classmethod

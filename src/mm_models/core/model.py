@@ -1,34 +1,47 @@
 """The base model: embed the tokens, merge the pictures, decode. It has no text head."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from ..checkpoints.pretrained import Pretrained
 from ..errors import InputError
 from ..integrations.transformers_generation import CACHE_NAME
 from ..integrations.transformers_models import attention_backend
 from ..layers.decoder import Decoder
 from ..layers.step import Step
 from ..layers.visibility import Visibility
-from ..processing.image_batch import Encode, PreparedImage, assign_slots, encode_distinct, fill_slots, unpack_images
+from ..processing.image_batch import (
+    Encode,
+    EncodedImage,
+    ImageGeometry,
+    PreparedImage,
+    encode_distinct,
+    fill_slots,
+    unpack_images,
+)
+from .config import MultimodalConfig
+from .placeholders import Claim, assign_placeholders, refuse_unfilled
+from .request_state import RequestState
+from .vocabulary import Resizable
 
 
 class Tokens(NamedTuple):
     """The new tokens of a forward pass."""
 
-    ids: Tensor  # (batch, length); -1 where only embeddings were given
+    ids: Tensor  # (batch, length); where only embeddings were given, -1 for all but image tokens
     embeds: Tensor  # (batch, length, width)
-    real: Tensor  # (batch, past + length); False for padding
+    attention_mask: Tensor  # (batch, past + length); False for padding
+    image_index: Tensor  # (batch, length): which picture fills each token, or -1
+    opens_sequence: Tensor | None  # (batch, length), where position_ids may pack several sequences into a row
 
     @property
     def past(self) -> int:
-        return self.real.shape[1] - self.ids.shape[1]
+        return self.attention_mask.shape[1] - self.ids.shape[1]
 
 
 class ImageTargets(NamedTuple):
@@ -49,12 +62,14 @@ class MultimodalOutput(BaseModelOutputWithPast):
     image_targets: ImageTargets | None = None
 
 
-class MultimodalModel(Pretrained):
+class MultimodalModel(Resizable):
     """A family builds `language_model`, `vision_model`, `connector` and, to draw, `autoencoder`.
 
-    It then writes `compute_image_features`, and overrides `embed` unless features simply replace the placeholders.
+    It writes `image_token_count` and `compute_image_features`, and overrides `embed` unless features simply replace
+    the placeholders.
     """
 
+    config: MultimodalConfig
     language_model: Decoder
     # If set, it answers for `compute_image_features`, and calls it for the pictures that it does not know.
     feature_store: Callable[[Sequence[PreparedImage], Encode], list[Tensor]] | None = None
@@ -63,31 +78,23 @@ class MultimodalModel(Pretrained):
     def backend(self) -> str:
         return attention_backend(self.config)
 
+    def image_token_count(self, geometry: ImageGeometry) -> int:
+        """How many placeholders such a picture fills."""
+        raise NotImplementedError
+
     def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         """Each picture through the vision tower or the autoencoder. Nothing here is random or depends on the text."""
         raise NotImplementedError
 
-    def features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
-        if (store := self.feature_store) is None:
-            return encode_distinct(images, self.compute_image_features)
-        return encode_distinct(images, lambda distinct: store(distinct, self.compute_image_features))
-
-    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
-        """The decoder's input. `step` arrives causal, with one position for each real token."""
+    def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
+        """The decoder's input. `step` arrives causal, with one position for each token."""
         if not images:
             return Embedded(tokens.embeds, step)
-        vectors = self.connect(self.features(images))
-        slots = self.image_slots(tokens, images, vectors) >= 0
-        return Embedded(fill_slots(tokens.embeds, slots, vectors), step)
+        return Embedded(fill_slots(tokens.embeds, tokens.image_index >= 0, self.connect(images)), step)
 
-    def connect(self, features: Sequence[Tensor]) -> list[Tensor]:
-        """Each picture's features (tokens, channels) through the connector, in one call."""
-        return list(self.connector(torch.cat(list(features))).split([len(feature) for feature in features]))
-
-    def image_slots(self, tokens: Tokens, images: Sequence[PreparedImage], vectors: Sequence[Tensor]) -> Tensor:
-        """For each token, the index of the picture whose vector it takes, or -1."""
-        is_placeholder = tokens.ids == self.config.token_id("image_token_id")
-        return assign_slots(is_placeholder, images, [len(vector) for vector in vectors])
+    def resume_requests(self, step: Step, states: Sequence[RequestState]) -> Step:
+        """Adapt a step that holds, in one row, the next text token of each of these requests."""
+        return step
 
     def forward(
         self,
@@ -104,59 +111,137 @@ class MultimodalModel(Pretrained):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
+        encoded_images: Sequence[EncodedImage] = (),
+        prompt_checked: bool = False,
         **family_inputs: Any,
     ) -> MultimodalOutput | tuple[Any, ...]:
-        """`cache` and `past_key_values` are two releases' names for the same thing."""
-        cache = cache if cache is not None else past_key_values
-        if self.training and torch.is_grad_enabled() and self.language_model.layers[0].gradient_checkpointing:
-            cache = None  # a layer that runs twice would fill it twice
-        elif cache is None and (not self.training if use_cache is None else use_cache):
-            cache = DynamicCache()
-        tokens = self.read_tokens(input_ids, inputs_embeds, attention_mask, cache)
+        """`cache` and `past_key_values` are two releases' names for the same thing.
+
+        The last two keywords are for decoding loops. `encoded_images` stands for pixels whose features are known.
+        With `prompt_checked`, a placeholder that has no picture was generated, and is an ordinary token.
+        """
+        cache = self.cache_to_fill(cache if cache is not None else past_key_values, use_cache)
+        past = 0 if cache is None else int(cache.get_seq_length())
+        prepared = unpack_images(pixel_values, image_sizes)
+        tokens = self.read_tokens(
+            input_ids, inputs_embeds, attention_mask, position_ids, past, encoded_images or prepared, prompt_checked
+        )
+        images = encoded_images or self.encode(prepared)
+
         length = tokens.ids.shape[1]
-        visibility = Visibility.causal(tokens.real, length)
-        if position_ids is not None and attention_mask is None and not tokens.past:
-            visibility = visibility.restarting(position_ids == 0)  # how transformers packs sequences into one row
         step = Step(
             backend=self.backend,
-            visibility=visibility,
-            positions=(tokens.real.cumsum(1)[:, -length:] - 1).clamp(min=0),
+            visibility=Visibility.causal(tokens.attention_mask, length).restarting(tokens.opens_sequence),
+            positions=tokens.attention_mask.cumsum(1)[:, past:] - 1 if position_ids is None else position_ids,
             cache=cache,
-            attentions=[] if output_attentions else None,
+            attentions=[] if self.option("output_attentions", output_attentions) else None,
         )
-        embeds, step, targets = self.embed(tokens, unpack_images(pixel_values, image_sizes), step, **family_inputs)
-        if position_ids is not None:
-            step = replace(step, positions=position_ids)
+        embeds, step, targets = self.embed(tokens, images, step, **family_inputs)
+
+        keeps_states = self.option("output_hidden_states", output_hidden_states)
         layer_inputs: list[Tensor] = []  # not passed itself: accelerate's hooks would copy it
-        hidden = self.language_model(embeds, step, layer_inputs.append if output_hidden_states else None)
+        hidden = self.language_model(embeds, step, layer_inputs.append if keeps_states else None)
         output = MultimodalOutput(
             last_hidden_state=hidden,
-            hidden_states=(*layer_inputs, hidden) if output_hidden_states else None,
+            hidden_states=(*layer_inputs, hidden) if keeps_states else None,
             attentions=None if step.attentions is None else tuple(step.attentions),
             image_targets=targets,
             **{CACHE_NAME: cache},
         )
-        return output.to_tuple() if return_dict is False else output
+        return output if self.option("return_dict", return_dict) else output.to_tuple()
+
+    def option(self, name: str, given: bool | None) -> bool:
+        """As in transformers, the config decides what a call leaves open."""
+        return getattr(self.config, name, True) if given is None else given
+
+    def cache_to_fill(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
+        if self.training and torch.is_grad_enabled() and self.language_model.layers[0].gradient_checkpointing:
+            return None  # a layer that runs twice would fill it twice
+        if cache is None and (use_cache or (not self.training and self.option("use_cache", use_cache))):
+            return DynamicCache()
+        return cache
 
     def read_tokens(
-        self, ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None, cache: Cache | None
+        self,
+        ids: Tensor | None,
+        embeds: Tensor | None,
+        mask: Tensor | None,
+        position_ids: Tensor | None,
+        past: int,
+        images: Sequence[PreparedImage | EncodedImage],
+        checked: bool,
     ) -> Tokens:
         if embeds is None:
             if ids is None:
                 raise InputError("Pass input_ids or inputs_embeds.")
             embeds = self.get_input_embeddings()(ids)
-        batch, length = embeds.shape[:2]
-        keys = length + (0 if cache is None else int(cache.get_seq_length()))
-        if mask is not None and mask.shape != (batch, keys):
+        (batch, length), device = embeds.shape[:2], embeds.device
+        if mask is not None and mask.shape != (batch, past + length):
             raise InputError(
-                f"attention_mask has shape {tuple(mask.shape)}, but cached and new tokens together are {(batch, keys)}."
+                f"attention_mask has shape {tuple(mask.shape)}, but cached and new tokens together are "
+                f"{(batch, past + length)}."
             )
-        ids = torch.full((batch, length), -1) if ids is None else ids
-        real = torch.ones(batch, keys, dtype=torch.bool, device=embeds.device) if mask is None else mask != 0
-        return Tokens(ids.to(embeds.device), embeds, real.to(embeds.device))
+        mask = (
+            torch.ones(batch, past + length, dtype=torch.bool, device=device) if mask is None else mask.to(device) != 0
+        )
+        image_index = torch.full((batch, length), -1, device=device)
+        if checked and not images:  # a decoding step, which should not wait for the device
+            ids = image_index if ids is None else ids.to(device)
+        else:
+            ids = self.marker_ids_in(embeds) if ids is None else ids.to(device)
+            image_index = self.match_images(ids, mask[:, past:], images, past > 0, checked)
+        opens = None
+        if position_ids is not None and not past:
+            # Padding may have any position. A hidden marker stands for a picture that training has dropped.
+            opens = (position_ids.to(device) == 0) & (mask | is_any(ids, self.config.marker_ids))
+        return Tokens(ids, embeds, mask, image_index, opens)
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.language_model.embed_tokens
+    def match_images(
+        self, ids: Tensor, mask: Tensor, images: Sequence[PreparedImage | EncodedImage], continues: bool, checked: bool
+    ) -> Tensor:
+        """Which picture fills each token. Raises unless placeholders and pictures correspond."""
+        is_placeholder = self.placeholders(ids, mask)
+        image_index = assign_placeholders(is_placeholder, self.claims(images))
+        writes_placeholders = self.config.image_token_id not in self.config.input_only_ids
+        allow_lone = writes_placeholders and (continues or bool(images))
+        if not checked and not (allow_lone and ids.shape[1] == 1):
+            refuse_unfilled(is_placeholder, image_index, allow_lone)
+        return image_index
 
-    def set_input_embeddings(self, value: nn.Embedding) -> None:
-        self.language_model.embed_tokens = value
+    def placeholders(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return is_any(ids, self.config.placeholder_ids) & mask
+
+    def claims(self, images: Sequence[PreparedImage | EncodedImage]) -> list[Claim]:
+        if images:
+            self.config.token_id("image_token_id")  # explains a config that lacks it
+        return [Claim(image.row, self.image_token_count(image.geometry)) for image in images]
+
+    @torch.no_grad()
+    def marker_ids_in(self, embeds: Tensor) -> Tensor:
+        """The ids of the image tokens among embeddings (batch, length, width), and -1 for the others."""
+        ids = torch.full(embeds.shape[:2], -1, device=embeds.device)
+        for marker in self.config.marker_ids:
+            embedding = self.get_input_embeddings()(ids.new_full((1, 1), marker))
+            ids = ids.masked_fill((embeds == embedding.to(embeds)).all(-1), marker)
+        return ids
+
+    def encode(self, images: Sequence[PreparedImage]) -> list[EncodedImage]:
+        def through_the_store(distinct: Sequence[PreparedImage]) -> list[Tensor]:
+            store = self.feature_store
+            return store(distinct, self.compute_image_features) if store else self.compute_image_features(distinct)
+
+        features = encode_distinct(images, through_the_store) if images else []
+        return [EncodedImage(image.row, own, image.geometry) for image, own in zip(images, features, strict=True)]
+
+    def connect(self, images: Sequence[EncodedImage]) -> list[Tensor]:
+        """Each picture's features (tokens, channels) through the connector, in one call."""
+        features = [image.features for image in images]
+        return list(self.connector(torch.cat(features)).split([len(own) for own in features]))
+
+
+def is_any(ids: Tensor, wanted: Sequence[int]) -> Tensor:
+    """`torch.isin` without copying `wanted` to the device, which would wait for it."""
+    found = torch.zeros_like(ids, dtype=torch.bool)
+    for token_id in wanted:
+        found |= ids == token_id
+    return found

@@ -12,8 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from .shards import check_adapters_kept, shard_count
+from ..integrations.deepspeed import gather_as_one, gather_until_the_step, shard_count, under_zero3
+from .model import MultimodalModel
+from .shards import check_adapters_kept
 
 
 def rank_count() -> int:
@@ -30,7 +33,7 @@ def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def keep_ranks_in_step(model: Any) -> None:
+def keep_ranks_in_step(model: PreTrainedModel) -> None:
     """Install the hooks on a full model. A single process gets none."""
     if rank_count() == 1:
         return
@@ -39,7 +42,7 @@ def keep_ranks_in_step(model: Any) -> None:
     decoder.register_forward_pre_hook(rest.before_decoding)
     for layer in decoder.layers:
         layer.register_forward_pre_hook(before_layer)
-        layer._z3_leaf = True  # ZeRO-3 then gathers and reduces the layer as a whole
+        gather_as_one(layer)
 
 
 class ZeroGradient(torch.autograd.Function):
@@ -68,10 +71,6 @@ def trains_on_other_batches(module: nn.Module) -> bool:
     return module.training and torch.is_grad_enabled() and has_process_group() and rank_count() > shard_count(module)
 
 
-def under_zero3(module: nn.Module) -> bool:
-    return hasattr(module, "ds_id")
-
-
 def before_layer(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if under_zero3(layer) or not trains_on_other_batches(layer):
         return None
@@ -81,11 +80,11 @@ def before_layer(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] |
 class OutsideTheLayers:
     """The embeddings, towers, connectors, autoencoders and heads, as one unit."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.zero: Tensor | None = None  # made before any picture is read, and added to the decoder's input
 
-    def before_embedding(self, base: Any, _: Any) -> None:
+    def before_embedding(self, base: MultimodalModel, _: Any) -> None:
         if base.training:
             check_adapters_kept(self.model)
         if under_zero3(base):
@@ -101,21 +100,6 @@ class OutsideTheLayers:
         return None if zero is None else (inputs[0] + zero, *inputs[1:])
 
 
-def outside_the_layers(base: Any) -> list[nn.Module]:
+def outside_the_layers(base: MultimodalModel) -> list[nn.Module]:
     inside = set(base.language_model.layers.modules())
     return [module for module in base.modules() if module not in inside]
-
-
-def gather_until_the_step(modules: Iterable[nn.Module], running: nn.Module) -> None:
-    """Take modules out of ZeRO-3's gathering call by call. The optimizer's step partitions their weights again."""
-    for module in modules:
-        for weight in module.parameters(recurse=False):
-            weight.all_gather()  # type: ignore[attr-defined]
-        if module is not running:
-            for hooks in (module._forward_pre_hooks, module._forward_hooks):
-                for key in [key for key, hook in hooks.items() if is_deepspeeds(hook)]:
-                    del hooks[key]
-
-
-def is_deepspeeds(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("deepspeed.")

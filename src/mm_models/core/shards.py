@@ -1,15 +1,9 @@
 """What a model must know once DeepSpeed has split its decoder's projections between ranks."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from ..errors import InputError
-
-
-def shard_count(module: nn.Module) -> int:
-    """How many ranks share this module's projections."""
-    return max(getattr(part, "tp_world_size", 1) for part in module.modules())
+from ..integrations.deepspeed import shard_count
 
 
 def state_to_save(model: nn.Module, gathered: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
@@ -22,7 +16,7 @@ def state_to_save(model: nn.Module, gathered: dict[str, Tensor] | None) -> dict[
     return {name: tensor.cpu() for name, tensor in model.state_dict().items() if name in buffers} | gathered
 
 
-def check_adapters_kept(model: Any) -> None:
+def check_adapters_kept(model: nn.Module) -> None:
     """Unless `deepspeed_config` has prepared them, DeepSpeed drops the adapters of what it shards, without a word."""
     if hasattr(model, "peft_config") and not hasattr(model.model, "shards_adapters") and shard_count(model) > 1:
         raise InputError(

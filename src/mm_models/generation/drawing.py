@@ -19,6 +19,8 @@ from ..processing.pixels import to_image
 
 Item = TypeVar("Item")
 
+MOST_IMAGES_PER_PROMPT = 1024  # they are drawn as one batch
+
 
 @dataclass
 class DrawingOutput:
@@ -56,17 +58,17 @@ class DrawingForCausalLM(MultimodalForCausalLM):
         raise NotImplementedError
 
     def drawing_prompt(
-        self, input_ids: Tensor, attention_mask: Tensor | None, pixel_values: Tensor | None
+        self, ids: Tensor, mask: Tensor | None, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The checked prompt on the model's device and padded on the left, and which of its tokens are real."""
+        """The checked prompt and its attention mask, on the model's device and padded on the left."""
         self.require_autoencoder(decoding=True)
-        self.check_prompt(input_ids, attention_mask, has_images=pixel_values is not None)
-        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        ids, mask = pad_on_the_left(input_ids.to(self.device), mask.to(self.device))
+        self.check_prompt(ids, mask, pixel_values, image_sizes)
+        mask = torch.ones_like(ids) if mask is None else mask
+        ids, mask = pad_on_the_left(ids.to(self.device), mask.to(self.device))
         return ids, mask.bool()
 
-    def check_room(self, real: Tensor, tokens: int) -> None:
-        if (length := int(real.sum(1).max())) + tokens > self.config.context_length:
+    def check_room(self, mask: Tensor, tokens: int) -> None:
+        if (length := int(mask.sum(1).max())) + tokens > self.config.context_length:
             raise InputError(
                 f"The prompt's {length} tokens and the picture's {tokens} exceed the model's context of "
                 f"{self.config.context_length}."
@@ -77,6 +79,8 @@ def check_options(counts: dict[str, int], scales: dict[str, float | None]) -> No
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise InputError(f"{name} must be a whole number of at least 1, not {count!r}.")
+    if counts.get("num_images_per_prompt", 1) > MOST_IMAGES_PER_PROMPT:
+        raise InputError(f"num_images_per_prompt is at most {MOST_IMAGES_PER_PROMPT}. For more, call again.")
     for name, scale in scales.items():
         if scale is not None and not 0 <= scale < math.inf:
             raise InputError(f"{name} must be a finite number of at least 0, not {scale}.")

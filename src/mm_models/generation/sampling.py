@@ -59,4 +59,6 @@ class Sampler:
             scores = TopPLogitsWarper(self.top_p)(input_ids, scores)
         blanks = ((blank_for(generator, scores.shape[1:], scores.device), generator) for generator in self.generators)
         waits = torch.stack([blank.exponential_(generator=generator) for blank, generator in blanks])
-        return scores - waits.to(scores.device, non_blocking=True).clamp(min=1e-30).log()
+        if waits.is_cpu and scores.is_cuda:  # only pinned memory stays valid while a copy is under way
+            waits = waits.pin_memory().to(scores.device, non_blocking=True)
+        return scores - waits.to(scores.device).clamp(min=1e-30).log()

@@ -9,9 +9,13 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from ..checkpoints.source import Source
+from ..core.causal_lm import MultimodalForCausalLM
+from ..core.config import MultimodalConfig
 from ..core.family import Family
 from ..errors import InputError, require_extra
 from ..generation.optimize import optimize
+from ..kernels.cpu_build import cpu_kernels
+from ..processing.processor import MultimodalProcessor
 from .families import FAMILIES, family_of
 
 SHARE_FOR_WEIGHTS = 0.7  # of the free memory
@@ -35,15 +39,15 @@ class Checkpoint:
         known = ", ".join(family.processor.family for family in FAMILIES)
         raise InputError(f"{source.name} is a {base.model_type()!r} model. mm_models runs {known}.")
 
-    def processor(self, **settings: Any) -> Any:
+    def processor(self, **settings: Any) -> MultimodalProcessor[Any]:
         given = {name: value for name, value in settings.items() if value is not None}
         return self.family.processor.from_pretrained(self.name, **given)
 
-    def config(self, **changes: Any) -> Any:
+    def config(self, **changes: Any) -> MultimodalConfig:
         base, config_class = Source.of(self.name).base(), self.family.model.config_class
         return config_class.from_pretrained(base.name, **(config_class.read_checkpoint(base) | changes))
 
-    def needed_config(self, draws: bool) -> Any:
+    def needed_config(self, draws: bool) -> MultimodalConfig:
         """With `draws=False`, a family that can leave out its drawing weights does so."""
         whole = draws or Source.of(self.name).json("adapter_config.json")  # an adapter may adapt those weights
         return self.config(**({} if whole else self.family.model.config_class.without_drawing))
@@ -54,9 +58,8 @@ class Checkpoint:
         dtype: str | None = None,
         bits: int | None = None,
         draws: bool = True,
-        compile: bool = False,
         **keywords: Any,
-    ) -> Any:
+    ) -> MultimodalForCausalLM:
         config = self.needed_config(draws)
         device = device or best_device()
         precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
@@ -66,17 +69,31 @@ class Checkpoint:
             device = "cuda:0" if size <= torch.cuda.mem_get_info(0)[0] * SHARE_FOR_WEIGHTS else "auto"
         if bits is not None:
             keywords["quantization_config"] = quantization(bits, precision)
-        model = self.family.model.from_pretrained(
+        return self.family.model.from_pretrained(
             self.name, config=config, device_map=device, dtype=precision, **keywords
         )
-        return optimize(model) if compile else model
 
-    def skeleton(self, config: Any = None) -> Any:
+    def inference_model(
+        self,
+        device: str | None = None,
+        dtype: str | None = None,
+        bits: int | None = None,
+        draws: bool = True,
+        compile: bool = False,
+    ) -> MultimodalForCausalLM:
+        """On a CPU it is optimised, with the native kernel's own 8 bits. On a GPU that takes `compile`."""
+        on_cpu = (device or best_device()) == "cpu"
+        if on_cpu and bits == 8 and dtype != "float16" and cpu_kernels() is not None:
+            return optimize(self.model("cpu", dtype, None, draws), bits=8)
+        model = self.model(device, dtype, bits, draws)
+        return optimize(model) if on_cpu or compile else model
+
+    def skeleton(self, config: MultimodalConfig | None = None) -> MultimodalForCausalLM:
         """The model without weights."""
         with torch.device("meta"):
             return self.family.model(config or self.config())
 
-    def best_dtype(self, config: Any, device: str, bits: int | None) -> torch.dtype:
+    def best_dtype(self, config: MultimodalConfig, device: str, bits: int | None) -> torch.dtype:
         """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
         if device != "cpu":
             emulated = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
@@ -84,7 +101,7 @@ class Checkpoint:
         fits = self.size(config, bits or 32) <= psutil.virtual_memory().available * SHARE_FOR_WEIGHTS
         return torch.float32 if fits else torch.bfloat16
 
-    def size(self, config: Any, bits: int) -> float:  # in bytes
+    def size(self, config: MultimodalConfig, bits: int) -> float:  # in bytes
         return self.skeleton(config).num_parameters() * bits / 8
 
 

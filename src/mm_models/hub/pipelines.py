@@ -10,8 +10,9 @@ from PIL import Image
 from transformers import Pipeline
 
 from ..errors import InputError, cannot_draw
-from ..generation.answers import CAPTION_PROMPT, MODEL_INPUTS, decode_answers, with_answer_limit
+from ..generation.answers import CAPTION_PROMPT, MODEL_INPUTS, decode_answers, generate_options
 from ..generation.sampling import row_generators
+from ..generation.structured import require_whole
 from ..processing.images import ImageSource
 from ..processing.messages import as_list, user_message
 
@@ -97,16 +98,14 @@ class ImageToText(QueryPipeline):
         return self.about_images(images, prompt, **keywords)
 
     def _forward(self, inputs: Options, **options: Any) -> Options:
-        if "stop_strings" in options:
-            options.setdefault("tokenizer", self.processor.tokenizer)
         prompts = inputs["input_ids"]
-        return {
-            "prompts": prompts,
-            "sequences": self.model.generate(**inputs, **with_answer_limit(self.model, prompts, options)),
-        }
+        sequences = self.model.generate(**inputs, **generate_options(self.model, self.processor, prompts, options))
+        return {"prompts": prompts, "sequences": sequences, "is_json": options.get("json_schema") is not None}
 
     def postprocess(self, outputs: Options) -> list[list[dict[str, str]]]:
         answers = decode_answers(self.processor, outputs["prompts"], outputs["sequences"])
+        for answer in answers if outputs["is_json"] else []:
+            require_whole(answer)
         return regroup([{"generated_text": answer} for answer in answers], len(outputs["prompts"]))
 
 

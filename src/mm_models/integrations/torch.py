@@ -1,12 +1,41 @@
-"""torch."""
+"""torch's modules."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
 
 
-def mark_dynamic(tensors: Iterable[Tensor], dim: int) -> None:
-    """Have `torch.compile` serve every size of this dimension with one graph."""
-    for tensor in tensors:
-        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+def is_observed(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`. Hooks cannot be listed in public."""
+    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(own or modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
+class StateHooks(nn.Module):
+    """For a layer that keeps its weight in another form. `Module.to` has no public hook, and those of the state dict
+    would outlive that form."""
+
+    def saved_weight(self) -> Tensor:
+        raise NotImplementedError
+
+    def is_changed_by(self, conversion: Callable[[Tensor], Tensor]) -> bool:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Become a plain layer again."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.saved_weight()
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        self.restore()
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *arguments)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self.is_changed_by(fn):
+            self.restore()
+        return nn.Module._apply(self, fn, recurse)

@@ -1,23 +1,35 @@
 """transformers' `generate`."""
 
 import inspect
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
     EncoderNoRepeatNGramLogitsProcessor,
     EncoderRepetitionPenaltyLogitsProcessor,
+    GenerationConfig,
     GenerationMixin,
     LogitsProcessor,
     LogitsProcessorList,
     NoRepeatNGramLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
 )
+from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-# What `generate` and model outputs call the key-value cache.
+# What `generate` and model outputs call the KV cache.
 CACHE_NAME = "cache" if "cache" in inspect.signature(BaseModelOutputWithPast).parameters else "past_key_values"
+
+INDEXING_BY_THE_PROMPT = (
+    RepetitionPenaltyLogitsProcessor,
+    NoRepeatNGramLogitsProcessor,
+    EncoderRepetitionPenaltyLogitsProcessor,
+    EncoderNoRepeatNGramLogitsProcessor,
+)
 
 
 class WideScores(LogitsProcessor):
@@ -31,16 +43,63 @@ class WideScores(LogitsProcessor):
         return self.processor(input_ids, F.pad(scores, (0, max(0, self.width - classes))))[:, :classes]
 
 
+class NoSampledPlaceholders(LogitsProcessor):
+    """Reward training reads samples back, and there a placeholder could not be told from a missing picture."""
+
+    def __init__(self, token_ids: Sequence[int]) -> None:
+        self.token_ids = token_ids
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        scores = scores.clone()
+        for token_id in self.token_ids:
+            scores[:, token_id : token_id + 1] -= 1e3  # never sampled, unless a caller forces it
+        return scores
+
+
 class HookedGenerationMixin(GenerationMixin):
     """transformers decides that a model can generate by finding "GenerationMixin" in the name of a base class."""
 
-    def _get_logits_processor(self, *arguments: Any, **keywords: Any) -> LogitsProcessorList:
-        indexing = (
-            RepetitionPenaltyLogitsProcessor,
-            NoRepeatNGramLogitsProcessor,
-            EncoderRepetitionPenaltyLogitsProcessor,
-            EncoderNoRepeatNGramLogitsProcessor,
-        )
+    def _get_logits_processor(
+        self, generation_config: GenerationConfig, *arguments: Any, **keywords: Any
+    ) -> LogitsProcessorList:
+        if generation_config.do_sample:
+            given = keywords.get("logits_processor") or []
+            keywords["logits_processor"] = [NoSampledPlaceholders(self.config.placeholder_ids), *given]
+        processors = super()._get_logits_processor(generation_config, *arguments, **keywords)
         width = self.model.language_model.spec.embedding_rows
-        processors = super()._get_logits_processor(*arguments, **keywords)
-        return LogitsProcessorList(WideScores(p, width) if isinstance(p, indexing) else p for p in processors)
+        return LogitsProcessorList(
+            WideScores(p, width) if isinstance(p, INDEXING_BY_THE_PROMPT) else p for p in processors
+        )
+
+    def _get_candidate_generator(self, *arguments: Any, **keywords: Any) -> Any:
+        """Prompt lookup scores what it copies from the prompt, which may be an image id beyond the head."""
+        generator = super()._get_candidate_generator(*arguments, **keywords)
+        if isinstance(generator, PromptLookupCandidateGenerator):
+            score, width = generator.logits_processor, self.model.language_model.spec.embedding_rows
+            generator.logits_processor = lambda ids, scores: F.pad(
+                score(ids, scores), (0, width - scores.shape[-1]), value=-math.inf
+            )
+        return generator
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
+        """Unasked, a static cache would be compiled on a GPU, into dozens of graphs. `optimize` records one."""
+        asked = generation_config.compile_config is not None
+        return asked and super()._valid_auto_compile_criteria(model_kwargs, generation_config)
+
+    def resolve_generation(
+        self, prompt: Tensor, constraints: Sequence[Any], **options: Any
+    ) -> tuple[GenerationConfig, LogitsProcessorList]:
+        """The settings and the logits processors that `generate` would use for this prompt (1, length)."""
+        config, _ = self._prepare_generation_config(None, **options)
+        config.validate()
+        length = prompt.shape[1]
+        config.max_length = length + config.max_new_tokens
+        self._prepare_special_tokens(config, True, device=prompt.device)
+        with torch.no_grad():
+            return config, self._get_logits_processor(
+                config,
+                input_ids_seq_length=length,
+                encoder_input_ids=prompt,
+                logits_processor=LogitsProcessorList(constraints),
+                device=prompt.device,
+            )

@@ -1,4 +1,4 @@
-"""transformers' configs and models: the attention backend, and gradient checkpointing."""
+"""transformers' configs and models: attention backends, the vocabulary and gradient checkpointing."""
 
 from functools import partial
 from typing import Any
@@ -7,8 +7,27 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import logging
 
 from ..layers.attend import check_backend
+
+logger = logging.get_logger("transformers.mm_models")
+
+# Other names for exact attention, which programs written for transformers ask for.
+SERVED_BY_SDPA = ("flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention")
+
+
+def declare_causal(model_class: type) -> None:
+    """For label smoothing, `Trainer` shifts the labels only if it finds the model's class name in this table."""
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_class.__name__] = model_class.__name__
+
+
+def resize_head(model: PreTrainedModel, rows: int) -> None:
+    """The public method gives the head and the embedding the same size."""
+    head = model.get_output_embeddings()
+    resized = model._get_resized_lm_head(head, rows, mean_resizing=False)
+    model.set_output_embeddings(resized.requires_grad_(head.weight.requires_grad))
 
 
 def attention_backend(config: PreTrainedConfig) -> str:
@@ -38,8 +57,17 @@ class ModelHooks(PreTrainedModel):
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
         backend = requested_attention or "sdpa"
+        if backend in SERVED_BY_SDPA:
+            logger.warning_once(
+                f'attn_implementation="{backend}" runs as "sdpa", which computes the same and picks a fused kernel.'
+            )
+            backend = "sdpa"
         check_backend(backend)
         return backend
+
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *_: Any, **__: Any) -> str:
+        """transformers would look for the named package, or download a kernel."""
+        return self.get_correct_attn_implementation(attn_implementation)
 
     def _set_gradient_checkpointing(self, enable: bool = True, *arguments: Any, **keywords: Any) -> None:
         super()._set_gradient_checkpointing(enable, *arguments, **keywords)

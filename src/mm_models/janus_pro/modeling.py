@@ -1,16 +1,18 @@
 """Janus-Pro: pictures to understand pass through SigLIP; pictures to draw are codes with their own table and head."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import divisor
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
-from ..errors import cannot_edit
+from ..errors import InputError, cannot_edit
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options, grid_shape, warn_untrained
 from ..generation.guided import Branch, CodeHead, sample_codes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
@@ -20,10 +22,29 @@ from ..layers.loss import IGNORED, next_token_pairs, summed_cross_entropy
 from ..layers.mlp import MLP
 from ..layers.step import Step
 from ..layers.vit import SiglipTower
-from ..processing.image_batch import PreparedImage, Purpose, encode_by_purpose, fill_slots, of_purpose, slots_of
+from ..processing.image_batch import (
+    EncodedImage,
+    ImageGeometry,
+    PreparedImage,
+    Purpose,
+    encode_by_purpose,
+    fill_slots,
+    of_purpose,
+    slots_of,
+)
 from ..processing.padding import end_with
 from .checkpoint import CONVERTED_LAYOUT, original_layout, unused_tensors
 from .configuration import JanusConfigBase, JanusSpec, MMJanusProConfig
+
+# What transformers' `generate(generation_mode="image")` takes, with the authors' values.
+PORT_OPTIONS: dict[str, Any] = {
+    "guidance_scale": 5.0,
+    "num_return_sequences": 1,
+    "do_sample": True,
+    "temperature": 1.0,
+    "top_p": None,
+    "top_k": None,
+}
 
 
 class Aligner(nn.Module):
@@ -73,6 +94,10 @@ class MMJanusProModel(MultimodalModel):
     def layout(self) -> CheckpointLayout:
         return original_layout(self.spec) if isinstance(self.config, MMJanusProConfig) else CONVERTED_LAYOUT
 
+    def image_token_count(self, geometry: ImageGeometry) -> int:
+        stride = self.spec.vit.patch_size if geometry.purpose == Purpose.LOOK else self.spec.conv.stride
+        return (geometry.height // stride) * (geometry.width // stride)
+
     def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         def patches(seen: Sequence[PreparedImage]) -> list[Tensor]:
             return [views[0] for views in self.vision_model([image.pixels for image in seen], self.backend)]
@@ -82,27 +107,25 @@ class MMJanusProModel(MultimodalModel):
 
         return encode_by_purpose(images, {Purpose.LOOK: patches, Purpose.TARGET: codes})
 
-    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
-        if not images:
-            return Embedded(tokens.embeds, step)
-        features = self.features(images)
-        owner = self.image_slots(tokens, images, features)
+    def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
         embeds, targets = tokens.embeds, None
-        if patches := of_purpose(features, images, Purpose.LOOK):
-            embeds = fill_slots(embeds, slots_of(owner, images, Purpose.LOOK), self.connect(patches))
-        if codes := of_purpose(features, images, Purpose.TARGET):
-            targets = ImageTargets(slots_of(owner, images, Purpose.TARGET), torch.cat(codes))
-            embeds = fill_slots(embeds, targets.slots, [self.generation(targets.values)])
+        if seen := of_purpose(images, Purpose.LOOK):
+            embeds = fill_slots(embeds, slots_of(tokens.image_index, images, Purpose.LOOK), self.connect(seen))
+        if answers := of_purpose(images, Purpose.TARGET):
+            codes = torch.cat([image.features for image in answers])  # (tokens of all picture answers,)
+            targets = ImageTargets(slots_of(tokens.image_index, images, Purpose.TARGET), codes)
+            embeds = fill_slots(embeds, targets.slots, [self.generation(codes)])
         return Embedded(embeds, step, targets)
 
 
 class MMJanusProForCausalLM(DrawingForCausalLM):
     config_class = JanusConfigBase
     base_class = MMJanusProModel
+    model: MMJanusProModel
 
-    def generation_defaults(self) -> dict[str, Any]:
+    def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
         # The converted checkpoints' guidance_scale is meant for pictures, but transformers would apply it to text.
-        return super().generation_defaults() | {"guidance_scale": None}
+        return super().generation_settings(published) | {"guidance_scale": None}
 
     def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:
         """One mean over words and codes, each predicted by its own head."""
@@ -141,26 +164,52 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
         if pixel_values is not None:
             raise cannot_edit("Janus-Pro")
         check_options({"num_images_per_prompt": num_images_per_prompt}, {"guidance_scale": guidance_scale})
-        stride = self.model.spec.conv.stride
-        trained = self.model.spec.vit.grid_side * stride
+        trained = self.model.spec.vit.grid_side * self.model.spec.conv.stride
         height, width = (trained if side is None else side for side in (height, width))
-        rows, columns = grid_shape(height, width, stride)
-        ids, real = end_with(
-            *self.drawing_prompt(input_ids, attention_mask, None), self.config.token_id("boi_token_id")
-        )
-        self.check_room(real, rows * columns)
+        grid = grid_shape(height, width, self.model.spec.conv.stride)
         if (height, width) != (trained, trained):
             warn_untrained(height, width, f"{trained}x{trained}")
+        generators = row_generators(generator, len(input_ids) * num_images_per_prompt)
+        sampler = Sampler(generators, do_sample, temperature, top_p, top_k)
+        codes = self.draw_codes(input_ids, attention_mask, math.prod(grid), guidance_scale, sampler, progress_bar)
+        tokens = codes.unflatten(1, grid)
+        return DrawingOutput(self.decode_images(tokens), tokens=tokens)
 
+    def draw_codes(
+        self, ids: Tensor, mask: Tensor | None, count: int, guidance_scale: float, sampler: Sampler, progress: bool
+    ) -> Tensor:  # (pictures, count)
+        ids, mask = end_with(*self.drawing_prompt(ids, mask), self.config.token_id("boi_token_id"))
+        self.check_room(mask, count)
         # The unconditional prompt keeps its first and last token. The pads between are attended to like any token.
-        place = real.cumsum(1)
+        place = mask.cumsum(1)
         blank = ids.masked_fill((place > 1) & (place < place[:, -1:]), self.config.token_id("pad_token_id"))
-        branches = [Branch(guidance_scale, ids, real), Branch(1 - guidance_scale, blank, real)]
-        sampler = Sampler(
-            row_generators(generator, len(ids) * num_images_per_prompt), do_sample, temperature, top_p, top_k
-        )
+        branches = [Branch(guidance_scale, ids, mask), Branch(1 - guidance_scale, blank, mask)]
         head = self.model.generation.head
         code_head = CodeHead(self.model.generation, lambda hidden: head.activation(head.fc1(hidden)), head.fc2)
-        codes = sample_codes(self.model, code_head, branches, rows * columns, sampler, progress_bar)
-        tokens = codes.unflatten(1, (rows, columns))
-        return DrawingOutput(self.decode_images(tokens), tokens=tokens)
+        return sample_codes(self.model, code_head, branches, count, sampler, progress)
+
+    def generate_image_tokens(
+        self, input_ids: Tensor, generation_config: GenerationConfig | None, **keywords: Any
+    ) -> Tensor:
+        """transformers' way to draw: codes (pictures, tokens) for `decode_image_tokens`."""
+        if keywords.pop("pixel_values", None) is not None:
+            raise cannot_edit("Janus-Pro")
+        mask = keywords.pop("attention_mask", None)
+        # Pipelines pass a length, which a picture cannot follow.
+        given = {name: value for name, value in keywords.items() if name not in ("max_new_tokens", "use_cache")}
+        options = dict(PORT_OPTIONS)
+        if unknown := given.keys() - options.keys():
+            raise InputError(f"generation_mode='image' does not take {min(unknown)}. See model.generate_images.")
+        configured = generation_config.to_diff_dict() if generation_config else {}
+        options |= {
+            name: value for name, value in (configured | given).items() if name in options and value is not None
+        }
+        count, scale = options.pop("num_return_sequences"), options.pop("guidance_scale")
+        check_options({"num_images_per_prompt": count}, {"guidance_scale": scale})
+        sampler = Sampler(row_generators(None, len(input_ids) * count), **options)
+        return self.draw_codes(input_ids, mask, self.model.spec.vit.grid_side**2, scale, sampler, progress=False)
+
+    def decode_image_tokens(self, image_tokens: Tensor) -> Tensor:
+        """Codes (pictures, tokens) to pixels (pictures, height, width, 3), roughly in -1..1."""
+        grids = image_tokens.unflatten(1, (self.model.spec.vit.grid_side, -1))
+        return self.model.autoencoder.decode(grids.to(self.device)).movedim(1, -1)

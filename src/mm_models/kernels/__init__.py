@@ -1,1 +1,1 @@
-"""Fast paths that take plain tensors. Nothing here imports Triton before a kernel is asked for."""
+"""Triton attention, and the native operations of a decoding step on a CPU."""

@@ -44,14 +44,14 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor
     "triton": triton_attention,
     "planless": planless_attention,
 }
-# Those that users choose from, and what stands for each inside a compiled step.
-COMPILED_BACKENDS = {"eager": "planless", "sdpa": "planless", "triton": "triton"}
+# Those that users choose from, and what stands for each inside a CUDA graph.
+RECORDABLE_BACKENDS = {"eager": "planless", "sdpa": "planless", "triton": "triton"}
 
 
 def check_backend(name: str) -> None:
     """Refuse a backend that does not exist, or that cannot run on this machine."""
-    if name not in COMPILED_BACKENDS:
-        raise InputError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(COMPILED_BACKENDS)}.")
+    if name not in RECORDABLE_BACKENDS:
+        raise InputError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(RECORDABLE_BACKENDS)}.")
     if name == "triton":
         require_triton()
 

@@ -21,13 +21,17 @@ class AttentionSpec:
 
 
 class Attention(nn.Module):
-    """Self-attention. `q_norm` and `k_norm` receive (..., heads, head_dim); `slot` is its place in the cache."""
+    """Self-attention. `q_norm` and `k_norm` receive (..., heads, head_dim); `cache_index` is its KV layer."""
 
     def __init__(
-        self, spec: AttentionSpec, slot: int = 0, q_norm: nn.Module | None = None, k_norm: nn.Module | None = None
+        self,
+        spec: AttentionSpec,
+        cache_index: int = 0,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.head_dim, self.slot = spec.head_dim, slot
+        self.head_dim, self.cache_index = spec.head_dim, cache_index
         input_width = spec.input_width or spec.width
         self.q_proj = nn.Linear(input_width, spec.heads * spec.head_dim, spec.qkv_bias)
         self.k_proj = nn.Linear(input_width, spec.key_heads * spec.head_dim, spec.qkv_bias)
@@ -56,5 +60,5 @@ class Attention(nn.Module):
         # Under autocast the norms return float32, and the values stay in half precision.
         query, key, value = (part.to(value.dtype).transpose(1, 2) for part in (query, key, value))
         if step.cache is not None:
-            key, value = step.cache.update(key, value, self.slot)
+            key, value = step.cache.update(key, value, self.cache_index)
         return attend(query, key, value, step)

@@ -38,10 +38,10 @@ class DecoderSpec:
     def block(self, attention: Attention, mlp: nn.Module | None = None) -> Block:
         return (NormAfterBlock if self.norm_after else Block)(attention, mlp or self.mlp(), self.norm)
 
-    def head_normed_attention(self, slot: int, kind: type[Attention] = Attention) -> Attention:
+    def head_normed_attention(self, cache_index: int, kind: type[Attention] = Attention) -> Attention:
         """Attention whose queries and keys pass an RMSNorm that all heads share."""
         q_norm, k_norm = (RMSNorm(self.attention.head_dim, self.norm_eps) for _ in range(2))
-        return kind(self.attention, slot, q_norm, k_norm)
+        return kind(self.attention, cache_index, q_norm, k_norm)
 
 
 class Decoder(nn.Module):
@@ -54,7 +54,9 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(layers or (spec.block(Attention(spec.attention, i)) for i in range(spec.depth)))
         self.norm = spec.norm()
 
-    def forward(self, hidden: Tensor, step: Step, observe: Callable[[Tensor], None] | None = None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, step: Step, observe: Callable[[Tensor], None] | None = None, normalize: bool = True
+    ) -> Tensor:
         """Embeddings (batch, length, width) to final states. `observe` is shown each layer's input."""
         assert step.positions is not None
         device, step = step.positions.device, replace(step, rotation=self.spec.rotary(step.positions))
@@ -64,7 +66,7 @@ class Decoder(nn.Module):
             hidden = layer(hidden, step)
             if hidden.device != device:  # moved once here, the layers there share one plan of the attention
                 device, step = hidden.device, step.to(hidden.device)
-        return self.final_norm(hidden, step)
+        return self.final_norm(hidden, step) if normalize else hidden
 
     def final_norm(self, hidden: Tensor, step: Step) -> Tensor:
         return self.norm(hidden)

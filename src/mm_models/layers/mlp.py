@@ -12,7 +12,7 @@ class GatedMLP(nn.Module):
         self.gate_proj = nn.Linear(width, inner, bias)
         self.up_proj = nn.Linear(width, inner, bias)
         self.down_proj = nn.Linear(inner, output or width, bias)
-        self.activation = ACT2FN[activation]
+        self.activation, self.activation_name = ACT2FN[activation], activation
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self.activation(self.gate_proj(hidden)) * self.up_proj(hidden))

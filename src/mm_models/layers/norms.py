@@ -3,13 +3,14 @@
 Under tensor parallelism those two see only some of the heads. Every rank keeps their whole weights, and uses its part.
 """
 
-from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..integrations.deepspeed import shard_group
 
 
 class RMSNorm(nn.Module):
@@ -51,11 +52,6 @@ class PerHeadLayerNorm(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:  # (..., heads, head_dim)
         weight, bias = (own_part(whole, hidden.shape[-2]) for whole in (self.weight, self.bias))
         return F.layer_norm(hidden, hidden.shape[-1:], eps=self.eps) * weight + bias
-
-
-def shard_group() -> Any:
-    """The ranks that share this rank's model. Only a model that DeepSpeed has sharded asks."""
-    return import_module("deepspeed.utils.groups").get_tensor_model_parallel_group()
 
 
 def own_part(whole: Tensor, length: int) -> Tensor:

@@ -19,25 +19,16 @@ FEW_RUNS, SHORTEST_MEAN_RUN, LONG_RUN = 32, 4, 256
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
     if visibility is None:
         return fused(query, key, value)
+    if query.shape[2] == 1 and not query.is_cpu:  # choosing a plan would make each decoding step wait for the device
+        return planless_attention(query, key, value, visibility)
     return visibility.derived(choose_plan)(query, key, value)
 
 
 def planless_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
-    """Always with a mask. It reads no values, so it can be compiled and recorded."""
+    """Always with a mask. It reads no values, so it can be recorded as a CUDA graph."""
     if visibility is None:
         return fused(query, key, value)
-    mask = visibility.dense()[:, None]
-    if torch.compiler.is_compiling() and query.is_cpu and query.shape[2] == 1:
-        return one_query_sums(query, key, value, mask)
-    return guarded(query, key, value, mask)
-
-
-def one_query_sums(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """As sums, which the compiler turns into loops that read the cache faster than the CPU's fused kernel does."""
-    grouped = query.float().unflatten(1, (key.shape[1], -1))  # (batch, key heads, group, 1, head_dim)
-    scores = (grouped * key[:, :, None]).sum(-1) * query.shape[-1] ** -0.5
-    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
-    return (weights[..., None] * value[:, :, None]).sum(-2).view_as(query).to(query.dtype)
+    return visibility.derived(guarded_plan)(query, key, value)
 
 
 def choose_plan(visibility: Visibility) -> Plan:
@@ -51,6 +42,11 @@ def choose_plan(visibility: Visibility) -> Plan:
         diagonal = torch.arange(1, visibility.queries + 1, device=stop.device)
         if visibility.queries == visibility.keys and ((start == 0) & (stop == diagonal)).all():
             return partial(fused, causal=True)
+        opens_sequence = start == diagonal - 1
+        if visibility.queries == visibility.keys and len(start) == 1 and (stop == diagonal).all():
+            firsts = opens_sequence[0].nonzero()[:, 0]
+            if opens_sequence[0, 0] and (start == (start * opens_sequence).cummax(1).values).all():
+                return partial(packed_causal, lengths=firsts.diff(append=diagonal[-1:]).tolist())
         opens_run = F.pad((start.diff() != 0) | (stop.diff() != 0), (1, 0), value=True)
         # If every run were blind, the inputs would get no gradients at all, not zeros.
         runs = int(opens_run.sum())
@@ -63,13 +59,24 @@ def masked_plan(visibility: Visibility) -> Plan:
     mask = visibility.dense()[:, None]  # (batch, 1, queries, keys)
     if (mask == mask[:, :, :1]).all():
         mask = mask[:, :, :1].clone()
-    return partial(fused if mask.any(-1).all() else guarded, mask=mask)
+    return partial(fused, mask=mask) if mask.any(-1).all() else guarded(mask)
 
 
-def guarded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def guarded_plan(visibility: Visibility) -> Plan:
+    return guarded(visibility.dense()[:, None])
+
+
+def guarded(mask: Tensor) -> Plan:
     """Some kernels give NaN for a query with no key. Let it see all, then erase the result."""
     blind = ~mask.any(-1, keepdim=True)
-    return fused(query, key, value, mask | blind).masked_fill(blind, 0)
+    mask = mask | blind
+    return lambda query, key, value: fused(query, key, value, mask).masked_fill(blind, 0)
+
+
+def packed_causal(query: Tensor, key: Tensor, value: Tensor, lengths: list[int]) -> Tensor:
+    """Sequences that lie end to end in one row. Splitting, unlike slicing, needs only one gradient of the whole."""
+    sequences = zip(*(part.split(lengths, dim=2) for part in (query, key, value)), strict=True)
+    return torch.cat([fused(*sequence, causal=True).transpose(1, 2) for sequence in sequences], dim=1).transpose(1, 2)
 
 
 def list_runs(start: Tensor, stop: Tensor, opens_run: Tensor) -> list[Run]:

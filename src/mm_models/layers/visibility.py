@@ -1,8 +1,8 @@
 """Who attends to whom, as three integer vectors instead of a square mask."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,16 +17,15 @@ class Visibility:
     start: Tensor  # (batch, queries)
     stop: Tensor  # (batch, queries)
     expiry: Tensor  # (batch, keys); 0 hides a key from every query
-    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def causal(cls, real: Tensor, queries: int) -> "Visibility":
-        """The last `queries` tokens each see themselves and the earlier ones for which `real` (batch, keys) holds."""
-        batch, keys = real.shape
-        stop = torch.arange(keys - queries + 1, keys + 1, device=real.device).repeat(batch, 1)
-        # No real token can see padding on the right. Leaving it visible keeps the pattern plainly causal.
-        trailing = real.flip(1).cumsum(1).flip(1) == 0
-        return cls(torch.zeros_like(stop), stop, (real | trailing) * queries)
+    def causal(cls, attention_mask: Tensor, queries: int) -> "Visibility":
+        """The last `queries` tokens each see themselves and the earlier ones that the mask (batch, keys) keeps."""
+        batch, keys = attention_mask.shape
+        stop = torch.arange(keys - queries + 1, keys + 1, device=attention_mask.device).repeat(batch, 1)
+        # No token of a prompt can see padding on the right. Leaving it visible keeps the pattern plainly causal.
+        trailing = attention_mask.flip(1).cumsum(1).flip(1) == 0
+        return cls(torch.zeros_like(stop), stop, (attention_mask | trailing) * queries)
 
     @classmethod
     def spans(cls, start: Tensor, stop: Tensor, keys: int) -> "Visibility":
@@ -41,8 +40,10 @@ class Visibility:
         start, stop = (edge.repeat_interleave(lengths)[None] for edge in (ends - lengths, ends))
         return cls.spans(start, stop, start.shape[1])
 
-    def restarting(self, opens: Tensor) -> "Visibility":
+    def restarting(self, opens: Tensor | None) -> "Visibility":
         """No query sees past the latest token for which `opens` (batch, queries) holds."""
+        if opens is None:
+            return self
         start = (torch.arange(self.queries, device=opens.device) * opens).cummax(1).values
         return Visibility(self.start.maximum(start), self.stop, self.expiry)
 
@@ -61,6 +62,7 @@ class Visibility:
 
     def derived(self, derive: Callable[["Visibility"], Derived]) -> Derived:
         """`derive(self)`, computed once and shared by all layers."""
-        if derive not in self.memo:
-            self.memo[derive] = derive(self)
-        return self.memo[derive]
+        memo = vars(self).setdefault("memo", {})  # not a field: libraries that walk a model's inputs rebuild those
+        if derive not in memo:
+            memo[derive] = derive(self)
+        return memo[derive]

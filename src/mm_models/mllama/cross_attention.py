@@ -1,56 +1,76 @@
 """The decoder layers that read pictures, and which pictures each token sees."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..core.cache import side_layer
+from ..core.request_state import RequestState
 from ..layers.attend import attend
 from ..layers.attention import Attention
 from ..layers.decoder import DecoderSpec
 from ..layers.step import Step
 from ..layers.visibility import Visibility
 
-
-class Sight(NamedTuple):
-    """A step's context. Each row's keys are the vectors of its pictures, one picture after another."""
-
-    visibility: Visibility
-    vectors: Tensor | None = None  # (new keys, width) of the pictures that are not in the cache yet
-    places: Tensor | None = None  # (batch, keys): where those go
+KeysAndValues = tuple[Tensor, Tensor]  # each (batch, key heads, image keys, head_dim)
 
 
-def visible_spans(key_counts: Tensor) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CrossAttentionStep(Step):
+    """A row's image keys are the vectors of its pictures, one picture after another."""
+
+    image_visibility: Visibility
+    cached: tuple[KeysAndValues, ...] = ()  # of earlier pictures, for each cross-attention layer
+    new_vectors: Tensor | None = None  # (new keys, width)
+    new_places: Tensor | None = None  # (batch, image keys): where those go
+    state: RequestState | None = None  # keeps the new keys for later steps
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """Each layer's cached keys lie on its own device already."""
+        moved = Step.to(replace(self, cached=()), device)
+        return replace(moved, cached=self.cached)
+
+
+def visible_spans(key_counts: Tensor, opens_sequence: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each token's first and last-plus-one key. `key_counts` (batch, length) is 0 except at image tokens.
 
-    Image tokens with nothing between them form a group. A token sees the latest group, as far as it has come.
+    Image tokens with nothing between them form a group. A token sees the latest group of its own sequence, as far as
+    that has come.
     """
     stop, is_image = key_counts.cumsum(1), key_counts > 0
-    opens_group = is_image & ~F.pad(is_image[:, :-1], (1, 0))
-    return ((stop - key_counts) * opens_group).cummax(1).values, stop
+    forgets = is_image & ~F.pad(is_image[:, :-1], (1, 0))
+    if opens_sequence is not None:
+        forgets = forgets | opens_sequence
+    return ((stop - key_counts) * forgets).cummax(1).values, stop
+
+
+def cached_images(state: RequestState, layers: int) -> tuple[KeysAndValues, ...]:
+    if not state.per_row:
+        return ()
+    return tuple((state.per_row[f"image_keys.{i}"], state.per_row[f"image_values.{i}"]) for i in range(layers))
 
 
 class CrossAttention(Attention):
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        keys, values = self.image_keys(step)
-        query = self.queries(hidden).to(values.dtype).transpose(1, 2)
-        return self.o_proj(attend(query, keys, values, replace(step, visibility=step.context.visibility)))
+    """Its `cache_index` counts the cross-attention layers."""
 
-    def image_keys(self, step: Step) -> tuple[Tensor, Tensor]:  # (batch, key heads, keys, head_dim)
-        sight: Sight = step.context
-        layer = None if step.cache is None else side_layer(step.cache, self.slot)
-        earlier = (layer.keys, layer.values) if layer is not None and layer.is_initialized else (None, None)
-        if sight.vectors is None or sight.places is None:
-            return earlier  # type: ignore[return-value]
-        new_keys, new_values = self.keys_and_values(sight.vectors)
-        keys = placed(new_keys.to(new_values.dtype), sight.places, earlier[0])
-        values = placed(new_values, sight.places, earlier[1])
-        if layer is not None:
-            layer.store(keys, values)
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        assert isinstance(step, CrossAttentionStep)
+        keys, values = self.image_keys_and_values(step)
+        query = self.queries(hidden).to(values.dtype).transpose(1, 2)
+        return self.o_proj(attend(query, keys, values, replace(step, visibility=step.image_visibility)))
+
+    def image_keys_and_values(self, step: CrossAttentionStep) -> KeysAndValues:
+        if step.new_vectors is None or step.new_places is None:
+            return step.cached[self.cache_index]
+        cached_keys, cached_values = step.cached[self.cache_index] if step.cached else (None, None)
+        new_keys, new_values = self.keys_and_values(step.new_vectors)
+        keys = placed(new_keys.to(new_values.dtype), step.new_places, cached_keys)
+        values = placed(new_values, step.new_places, cached_values)
+        if step.state is not None:
+            step.state.per_row |= {f"image_keys.{self.cache_index}": keys, f"image_values.{self.cache_index}": values}
         return keys, values
 
 
@@ -64,17 +84,17 @@ def placed(new: Tensor, places: Tensor, earlier: Tensor | None) -> Tensor:
 
 
 class CrossAttentionBlock(GradientCheckpointingLayer):
-    def __init__(self, spec: DecoderSpec, slot: int) -> None:
+    def __init__(self, spec: DecoderSpec, cache_index: int) -> None:
         super().__init__()
-        self.cross_attn, self.mlp = spec.head_normed_attention(slot, CrossAttention), spec.mlp()
+        self.cross_attn, self.mlp = spec.head_normed_attention(cache_index, CrossAttention), spec.mlp()
         self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
         self.cross_attn_attn_gate, self.cross_attn_mlp_gate = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        if step.context is None:  # no picture anywhere
+        if not isinstance(step, CrossAttentionStep):  # no picture anywhere
             # Checkpointing reruns only layers that saved a tensor, and ZeRO-3 needs all ranks to rerun the same ones.
             return hidden * hidden.new_ones(()) if self.training else hidden
         # A token that sees no picture gets zeros from the attention, and must get nothing from the MLP either.
-        sees = (step.context.visibility.stop > 0)[..., None]
+        sees = (step.image_visibility.start < step.image_visibility.stop)[..., None]
         hidden = hidden + self.cross_attn_attn_gate.tanh() * self.cross_attn(self.input_layernorm(hidden), step)
         return hidden + self.cross_attn_mlp_gate.tanh() * self.mlp(self.post_attention_layernorm(hidden)) * sees

@@ -1,7 +1,6 @@
 """Llama 3.2 Vision: a picture takes one token of the text, and is read by cross-attention layers between Llama's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -9,18 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.layout import CheckpointLayout
-from ..core.cache import remember, side_layer
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import Embedded, MultimodalModel, Tokens
+from ..core.request_state import RequestState, attach_state
 from ..layers.attention import Attention
 from ..layers.decoder import Decoder
 from ..layers.step import Step
 from ..layers.visibility import Visibility
-from ..processing.image_batch import PreparedImage, assign_slots
+from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage
 from .checkpoint import LAYOUT
 from .configuration import MMMllamaConfig
-from .cross_attention import CrossAttentionBlock, Sight, visible_spans
+from .cross_attention import CrossAttentionBlock, CrossAttentionStep, cached_images, visible_spans
 from .vision import TiledTower
+
+KEY_COUNTS = "image_key_counts"  # in the request's state: how many image keys each token brought
 
 
 class MMMllamaModel(MultimodalModel):
@@ -29,16 +30,15 @@ class MMMllamaModel(MultimodalModel):
     def __init__(self, config: MMMllamaConfig) -> None:
         super().__init__(config)
         spec, vision = config.text_config.decoder_spec(), config.vision_config
-        crosses = [index in config.text_config.cross_attention_layers for index in range(spec.depth)]
-        # In the cache the self-attention layers come first, because its length is read from slot 0.
-        self.cross_slots, self.notes_slot = range(spec.depth - sum(crosses), spec.depth), spec.depth
-        self_slots, cross_slots = count(), iter(self.cross_slots)
+        # The KV cache has the self-attention layers. The keys of pictures are part of each request's state.
+        self_index, cross_index = count(), count()
         layers = [
-            CrossAttentionBlock(spec, next(cross_slots))
-            if cross
-            else spec.block(Attention(spec.attention, next(self_slots)))
-            for cross in crosses
+            CrossAttentionBlock(spec, next(cross_index))
+            if index in config.text_config.cross_attention_layers
+            else spec.block(Attention(spec.attention, next(self_index)))
+            for index in range(spec.depth)
         ]
+        self.self_attention_layers, self.cross_attention_layers = next(self_index), next(cross_index)
         self.language_model = Decoder(spec, layers)
         self.vision_model = TiledTower(vision)
         self.connector = nn.Linear(vision.hidden_size * (1 + len(vision.intermediate_layers_indices)), spec.width)
@@ -48,33 +48,74 @@ class MMMllamaModel(MultimodalModel):
     def layout(self) -> CheckpointLayout:
         return LAYOUT
 
+    def image_token_count(self, geometry: ImageGeometry) -> int:
+        return 1
+
     def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         return self.vision_model(images, self.backend)
 
-    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
-        vectors = self.connect(self.features(images)) if images else []
-        key_counts = torch.zeros_like(tokens.ids)
-        if images:
-            owner = assign_slots(tokens.ids == self.config.image_token_index, images, [1] * len(images))
-            key_counts = owner.new_tensor([*map(len, vectors), 0])[owner]
-        spans = visible_spans(remember(step.cache, self.notes_slot, tokens.past, key_counts))
-        start, stop = (edge[:, tokens.past :] for edge in spans)
-        cached = (
-            [] if step.cache is None else [side_layer(step.cache, slot).get_seq_length() for slot in self.cross_slots]
+    def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
+        """The embeddings stay as they are. The step gains the pictures, and the span of them that each token sees."""
+        state = attach_state(step.cache, self.self_attention_layers)
+        cached = cached_images(state, self.cross_attention_layers)
+        if not images:
+            if not cached:
+                return Embedded(tokens.embeds, step)
+            start, stop = visible_spans(state.read(KEY_COUNTS, tokens.attention_mask.shape[1]))
+            spans = Visibility.spans(start[:, tokens.past :], stop[:, tokens.past :], cached[0][0].shape[2])
+            return Embedded(tokens.embeds, CrossAttentionStep(**vars(step), image_visibility=spans, cached=cached))
+
+        vectors = self.connect(images)  # for each picture (keys, width)
+        key_counts = tokens.image_index.new_tensor([*map(len, vectors), 0])[tokens.image_index]  # (batch, length)
+        start, stop = visible_spans(state.record(KEY_COUNTS, key_counts, tokens.past), tokens.opens_sequence)
+        keys = torch.arange(int(stop.max()), device=stop.device)
+        total, new = stop[:, -1:], key_counts.sum(1, keepdim=True)  # (batch, 1)
+        step = CrossAttentionStep(
+            **vars(step),
+            image_visibility=Visibility.spans(start[:, tokens.past :], stop[:, tokens.past :], len(keys)),
+            cached=cached,
+            new_vectors=torch.cat(vectors),
+            new_places=(total - new <= keys) & (keys < total),
+            state=None if step.cache is None else state,
         )
-        if images:
-            keys, total = torch.arange(int(stop.max()), device=stop.device), stop[:, -1:]
-            places = (keys >= total - key_counts.sum(1, keepdim=True)) & (keys < total)
-            step = replace(step, context=Sight(Visibility.spans(start, stop, len(keys)), torch.cat(vectors), places))
-        elif any(cached):
-            step = replace(step, context=Sight(Visibility.spans(start, stop, cached[0])))
         return Embedded(tokens.embeds, step)
+
+    def resume_requests(self, step: Step, states: Sequence[RequestState]) -> Step:
+        """The image keys that each request sees are laid end to end, as the requests' tokens are."""
+        assert step.positions is not None
+        spans = [last_span(state) for state in states]
+        seen = [
+            [
+                (keys[:, :, span], values[:, :, span])
+                for keys, values in cached_images(state, self.cross_attention_layers)
+            ]
+            for state, span in zip(states, spans, strict=True)
+            if span.stop
+        ]
+        if not seen:
+            return step
+        cached = []
+        for requests in zip(*seen, strict=True):  # layer by layer
+            keys, values = zip(*requests, strict=True)
+            cached.append((torch.cat(keys, dim=2), torch.cat(values, dim=2)))
+        lengths = step.positions.new_tensor([[span.stop - span.start for span in spans]])  # (1, requests)
+        stop = lengths.cumsum(1)
+        visibility = Visibility.spans(stop - lengths, stop, cached[0][0].shape[2])
+        return CrossAttentionStep(**vars(step), image_visibility=visibility, cached=tuple(cached))
+
+
+def last_span(state: RequestState) -> slice:
+    """The image keys that a single request's next token sees."""
+    if KEY_COUNTS not in state.per_token:
+        return slice(0, 0)
+    start, stop = visible_spans(state.per_token[KEY_COUNTS])
+    return slice(int(start[0, -1]), int(stop[0, -1]))
 
 
 class MMMllamaForCausalLM(MultimodalForCausalLM):
     config_class = MMMllamaConfig
     base_class = MMMllamaModel
 
-    def generation_defaults(self) -> dict[str, Any]:
+    def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
         # Meta samples without top-k; transformers would add 50.
-        return super().generation_defaults() | ({"top_k": 0} if self.generation_config.do_sample else {})
+        return ({"top_k": 0} if published.get("do_sample") else {}) | super().generation_settings(published)

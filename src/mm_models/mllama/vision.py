@@ -1,11 +1,12 @@
 """The tiled ViT.
 
-Meta pads every picture to four tiles, and every tile with zero vectors ("fillers") to a multiple of 8 tokens. Real
-tokens attend to that padding, so it cannot be left out. But equal tokens stay equal in every layer: here each is
-computed once, and its keys and values are repeated. Padding attends to the real tokens only.
+Meta pads every picture to four tiles, and every tile with zero vectors ("fillers") to a multiple of 8 tokens. The
+image's tokens attend to that padding, so it cannot be left out. But equal tokens stay equal in every layer: here each
+is computed once, and its keys and values are repeated. Padding attends to the image's tokens only.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -21,11 +22,15 @@ from ..processing.image_batch import PreparedImage
 from .configuration import MllamaVisionSection, tile_grids
 
 
-class RepeatingAttention(Attention):
-    """The step's context lists, for each key, the token that it is a copy of."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RepeatingStep(Step):
+    originals: Tensor  # (keys,): the token of which each key is a copy
 
+
+class RepeatingAttention(Attention):
     def mix(self, query: Tensor, key: Tensor, value: Tensor, step: Step) -> Tensor:
-        return super().mix(query, key[:, step.context], value[:, step.context], step)
+        assert isinstance(step, RepeatingStep)
+        return super().mix(query, key[:, step.originals], value[:, step.originals], step)
 
 
 class GatedBlock(Block):
@@ -62,12 +67,12 @@ class TilePositionEmbedding(nn.Module):
 
 
 class DistinctTokens(NamedTuple):
-    """One picture: its real tokens, then those of the padding tiles, then one filler for each tile."""
+    """One picture: its image tokens, then those of the padding tiles, then one filler for each tile."""
 
     states: Tensor  # (tokens, width)
     tile_terms: Tensor  # (tokens, width), added between the two stacks
     copies: Tensor  # (tokens,): how many of Meta's tokens each stands for
-    real: int
+    image_tokens: int
 
 
 class TiledTower(nn.Module):
@@ -88,24 +93,24 @@ class TiledTower(nn.Module):
         )
 
     def forward(self, images: Sequence[PreparedImage], backend: str) -> list[Tensor]:
-        """For each picture, the features (real tokens, channels) of its tiles."""
+        """For each picture, the features (image tokens, channels) of its tiles."""
         embedded = [self.embed(image) for image in images]
-        step, is_real = pack(embedded, backend)
+        step, in_image = pack(embedded, backend)
         hidden, kept = torch.cat([tokens.states for tokens in embedded])[None], []
         for index, layer in enumerate(self.layers):
             if index in self.kept_layers:
-                kept.append(hidden[0, is_real])
+                kept.append(hidden[0, in_image])
             hidden = layer(hidden, step)
         hidden = self.layernorm_post(hidden) + torch.cat([tokens.tile_terms for tokens in embedded])
         for layer in self.global_layers:
             hidden = layer(hidden, step)
         # The kept states are interleaved: channel by channel, not state by state.
-        features = torch.cat([hidden[0, is_real], torch.stack(kept, dim=-1).flatten(1)], dim=1)
-        return list(features.split([tokens.real for tokens in embedded]))
+        features = torch.cat([hidden[0, in_image], torch.stack(kept, dim=-1).flatten(1)], dim=1)
+        return list(features.split([tokens.image_tokens for tokens in embedded]))
 
     def embed(self, image: PreparedImage) -> DistinctTokens:
-        patches = self.patch_embedding(image.pixels)  # (real tiles, patches, width)
-        real, (rows, columns) = len(patches), image.geometry.details
+        patches = self.patch_embedding(image.pixels)  # (filled tiles, patches, width)
+        filled, (rows, columns) = len(patches), image.geometry.details
         grid_id = torch.tensor([self.grids.index((rows, columns)) + 1], device=patches.device)
         modules = (
             self.pre_tile_positional_embedding,
@@ -113,13 +118,13 @@ class TiledTower(nn.Module):
             self.post_tile_positional_embedding,
         )
         terms = [module(grid_id) for module in modules]
-        if real < self.slots and all((term[real:] == term[-1]).all() for term in terms):
+        if filled < self.slots and all((term[filled:] == term[-1]).all() for term in terms):
             # As in the published tables, the padding tiles are all alike. The mean gives each slot its gradient.
-            terms = [torch.cat([term[:real], term[real:].mean(0, keepdim=True)]) for term in terms]
+            terms = [torch.cat([term[:filled], term[filled:].mean(0, keepdim=True)]) for term in terms]
         before, positions, after = terms
         tiles, length = positions.shape[:2]
 
-        patches = F.pad(patches, (0, 0, 0, 0, 0, tiles - real)) + before  # a padding tile's pixels are zeros
+        patches = F.pad(patches, (0, 0, 0, 0, 0, tiles - filled)) + before  # a padding tile's pixels are zeros
         states = self.layernorm_pre(torch.cat([self.class_embedding.expand(tiles, 1, -1), patches], dim=1) + positions)
         copies = torch.ones(tiles, dtype=torch.long, device=states.device)
         copies[-1] += self.slots - tiles
@@ -127,19 +132,19 @@ class TiledTower(nn.Module):
             states=F.pad(states.flatten(0, 1), (0, 0, 0, tiles)),
             tile_terms=torch.cat([after.expand_as(states).flatten(0, 1), after[:, 0]]),
             copies=torch.cat([copies.repeat_interleave(length), copies * (-length % 8)]),
-            real=real * length,
+            image_tokens=filled * length,
         )
 
 
 def pack(images: Sequence[DistinctTokens], backend: str) -> tuple[Step, Tensor]:
-    """The step for pictures that lie end to end in one row, and which of its tokens are real."""
-    is_real, starts, stops, first = [], [], [], 0
+    """The step for pictures that lie end to end in one row, and which of its tokens belong to a picture."""
+    in_image, starts, stops, first = [], [], [], 0
     for tokens in images:
         keys = int(tokens.copies.sum())
-        is_real.append(torch.arange(len(tokens.copies), device=tokens.copies.device) < tokens.real)
+        in_image.append(torch.arange(len(tokens.copies), device=tokens.copies.device) < tokens.image_tokens)
         starts.append(torch.full_like(tokens.copies, first))
-        stops.append(first + torch.where(is_real[-1], keys, tokens.real))
+        stops.append(first + torch.where(in_image[-1], keys, tokens.image_tokens))
         first += keys
     originals = torch.repeat_interleave(torch.cat([tokens.copies for tokens in images]))
     visibility = Visibility.spans(torch.cat(starts)[None], torch.cat(stops)[None], len(originals))
-    return Step(backend, visibility, context=originals), torch.cat(is_real)
+    return RepeatingStep(backend, visibility, originals=originals), torch.cat(in_image)

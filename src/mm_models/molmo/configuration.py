@@ -48,6 +48,18 @@ class MMMolmoConfig(MultimodalConfig):
     attention_layer_norm: bool = False
     norm_after: bool = False
 
+    def __post_init__(self, **published: Any) -> None:
+        self.tie_word_embeddings = self.tie_word_embeddings or published.get("weight_tying", False)
+        super().__post_init__(**published)
+
+    @property
+    def marker_ids(self) -> list[int]:
+        """The authors add five in a row: the grid's start and end, the patch, the row's end and the prompt's own."""
+        return [] if self.image_token_id is None else list(range(self.image_token_id - 2, self.image_token_id + 3))
+
+    def set_vocab_size(self, size: int) -> None:
+        self.embedding_size = self.vocab_size = size
+
     @property
     def has_experts(self) -> bool:
         return getattr(self, "block_type", None) == "moe"
@@ -74,7 +86,7 @@ class MMMolmoConfig(MultimodalConfig):
         )
 
     def decoder_spec(self) -> DecoderSpec:
-        self.refuse_unless(layer_norm_type="rms", clip_qkv=None, weight_tying=False)
+        self.refuse_unless(layer_norm_type="rms", clip_qkv=None)
         spec = self.get_text_config().decoder_spec()
         return replace(
             spec,

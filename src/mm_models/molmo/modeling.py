@@ -1,5 +1,6 @@
 """Molmo: CLIP reads overlapping crops, and their pooled cells are added to the placeholders' embeddings."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..layers.attention import Attention
 from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.norms import AcrossHeadsRMSNorm
 from ..layers.step import Step
-from ..processing.image_batch import PreparedImage, fill_slots
+from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage, fill_slots
 from .checkpoint import molmo_layout
 from .configuration import MMMolmoConfig
 from .experts import Experts
@@ -22,10 +23,10 @@ from .tiling import Tiling
 from .vision import ClipTower, PoolingConnector
 
 
-def decoder_layer(config: MMMolmoConfig, spec: DecoderSpec, slot: int) -> nn.Module:
+def decoder_layer(config: MMMolmoConfig, spec: DecoderSpec, index: int) -> nn.Module:
     heads = spec.attention
     widths = [count * heads.head_dim for count in (heads.heads, heads.key_heads)] if config.attention_layer_norm else []
-    attention = Attention(heads, slot, *(AcrossHeadsRMSNorm(width, spec.norm_eps) for width in widths))
+    attention = Attention(heads, index, *(AcrossHeadsRMSNorm(width, spec.norm_eps) for width in widths))
     return spec.block(
         attention, Experts(spec, config.moe_num_experts, config.moe_top_k) if config.has_experts else None
     )
@@ -37,7 +38,7 @@ class MMMolmoModel(MultimodalModel):
     def __init__(self, config: MMMolmoConfig) -> None:
         super().__init__(config)
         spec, vit = config.decoder_spec(), config.vision_backbone.vit_spec()
-        self.language_model = Decoder(spec, [decoder_layer(config, spec, slot) for slot in range(spec.depth)])
+        self.language_model = Decoder(spec, [decoder_layer(config, spec, index) for index in range(spec.depth)])
         self.vision_model = ClipTower(vit, config.feature_blocks)
         self.connector = PoolingConnector(vit, vit.width * len(config.vit_layers), spec.mlp_width, spec.width)
         self.post_init()
@@ -46,26 +47,28 @@ class MMMolmoModel(MultimodalModel):
     def layout(self) -> CheckpointLayout:
         return molmo_layout(self.config)
 
+    def image_token_count(self, geometry: ImageGeometry) -> int:
+        tiling = Tiling(*geometry.details)
+        return (tiling.side // 2) ** 2 + math.prod(tiling.stitched_shape)  # the overview's cells, then the tiles'
+
     def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         features = self.vision_model(torch.cat([image.pixels for image in images]), self.backend)
         return list(features.split([image.geometry.views for image in images]))
 
-    def embed(self, tokens: Tokens, images: Sequence[PreparedImage], step: Step) -> Embedded:
+    def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
         if not images:
             return Embedded(tokens.embeds, step)
-        features = zip(self.features(images), images, strict=True)
-        cells = [self.connector(crops, Tiling(*image.geometry.details), self.backend) for crops, image in features]
-        slots = self.image_slots(tokens, images, cells) >= 0
-        return Embedded(tokens.embeds + fill_slots(torch.zeros_like(tokens.embeds), slots, cells), step)
+        cells = [self.connector(image.features, Tiling(*image.geometry.details), self.backend) for image in images]
+        added = fill_slots(torch.zeros_like(tokens.embeds), tokens.image_index >= 0, cells)
+        return Embedded(tokens.embeds + added, step)
 
 
 class MMMolmoForCausalLM(MultimodalForCausalLM):
     config_class = MMMolmoConfig
     base_class = MMMolmoModel
 
-    def generation_defaults(self) -> dict[str, Any]:
-        defaults = super().generation_defaults()
-        return defaults | {"pad_token_id": defaults.get("eos_token_id")}
+    def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
+        return super().generation_settings(published) | {"pad_token_id": self.config.eos_token_id}
 
     def generate_from_batch(
         self, batch: Mapping[str, Tensor], generation_config: GenerationConfig | None = None, **keywords: Any

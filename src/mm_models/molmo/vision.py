@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from ..integrations.deepspeed import whole_shape
 from ..layers.attention import Attention
 from ..layers.mlp import GatedMLP
 from ..layers.step import Step
@@ -23,8 +24,7 @@ class ClipTower(nn.Module):
         self.positional_embedding = nn.Parameter(torch.zeros(spec.grid_side**2 + 1, spec.width))
         self.pre_ln = spec.norm()
         self.layers = nn.ModuleList(spec.block() for _ in range(max(feature_blocks) + 1))
-        # Under ZeRO-3 the parameters are already partitioned, and `ds_shape` is what they were.
-        shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.layers[0].named_parameters()}
+        shapes = {name: whole_shape(weight) for name, weight in self.layers[0].named_parameters()}
         self.layers.extend(StoredOnly(shapes) for _ in range(len(self.layers), spec.depth))  # published, but never read
 
     def forward(self, crops: Tensor, backend: str) -> Tensor:

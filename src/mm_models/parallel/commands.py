@@ -1,8 +1,7 @@
 """What the commands need for `--tensor-parallel`."""
 
-from typing import Any
-
 from ..checkpoints.source import Source
+from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
 from ..hub.loading import Checkpoint, best_device
 from .mapped import load_mapped
@@ -17,10 +16,10 @@ def sharded_model(
     bits: int | None,
     draws: bool,
     compile: bool,
-) -> Any:
-    """`Checkpoint.model`, split between `size` ranks if that is more than one."""
+) -> MultimodalForCausalLM:
+    """`Checkpoint.inference_model`, split between `size` ranks if that is more than one."""
     if size == 1:
-        return checkpoint.model(device, dtype, bits, draws, compile)
+        return checkpoint.inference_model(device, dtype, bits, draws, compile)
     if device or bits or compile:
         raise InputError("--tensor-parallel cannot be combined with --device, --bits or --compile.")
     config = checkpoint.needed_config(draws)
@@ -28,7 +27,7 @@ def sharded_model(
     return tensor_parallel(checkpoint.name, size, config=config, dtype=precision)
 
 
-def model_to_shard(checkpoint: Checkpoint, dtype: str | None, draws: bool) -> Any:
+def model_to_shard(checkpoint: Checkpoint, dtype: str | None, draws: bool) -> MultimodalForCausalLM:
     """A model that stays on the host until `Trainer` shards it. Without a `dtype`, its files are only mapped."""
     config = checkpoint.needed_config(draws)
     if dtype:

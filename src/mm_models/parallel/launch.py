@@ -6,6 +6,7 @@ import torch
 
 from ..core.ranks import rank_count
 from ..errors import InputError, require_extra
+from ..integrations.deepspeed import quieten, skip_shared_memory_transport
 
 
 def check_rank_count(size: int) -> None:
@@ -18,12 +19,8 @@ def check_rank_count(size: int) -> None:
 
 def prepare_deepspeed() -> None:
     require_extra("deepspeed", "Running on several GPUs", "deepspeed")
-    if not torch.accelerator.is_available():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it prints a warning among the answers
-    import deepspeed
-
-    # On a CPU it would compile a shared-memory transport, which takes a minute and is easy to crash.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    quieten()
+    skip_shared_memory_transport()
 
 
 def start_ranks() -> torch.device:

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from ..core.shards import shard_count
+from ..core.config import MultimodalConfig
 from ..errors import InputError
+from ..integrations.deepspeed import shard_count
 from .launch import check_rank_count
 
 
@@ -27,7 +28,7 @@ def projections(model: nn.Module) -> dict[str, str]:
     }
 
 
-def check_size(config: Any, size: int) -> None:
+def check_size(config: MultimodalConfig, size: int) -> None:
     if not isinstance(size, int) or size < 1:
         raise InputError(f"The size of tensor parallelism must be a whole number of at least 1, not {size!r}.")
     text = config.get_text_config()
@@ -41,7 +42,7 @@ def check_size(config: Any, size: int) -> None:
     check_rank_count(size)
 
 
-def check_unquantised(config: Any, requested: Any = None) -> None:
+def check_unquantised(config: MultimodalConfig, requested: Any = None) -> None:
     if requested is not None or getattr(config, "quantization_config", None) is not None:
         raise InputError("Quantised weights cannot be split between ranks. Load the model without quantisation.")
 

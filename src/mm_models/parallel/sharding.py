@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from ..checkpoints.source import Source
+from ..core.causal_lm import MultimodalForCausalLM
 from ..core.ranks import rank_count
 from ..errors import InputError
-from ..layers.norms import shard_group
+from ..integrations.deepspeed import create_shard_groups, shard_group
 from .launch import prepare_deepspeed, start_ranks
 from .mapped import load_mapped, read_config
 from .plan import check_size, check_splittable, check_unquantised, projections
@@ -19,7 +20,9 @@ from .plan import check_size, check_splittable, check_unquantised, projections
 RANDOM_METHODS = ("generate", "generate_images", "generate_interleaved")
 
 
-def tensor_parallel(model_or_name: Any, size: int | None = None, **keywords: Any) -> Any:
+def tensor_parallel(
+    model_or_name: MultimodalForCausalLM | str | os.PathLike[str], size: int | None = None, **keywords: Any
+) -> MultimodalForCausalLM:
     """Split the decoder between `size` ranks (by default all), and put each rank's part on its GPU.
 
     Every rank must then make the same calls, and gets the same results. A model is changed in place. A checkpoint's
@@ -46,7 +49,7 @@ def tensor_parallel(model_or_name: Any, size: int | None = None, **keywords: Any
     return model.eval()
 
 
-def load_checked(source: Source, size: int, keywords: dict[str, Any]) -> tuple[Any, torch.dtype]:
+def load_checked(source: Source, size: int, keywords: dict[str, Any]) -> tuple[MultimodalForCausalLM, torch.dtype]:
     """Whatever can be refused is refused before any weights are read."""
     if "device_map" in keywords:
         raise InputError("tensor_parallel chooses each rank's device. Leave device_map out.")
@@ -61,16 +64,15 @@ def split(model: nn.Module, size: int, dtype: torch.dtype | None) -> None:
     """Replace the projections with AutoTP's layers, which copy only their shard to the device."""
     from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer
     from deepspeed.module_inject.tp_shard import AutoTPMeta
-    from deepspeed.utils import groups
 
-    groups._init_tp_mesh_device(size)
+    create_shard_groups(size)
     for name, direction in projections(model).items():
         kind = LinearLayer if direction == "column" else LinearAllreduce
         shard = kind(model.get_submodule(name), shard_group(), name=name, tp_meta=AutoTPMeta(training=False))
         model.set_submodule(name, shard.to(dtype))
 
 
-def place(model: Any, device: torch.device, dtype: torch.dtype | None) -> None:
+def place(model: MultimodalForCausalLM, device: torch.device, dtype: torch.dtype | None) -> None:
     """Move what every rank holds whole. Autoencoders stay in float32."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         casts = tensor.is_floating_point() and "autoencoder" not in name.split(".")
@@ -79,7 +81,7 @@ def place(model: Any, device: torch.device, dtype: torch.dtype | None) -> None:
         config.dtype = dtype or config.dtype
 
 
-def share_randomness(model: Any, device: torch.device) -> None:
+def share_randomness(model: MultimodalForCausalLM, device: torch.device) -> None:
     """Ranks that sampled different tokens would add up the parts of different sums, without an error."""
     for name in RANDOM_METHODS:
         if method := getattr(model, name, None):

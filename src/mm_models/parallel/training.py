@@ -1,16 +1,17 @@
 """DeepSpeed's settings for the stock `Trainer`."""
 
-from functools import cache
 from typing import Any
 
 from torch import nn
 
+from ..core.config import MultimodalConfig
 from ..errors import InputError
+from ..integrations.deepspeed import hide_weight
 from .launch import prepare_deepspeed
 from .plan import check_size, check_splittable, check_unquantised, shipped_config
 
 
-def deepspeed_config(model: Any, tensor_parallel: int = 1, zero: int = 0) -> dict[str, Any]:
+def deepspeed_config(model: nn.Module | MultimodalConfig, tensor_parallel: int = 1, zero: int = 0) -> dict[str, Any]:
     """The value for `TrainingArguments(deepspeed=...)`: the size of tensor parallelism, and ZeRO's stage.
 
     Pass the model as it will be trained, with its adapters: this also prepares it, in place. A config in its place
@@ -49,14 +50,8 @@ def shield_autoencoder(model: nn.Module) -> None:
 
 
 def expose_adapters(model: nn.Module) -> None:
-    """AutoTP takes whatever has a `weight` for one linear layer. Without one, it splits a LoRA layer's three."""
     for module in model.modules():
         if hasattr(module, "language_model") and hasattr(model, "peft_config"):
             module.shards_adapters = True  # type: ignore[assignment]
         if hasattr(module, "lora_A") and hasattr(module, "weight"):
-            module.__class__ = without_weight(module.__class__)  # type: ignore[arg-type]
-
-
-@cache
-def without_weight(wrapper: type) -> type:
-    return type(wrapper.__name__, (wrapper,), {"weight": property()})
+            hide_weight(module)

@@ -23,7 +23,8 @@ def stack_prompts(prompts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Ten
     return ids * mask, mask
 
 
-def end_with(ids: Tensor, real: Tensor, token_id: int) -> tuple[Tensor, Tensor]:
+def end_with(ids: Tensor, attention_mask: Tensor, token_id: int) -> tuple[Tensor, Tensor]:
     """Append the token to each left-padded row that does not end in it."""
-    ids, mask = pad_on_the_left(F.pad(ids, (0, 1), value=token_id), torch.cat([real, ids[:, -1:] != token_id], dim=1))
+    keep = torch.cat([attention_mask, ids[:, -1:] != token_id], dim=1)
+    ids, mask = pad_on_the_left(F.pad(ids, (0, 1), value=token_id), keep)
     return ids, mask.bool()

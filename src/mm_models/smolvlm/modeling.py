@@ -10,7 +10,7 @@ from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import MultimodalModel
 from ..layers.decoder import Decoder
 from ..layers.vit import SiglipTower
-from ..processing.image_batch import PreparedImage
+from ..processing.image_batch import ImageGeometry, PreparedImage
 from .checkpoint import LAYOUT
 from .configuration import MMSmolVLMConfig
 
@@ -20,6 +20,7 @@ class MMSmolVLMModel(MultimodalModel):
 
     def __init__(self, config: MMSmolVLMConfig) -> None:
         super().__init__(config)
+        config.text_config.refuse_unless(model_type="llama")
         self.language_model = Decoder(config.text_config.decoder_spec())
         self.vision_model = SiglipTower(config.vision_config.vit_spec())
         merged_width = config.vision_config.hidden_size * config.scale_factor**2
@@ -29,6 +30,10 @@ class MMSmolVLMModel(MultimodalModel):
     @property
     def layout(self) -> CheckpointLayout:
         return LAYOUT
+
+    def image_token_count(self, geometry: ImageGeometry) -> int:
+        stride = self.vision_model.spec.patch_size * self.config.scale_factor
+        return geometry.views * (geometry.height // stride) * (geometry.width // stride)
 
     def compute_image_features(self, images: Sequence[PreparedImage]) -> list[Tensor]:
         scale = self.config.scale_factor

@@ -30,6 +30,7 @@ class SmolVLMSettings(Settings):
     tile_size: int = 364
     image_seq_len: int = 169  # tokens for one tile
     do_image_splitting: bool = True
+    enlarge: bool = True  # False halves longest_edge for as long as the picture still fits, down to one tile
     resample: int = Image.Resampling.LANCZOS.value
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
@@ -75,6 +76,8 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
     def scaled(self, size: tuple[int, int]) -> tuple[int, int]:
         """The size with its long side at `longest_edge`, and the other one even."""
         long, aspect = min(self.settings.longest_edge or max(size), LARGEST_EDGE), size[0] / size[1]
+        while not self.settings.enlarge and long // 2 >= max(*size, self.settings.tile_size):
+            long //= 2
         short = int(long / aspect if aspect >= 1 else long * aspect)
         short = max(1, short + short % 2)
         return (long, short) if aspect >= 1 else (short, long)

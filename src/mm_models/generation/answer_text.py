@@ -1,0 +1,50 @@
+"""An answer's text, token by token."""
+
+from collections.abc import Callable, Sequence
+
+
+class AnswerText:
+    """Gives out pieces that add up to the stripped text before the first stop string.
+
+    What may yet change is held back: part of a character, the start of a stop string, and trailing whitespace.
+    """
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], stop_strings: Sequence[str] = ()) -> None:
+        self.decode, self.stop_strings = decode, stop_strings
+        self.window: list[int] = []  # the latest tokens; a token's text can depend on those before it
+        self.decoded = 0  # how many of them are accounted for
+        self.text = self.held = ""
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        self.window.append(token)
+        new = self.new_text()
+        if not new or new.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        self.window = self.window[self.decoded :]
+        self.decoded = len(self.window)
+        return self.release(new, is_last=False)
+
+    def finish(self) -> str:
+        return "" if self.stopped else self.release(self.new_text(), is_last=True)
+
+    def new_text(self) -> str:
+        return self.decode(self.window)[len(self.decode(self.window[: self.decoded])) :]
+
+    def release(self, new: str, is_last: bool) -> str:
+        self.held += new
+        end = len(self.held) if is_last else self.possible_stop()
+        if found := [self.held.index(stop) for stop in self.stop_strings if stop in self.held]:
+            end, self.stopped = min(found), True
+        ready = self.held[:end].rstrip()
+        self.held = self.held[len(ready) :]
+        piece = ready if self.text else ready.lstrip()
+        self.text += piece
+        return piece
+
+    def possible_stop(self) -> int:
+        """Where the first stop string could begin, if the right tokens followed."""
+        longest = max(map(len, self.stop_strings), default=0)
+        starts = range(max(0, len(self.held) - longest), len(self.held))
+        opening = (start for start in starts if any(stop.startswith(self.held[start:]) for stop in self.stop_strings))
+        return next(opening, len(self.held))

@@ -1,0 +1,36 @@
+"""Hands a model's linear layers to the CPU kernel."""
+
+from collections import Counter
+
+import torch
+from torch import nn
+
+from ..kernels.cpu_build import cpu_kernels
+from ..kernels.packed_linear import PackedLinear, pack
+from ..kernels.packed_weight import PackedWeight
+
+
+def pack_linears(model: nn.Module, bits: int | None = None) -> list[PackedLinear]:
+    """Without loss or, with `bits=8`, rounding the weights that every decoding step reads. Returns the new layers."""
+    layers = {name: layer for name, layer in model.named_modules() if is_packable(name, layer)}
+    if not layers or cpu_kernels() is None:
+        return []
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    for name, layer in layers.items():
+        weight = layer.get_parameter("weight")
+        packed = PackedWeight.of(weight, 8) if bits == 8 and may_be_rounded(name) else PackedWeight.exact(weight)
+        pack(layer, packed, is_tied=uses[id(weight)] > 1)
+    return [layer for layer in layers.values() if isinstance(layer, PackedLinear)]
+
+
+def is_packable(name: str, layer: nn.Module) -> bool:
+    # peft reads the weights of its own matrices at every call.
+    if type(layer) is not nn.Linear or ".lora_" in name or type(layer.weight) is not nn.Parameter:
+        return False
+    return layer.weight.is_cpu and layer.weight.dtype in (torch.float32, torch.bfloat16) and layer.weight.numel() > 0
+
+
+def may_be_rounded(name: str) -> bool:
+    """Towers are limited by arithmetic, so they would gain nothing. Rounding a router would reassign tokens."""
+    parts = set(name.split("."))
+    return bool(parts & {"language_model", "lm_head"}) and "router" not in parts

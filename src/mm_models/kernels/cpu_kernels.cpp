@@ -1,0 +1,318 @@
+// The operations of a decoding step on a CPU. Python lists them (cpu_program.py); `run` performs the list in one
+// OpenMP region. Activations and sums are float32. GCC's vector types give AVX2, AVX-512 and NEON from one source.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+extern "C" int omp_get_thread_num(), omp_get_num_threads();  // Apple's compiler has no omp.h
+
+namespace {
+
+// A product's tile keeps TALL rows by NARROW vectors of sums in registers.
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TALL = 12, NARROW = 2;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, TALL = 6, NARROW = 2;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, TALL = 5, NARROW = 4;
+#else
+constexpr int LANES = 4, TALL = 4, NARROW = 2;
+#endif
+constexpr int PANEL = 32;             // outputs whose weights lie side by side; see packed_weight.py
+constexpr int GROUP = 32;             // inputs that share the scale of 8-bit weights
+constexpr int WIDE = PANEL / LANES;   // vectors across a panel
+constexpr int ROW_BLOCK = 16 * TALL;  // rows that stay in the processor's cache while the panels pass
+constexpr int READ_AHEAD = 2048;      // bytes
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// The arguments of each operation. cpu_program.py declares the same fields in the same order.
+struct Linear {  // output = scale * input @ weight.T + bias, added to what is there if `accumulate`
+    const float* input;
+    const uint32_t* words;
+    const uint16_t* scales;
+    const float* bias;
+    float* output;
+    int64_t rows, inputs, outputs, bits, accumulate;
+    double scale;
+};
+struct Norm {  // each of `count` vectors by itself; vector i takes row i % weight_rows of the weight and the bias
+    const float *input, *weight, *bias;
+    float* output;
+    int64_t count, width, weight_rows, centred;
+    double eps;
+};
+struct Attention {  // rotates, writes the new keys and values at `place`, and attends; visibility.py has the rule
+    float* query;
+    const float *key, *value, *cos, *signed_sin;
+    float *cached_keys, *cached_values;
+    const int64_t *place, *start, *stop, *expiry;
+    float* output;
+    int64_t batch, queries, heads, key_heads, head_dim, capacity;
+};
+struct Elementwise {  // changes `target` in place
+    float* target;
+    const float* other;
+    int64_t count;
+};
+enum Kind : int64_t { LINEAR, NORM, ATTENTION, ADD, SWIGLU };
+struct Operation {
+    Kind kind;
+    int64_t together;  // this many operations, from this one on, are independent products
+    const void* arguments;
+};
+
+// A 32-bit word holds one output's weights for 32 / BITS consecutive inputs.
+template <int BITS>
+INLINE Floats weights_of(Words words, int part) {
+    if (BITS == 32) return (Floats)words;
+    Words top = words << (32 - BITS * (part + 1));
+    if (part > 0) top &= ~0u << (32 - BITS);
+    return BITS == 16 ? (Floats)top : __builtin_convertvector((Ints)top, Floats);  // an int8 comes out times 2^24
+}
+
+struct Tile {
+    int64_t row, column;
+    const char* ahead;  // weights to fetch meanwhile
+    int64_t pace;       // in bytes for each row of words
+};
+
+template <int BITS, int ROWS, int VECTORS>
+void multiply(const Linear& op, const Tile& tile) {
+    constexpr int PARTS = 32 / BITS;
+    const int64_t inputs = op.inputs, depth = (inputs + PARTS - 1) / PARTS, groups = (inputs + GROUP - 1) / GROUP;
+    const int64_t panel = tile.column / PANEL, offset = tile.column % PANEL, pace = tile.pace;
+    const uint32_t* words = op.words + panel * depth * PANEL + offset;
+    const float* input = op.input + tile.row * inputs;
+    const char* ahead = tile.ahead;
+    Floats sums[ROWS][VECTORS] = {}, scales[VECTORS] = {};
+
+    auto add_products = [&](int64_t k, int part) __attribute__((always_inline)) {
+        Floats weights[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            weights[v] = weights_of<BITS>(*(const Words*)(words + v * LANES), part);
+            if (BITS == 8) weights[v] *= scales[v];
+        }
+        UNROLLED for (int r = 0; r < ROWS; r++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += weights[v] * input[r * inputs + k + part];
+        asm volatile("" ::: "memory");  // or the compiler keeps the words in registers, and spills the sums
+    };
+    for (int64_t k = 0; k < inputs;) {
+        const int64_t end = BITS == 8 ? std::min(k + GROUP, inputs) : inputs;
+        if (BITS == 8) {
+            const uint16_t* stored = op.scales + (panel * groups + k / GROUP) * PANEL + offset;  // bfloat16
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                scales[v] = (Floats)(__builtin_convertvector(*(const Halves*)(stored + v * LANES), Words) << 16) * 0x1p-24f;
+        }
+        for (; k + PARTS <= end; k += PARTS, words += PANEL, ahead += pace) {
+            __builtin_prefetch(ahead, 0, 2);
+            if (VECTORS == WIDE) __builtin_prefetch(ahead + 64, 0, 2);
+            UNROLLED for (int part = 0; part < PARTS; part++) add_products(k, part);
+        }
+        UNROLLED for (int part = 0; part < PARTS - 1; part++)
+            if (k + part < end) add_products(k, part);
+        k = end;
+    }
+
+    const float scale = op.scale;
+    float results[ROWS][VECTORS * LANES];
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) *(Floats*)&results[r][v * LANES] = sums[r][v] * scale;
+    const int64_t width = std::min<int64_t>(VECTORS * LANES, op.outputs - tile.column);
+    for (int r = 0; r < ROWS; r++) {
+        float* output = op.output + (tile.row + r) * op.outputs + tile.column;
+        int64_t c = 0;
+        for (; c + LANES <= width; c += LANES) {
+            Floats sum = *(Floats*)&results[r][c];
+            if (op.bias) sum += *(const Floats*)(op.bias + tile.column + c);
+            if (op.accumulate) sum += *(Floats*)(output + c);
+            *(Floats*)(output + c) = sum;
+        }
+        for (; c < width; c++)
+            output[c] = results[r][c] + (op.bias ? op.bias[tile.column + c] : 0) + (op.accumulate ? output[c] : 0);
+    }
+}
+
+template <int BITS, int ROWS = TALL>
+void multiply_narrow(const Linear& op, const Tile& tile, int64_t rows) {
+    if (rows == ROWS) return multiply<BITS, ROWS, NARROW>(op, tile);
+    if constexpr (ROWS > 3) multiply_narrow<BITS, ROWS - 1>(op, tile, rows);
+}
+
+// One panel of outputs for some rows.
+template <int BITS>
+void multiply_panel(const Linear& op, int64_t panel, int64_t first, int64_t rows) {
+    const int64_t bytes = (op.inputs * BITS + 31) / 32 * PANEL * 4;
+    const char* here = (const char*)op.words + panel * bytes;
+    if (rows == 1) return multiply<BITS, 1, WIDE>(op, {first, panel * PANEL, here + READ_AHEAD, PANEL * 4});
+    if (rows == 2) return multiply<BITS, 2, WIDE>(op, {first, panel * PANEL, here + READ_AHEAD, PANEL * 4});
+    // The panel is passed several times. Each pass fetches its share of the next one.
+    const int64_t tiles = (rows + TALL - 1) / TALL, passes = tiles * (WIDE / NARROW);
+    for (int64_t pass = 0; pass < passes; pass++) {
+        const int64_t index = pass % tiles, begin = rows * index / tiles, end = rows * (index + 1) / tiles;
+        const int64_t column = panel * PANEL + pass / tiles * NARROW * LANES;
+        const Tile tile = {first + begin, column, here + bytes + bytes * pass / passes, PANEL * 4 / passes};
+        if (end - begin == 2) multiply<BITS, 2, NARROW>(op, tile);
+        else multiply_narrow<BITS>(op, tile, end - begin);
+    }
+}
+
+int64_t panels_of(const Linear& op) { return (op.outputs + PANEL - 1) / PANEL; }
+
+// The threads share out the panels of all the products, as if their weights were one matrix.
+void linears(const Operation* operations, int64_t count) {
+    int64_t total = 0;
+    for (int64_t i = 0; i < count; i++) total += panels_of(*(const Linear*)operations[i].arguments);
+    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    int64_t begin = total * thread / threads, end = total * (thread + 1) / threads;
+    for (int64_t i = 0; i < count; i++) {
+        const Linear& op = *(const Linear*)operations[i].arguments;
+        const auto product = op.bits == 32 ? multiply_panel<32> : op.bits == 16 ? multiply_panel<16> : multiply_panel<8>;
+        for (int64_t row = 0; row < op.rows; row += ROW_BLOCK)
+            for (int64_t panel = std::max<int64_t>(begin, 0); panel < std::min(end, panels_of(op)); panel++)
+                product(op, panel, row, std::min<int64_t>(ROW_BLOCK, op.rows - row));
+        begin -= panels_of(op), end -= panels_of(op);
+    }
+#pragma omp barrier
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series to the 7th power is exact in float32. It vectorises.
+INLINE float exponential(float x) {
+    const float bounded = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
+    const float n = (bounded * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;  // rounds to a whole number
+    const float r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+    float series = 1;
+    UNROLLED for (int power = 7; power > 0; power--) series = 1 + series * (r * (1.f / power));
+    const int32_t bits = ((int32_t)n + 127) << 23;
+    float two_to_the_n;
+    __builtin_memcpy(&two_to_the_n, &bits, 4);
+    return x < -87.f ? 0 : series * two_to_the_n;
+}
+
+INLINE float dot(const float* a, const float* b, int64_t count) {
+    Floats sums = {};
+    float sum = 0;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) sums += *(const Floats*)(a + i) * *(const Floats*)(b + i);
+    for (; i < count; i++) sum += a[i] * b[i];
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLLED for (int lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
+    return sum + sums[0];
+}
+
+void norm(const Norm& op) {
+#pragma omp for
+    for (int64_t i = 0; i < op.count; i++) {
+        const float* input = op.input + i * op.width;
+        float *output = op.output + i * op.width, mean = 0;
+        if (op.centred)
+            for (int64_t c = 0; c < op.width; c++) mean += input[c];
+        mean /= op.width;
+        for (int64_t c = 0; c < op.width; c++) output[c] = input[c] - mean;
+        const float scale = 1 / std::sqrt(dot(output, output, op.width) / op.width + (float)op.eps);
+        const int64_t own = i % op.weight_rows * op.width;
+        for (int64_t c = 0; c < op.width; c++) output[c] = output[c] * scale * op.weight[own + c];
+        if (op.bias)
+            for (int64_t c = 0; c < op.width; c++) output[c] += op.bias[own + c];
+    }
+}
+
+void rotate(const Attention& op, int64_t row, const float* head, float* rotated) {
+    const float *cos = op.cos + row * op.head_dim, *sin = op.signed_sin + row * op.head_dim;
+    for (int64_t half = op.head_dim / 2, c = 0; c < half; c++) {
+        const float first = head[c], second = head[c + half];
+        rotated[c] = first * cos[c] + second * sin[c];
+        rotated[c + half] = second * cos[c + half] + first * sin[c + half];
+    }
+}
+
+// The sum of `count` values (count, head_dim), over VECTORS vectors of their channels.
+template <int VECTORS>
+INLINE void weighted_sum(const float* weights, const float* values, int64_t count, int64_t head_dim, float* output) {
+    Floats sums[VECTORS] = {};
+    for (int64_t k = 0; k < count; k++)
+        if (weights[k] != 0)  // a hidden token's values may be anything
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                sums[v] += weights[k] * *(const Floats*)(values + k * head_dim + v * LANES);
+    UNROLLED for (int v = 0; v < VECTORS; v++) *(Floats*)(output + v * LANES) = sums[v];
+}
+
+void attend_one_head(const Attention& op, int64_t row, int64_t head) {
+    const int64_t width = op.head_dim, sequence = row / op.queries, key_head = head / (op.heads / op.key_heads);
+    const int64_t start = std::max<int64_t>(op.start[row], 0);
+    const int64_t count = std::max<int64_t>(std::min(op.stop[row], op.capacity) - start, 0);
+    const int64_t first = ((sequence * op.key_heads + key_head) * op.capacity + start) * width;
+    const int64_t* expiry = op.expiry + sequence * op.capacity + start;
+    float *query = op.query + (row * op.heads + head) * width, *output = op.output + (row * op.heads + head) * width;
+    rotate(op, row, query, query);
+
+    thread_local std::vector<float> memory;
+    memory.resize(count);
+    float *weights = memory.data(), highest = -3e38f, total = 0;
+    const float scale = 1 / std::sqrt((float)width);
+    for (int64_t k = 0; k < count; k++) {
+        const bool seen = row % op.queries < expiry[k];
+        weights[k] = seen ? dot(query, op.cached_keys + first + k * width, width) * scale : -INFINITY;
+        highest = std::max(highest, weights[k]);
+    }
+#pragma omp simd reduction(+ : total)
+    for (int64_t k = 0; k < count; k++) total += weights[k] = exponential(weights[k] - highest);
+
+    const float* values = op.cached_values + first;
+    int64_t c = 0;
+    for (; c + 4 * LANES <= width; c += 4 * LANES) weighted_sum<4>(weights, values + c, count, width, output + c);
+    for (; c + LANES <= width; c += LANES) weighted_sum<1>(weights, values + c, count, width, output + c);
+    for (; c < width; c++) {
+        output[c] = 0;
+        for (int64_t k = 0; k < count; k++) output[c] += weights[k] != 0 ? weights[k] * values[k * width + c] : 0;
+    }
+    for (c = 0; c < width; c++) output[c] = total == 0 ? 0 : output[c] / total;  // a query may see nothing
+}
+
+void attention(const Attention& op) {
+    const int64_t rows = op.batch * op.queries, width = op.head_dim;
+#pragma omp for
+    for (int64_t i = 0; i < rows * op.key_heads; i++) {
+        const int64_t row = i / op.key_heads, buffer = row / op.queries * op.key_heads + i % op.key_heads;
+        const int64_t place = (buffer * op.capacity + op.place[row % op.queries]) * width;
+        rotate(op, row, op.key + i * width, op.cached_keys + place);
+        std::copy_n(op.value + i * width, width, op.cached_values + place);
+    }
+    // Heads that share keys go to one thread, if that leaves work for all.
+    const int64_t heads_at_once = rows * op.key_heads >= 2 * omp_get_num_threads() ? op.heads / op.key_heads : 1;
+#pragma omp for schedule(dynamic, heads_at_once)
+    for (int64_t i = 0; i < rows * op.heads; i++) attend_one_head(op, i / op.heads, i % op.heads);
+}
+
+void add(const Elementwise op) {
+#pragma omp for simd
+    for (int64_t i = 0; i < op.count; i++) op.target[i] += op.other[i];
+}
+
+void swiglu(const Elementwise op) {
+#pragma omp for simd
+    for (int64_t i = 0; i < op.count; i++) op.target[i] = op.target[i] / (1 + exponential(-op.target[i])) * op.other[i];
+}
+
+}  // namespace
+
+extern "C" void run(const Operation* operations, int64_t count, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    for (int64_t i = 0; i < count; i += operations[i].together) {
+        const void* arguments = operations[i].arguments;
+        switch (operations[i].kind) {
+            case LINEAR: linears(operations + i, operations[i].together); break;
+            case NORM: norm(*(const Norm*)arguments); break;
+            case ATTENTION: attention(*(const Attention*)arguments); break;
+            case ADD: add(*(const Elementwise*)arguments); break;
+            case SWIGLU: swiglu(*(const Elementwise*)arguments); break;
+        }
+    }
+}

@@ -1,0 +1,73 @@
+"""A weight matrix in the order in which the CPU kernel reads it, and in as few bits as hold it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PANEL, GROUP = 32, 32  # as in cpu_kernels.cpp
+STORED_AS = {32: torch.float32, 16: torch.bfloat16, 8: torch.int8}
+PACKED_AT_ONCE = 2**18  # weights; the temporary copies then stay in the processor's cache
+
+
+class PackedWeight(NamedTuple):
+    """Each 32-bit word holds the weights from 32 / bits consecutive inputs to one output. Both edges are padded."""
+
+    words: Tensor  # (panels, words of one output, PANEL) int32
+    scales: Tensor | None  # with 8 bits: (panels, groups of inputs, PANEL) bfloat16
+    outputs: int
+    inputs: int
+    bits: int
+
+    @classmethod
+    def exact(cls, weight: Tensor) -> "PackedWeight":
+        """With 16 bits if the values are bfloat16's, as most published ones are."""
+        fits = all(torch.equal(rows.bfloat16().to(rows.dtype), rows) for rows in row_chunks(weight))
+        return cls.of(weight, 16 if fits else 32)
+
+    @classmethod
+    def of(cls, weight: Tensor, bits: int) -> "PackedWeight":
+        outputs, inputs = weight.shape
+        panels, depth = -(-outputs // PANEL), -(-inputs * bits // 32)
+        words = torch.empty(panels, depth, PANEL, dtype=torch.int32)
+        scales = torch.empty(panels, -(-inputs // GROUP), PANEL, dtype=torch.bfloat16) if bits == 8 else None
+        first = 0
+        for rows in row_chunks(weight):
+            rows = padded(rows, PANEL, GROUP)
+            own = slice(first, first := first + len(rows) // PANEL)
+            if scales is not None:
+                rows, row_scales = quantised(rows.float())
+                scales[own] = as_panels(row_scales)
+            words[own] = as_panels(rows.to(STORED_AS[bits]).contiguous().view(torch.int32)[:, :depth])
+        return cls(words, scales, outputs, inputs, bits)
+
+    def unpacked(self, dtype: torch.dtype) -> Tensor:  # (outputs, inputs)
+        stored = as_rows(self.words).view(STORED_AS[self.bits])[: self.outputs, : self.inputs]
+        if self.scales is not None:
+            stored = stored * as_rows(self.scales).float().repeat_interleave(GROUP, 1)[: self.outputs, : self.inputs]
+        return stored.to(dtype).contiguous()
+
+
+def row_chunks(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.detach().split(PANEL * max(1, PACKED_AT_ONCE // (PANEL * weight.shape[1])))
+
+
+def padded(rows: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
+    spare = (0, -rows.shape[1] % column_multiple, 0, -len(rows) % row_multiple)
+    return F.pad(rows, spare) if any(spare) else rows
+
+
+def quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers in -127..127, and a scale for each GROUP of them."""
+    groups = rows.unflatten(1, (-1, GROUP))
+    scales = (groups.abs().amax(-1) / 127).clamp(min=1e-20).bfloat16()
+    return (groups / scales[..., None]).round().clamp(-127, 127).flatten(1), scales
+
+
+def as_panels(rows: Tensor) -> Tensor:
+    return rows.unflatten(0, (-1, PANEL)).mT
+
+
+def as_rows(panels: Tensor) -> Tensor:
+    return panels.mT.flatten(0, 1).clone(memory_format=torch.contiguous_format)
