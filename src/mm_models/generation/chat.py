@@ -60,11 +60,10 @@ class Chat:
             if placed.start >= cache.get_seq_length()
         ]
         ids = torch.tensor([prompt.ids])
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pack_images(unseen, 1)}
-        sequence = self.model.generate(
-            **{name: tensor.to(self.model.device) for name, tensor in inputs.items()},
-            **generate_options(self.model, self.processor, ids, options) | {CACHE_NAME: cache, "use_cache": True},
-        )
+        tensors = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pack_images(unseen, 1)}
+        inputs: dict[str, Any] = {name: tensor.to(self.model.device) for name, tensor in tensors.items()}
+        inputs |= generate_options(self.model, self.processor, ids, options) | {CACHE_NAME: cache, "use_cache": True}
+        sequence = self.model.generate(**inputs)
         (answer,) = decode_answers(self.processor, ids, sequence)
         if options.get("json_schema") is not None:
             require_whole(answer)

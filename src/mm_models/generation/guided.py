@@ -1,7 +1,6 @@
 """Guided sampling of image codes, one token after another."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -43,8 +42,8 @@ def sample_codes(
     distinct, rows = torch.stack([ids, mask], dim=1).unique(dim=0, return_inverse=True)
     rows = rows.repeat_interleave(images // len(branches[0].ids))  # (branches * pictures,)
     cache = DynamicCache()
-    read = partial(model, cache=cache, prompt_checked=True, return_dict=True)
-    hidden = read(distinct[:, 0], distinct[:, 1]).last_hidden_state[rows.cpu(), -1]  # on whichever device
+    cached = {"cache": cache, "prompt_checked": True, "return_dict": True}
+    hidden = model(distinct[:, 0], distinct[:, 1], **cached).last_hidden_state[rows.cpu(), -1]  # on whichever device
     cache.reorder_cache(rows)
     mask = F.pad(distinct[rows, 1], (0, count - 1), value=1)
 
@@ -54,7 +53,7 @@ def sample_codes(
         if codes:
             embeds = head.embed(codes[-1]).repeat(len(branches), 1)[:, None]
             seen = mask[:, : ids.shape[1] + index]
-            hidden = read(inputs_embeds=embeds, attention_mask=seen).last_hidden_state[:, -1]
+            hidden = model(inputs_embeds=embeds, attention_mask=seen, **cached).last_hidden_state[:, -1]
         states = head.prepare(hidden).unflatten(0, (len(branches), images))
         mixed = (states * weights.to(states.device)).sum(0).to(states.dtype)
         codes.append(sampler(None, head.project(mixed)).argmax(-1))

@@ -34,9 +34,12 @@ class NativeStep:
         self.decoder, self.buffers, self.program = decoder, buffers, Program()
         self.hidden = torch.empty(batch, queries, decoder.spec.width)
         self.shared = AttentionInputs(
-            *(torch.empty(batch, queries, decoder.spec.attention.head_dim) for _ in range(2)),
-            torch.empty(queries, dtype=torch.long),
-            *(torch.empty(batch, length, dtype=torch.long) for length in (queries, queries, buffers.capacity)),
+            cos=torch.empty(batch, queries, decoder.spec.attention.head_dim),
+            signed_sin=torch.empty(batch, queries, decoder.spec.attention.head_dim),
+            place=torch.empty(queries, dtype=torch.long),
+            start=torch.empty(batch, queries, dtype=torch.long),
+            stop=torch.empty(batch, queries, dtype=torch.long),
+            expiry=torch.empty(batch, buffers.capacity, dtype=torch.long),
         )
         self.running: list[Step] = []  # the step, for the layers that Python computes
         self.adapted: list[nn.Module] = []

@@ -86,7 +86,7 @@ class BufferedDecoder:
         return decode
 
 
-def is_plain_cache(cache: object) -> bool:
+def is_plain_cache(cache: Any) -> bool:
     """Whether it has been filled, and holds nothing but whole tensors of keys and values."""
     if type(cache) is not DynamicCache or cache.offloading or not cache.get_seq_length():
         return False

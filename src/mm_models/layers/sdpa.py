@@ -76,7 +76,8 @@ def guarded(mask: Tensor) -> Plan:
 def packed_causal(query: Tensor, key: Tensor, value: Tensor, lengths: list[int]) -> Tensor:
     """Sequences that lie end to end in one row. Splitting, unlike slicing, needs only one gradient of the whole."""
     sequences = zip(*(part.split(lengths, dim=2) for part in (query, key, value)), strict=True)
-    return torch.cat([fused(*sequence, causal=True).transpose(1, 2) for sequence in sequences], dim=1).transpose(1, 2)
+    outputs = [fused(query, key, value, causal=True).transpose(1, 2) for query, key, value in sequences]
+    return torch.cat(outputs, dim=1).transpose(1, 2)
 
 
 def list_runs(start: Tensor, stop: Tensor, opens_run: Tensor) -> list[Run]:

@@ -35,17 +35,16 @@ class VitSpec:
     def norm(self) -> nn.LayerNorm:
         return nn.LayerNorm(self.width, self.norm_eps)
 
+    def patch_embedding(self, bias: bool) -> nn.Conv2d:
+        return nn.Conv2d(3, self.width, self.patch_size, stride=self.patch_size, bias=bias)
+
     def block(self, kind: type[Block] = Block, attention: type[Attention] = Attention) -> Block:
         return kind(attention(self.attention), MLP(self.width, self.mlp_width, self.activation), self.norm)
 
 
-class PatchEmbedding(nn.Conv2d):
-    def __init__(self, spec: VitSpec, bias: bool) -> None:
-        super().__init__(3, spec.width, spec.patch_size, stride=spec.patch_size, bias=bias)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        """(views, 3, height, width) to (views, patches row by row, channels)."""
-        return super().forward(pixels.to(self.weight.dtype)).flatten(2).mT.contiguous()
+def embed_patches(convolution: nn.Conv2d, pixels: Tensor) -> Tensor:
+    """(views, 3, height, width) to (views, patches row by row, channels)."""
+    return convolution(pixels.to(convolution.weight.dtype)).flatten(2).mT.contiguous()
 
 
 def grid_positions(rows: int, columns: int, side: int, device: torch.device) -> Tensor:
@@ -57,7 +56,7 @@ class SiglipTower(nn.Module):
     def __init__(self, spec: VitSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.patch_embedding = PatchEmbedding(spec, bias=True)
+        self.patch_embedding = spec.patch_embedding(bias=True)
         self.position_embedding = nn.Embedding(spec.grid_side**2, spec.width)
         self.layers = nn.ModuleList(spec.block() for _ in range(spec.depth))
         self.post_layernorm = spec.norm()
@@ -77,7 +76,7 @@ class SiglipTower(nn.Module):
         return [flat.view_as(views) for flat, views in zip(features, embedded, strict=True)]
 
     def embed(self, views: Tensor) -> Tensor:
-        return self.patch_embedding(views) + self.position_embedding(self.positions(views))
+        return embed_patches(self.patch_embedding, views) + self.position_embedding(self.positions(views))
 
     def positions(self, views: Tensor) -> Tensor:
         rows, columns = (side // self.spec.patch_size for side in views.shape[-2:])

@@ -17,7 +17,7 @@ from ..layers.attention import Attention
 from ..layers.block import Block
 from ..layers.step import Step
 from ..layers.visibility import Visibility
-from ..layers.vit import PatchEmbedding
+from ..layers.vit import embed_patches
 from ..processing.image_batch import PreparedImage
 from .configuration import MllamaVisionSection, tile_grids
 
@@ -81,7 +81,7 @@ class TiledTower(nn.Module):
         spec, self.slots = config.vit_spec(), config.max_num_tiles
         self.grids, self.kept_layers = tile_grids(self.slots), set(config.intermediate_layers_indices)
         tokens = spec.grid_side**2 + 1
-        self.patch_embedding = PatchEmbedding(spec, bias=False)
+        self.patch_embedding = spec.patch_embedding(bias=False)
         self.class_embedding = nn.Parameter(torch.zeros(spec.width))
         self.pre_tile_positional_embedding = TileEmbedding(len(self.grids), self.slots, spec.width)
         self.gated_positional_embedding = TilePositionEmbedding(len(self.grids), self.slots, tokens, spec.width)
@@ -109,7 +109,7 @@ class TiledTower(nn.Module):
         return list(features.split([tokens.image_tokens for tokens in embedded]))
 
     def embed(self, image: PreparedImage) -> DistinctTokens:
-        patches = self.patch_embedding(image.pixels)  # (filled tiles, patches, width)
+        patches = embed_patches(self.patch_embedding, image.pixels)  # (filled tiles, patches, width)
         filled, (rows, columns) = len(patches), image.geometry.details
         grid_id = torch.tensor([self.grids.index((rows, columns)) + 1], device=patches.device)
         modules = (

@@ -75,7 +75,7 @@ class MMMolmoForCausalLM(MultimodalForCausalLM):
     ) -> Any:
         """The model card's call. `batch` holds `processor.process(...)`, with a batch dimension; -1 pads its ids."""
         ids = batch["input_ids"]
-        inputs = {"attention_mask": batch.get("attention_mask", (ids >= 0).long())}
+        inputs: dict[str, Any] = {"attention_mask": batch.get("attention_mask", (ids >= 0).long())}
         if batch.get("images") is not None:
             inputs |= {"pixel_values": batch["images"], "image_sizes": batch["image_sizes"].clamp(min=0)}
         return self.generate(ids.clamp(min=0), generation_config, **inputs, **keywords)

@@ -11,7 +11,7 @@ from ..layers.attention import Attention
 from ..layers.mlp import GatedMLP
 from ..layers.step import Step
 from ..layers.stored import StoredOnly
-from ..layers.vit import PatchEmbedding, VitSpec
+from ..layers.vit import VitSpec, embed_patches
 from .tiling import Tiling
 
 
@@ -19,7 +19,7 @@ class ClipTower(nn.Module):
     def __init__(self, spec: VitSpec, feature_blocks: list[int]) -> None:
         super().__init__()
         self.feature_blocks = feature_blocks
-        self.patch_embedding = PatchEmbedding(spec, bias=False)
+        self.patch_embedding = spec.patch_embedding(bias=False)
         self.class_embedding = nn.Parameter(torch.zeros(spec.width))
         self.positional_embedding = nn.Parameter(torch.zeros(spec.grid_side**2 + 1, spec.width))
         self.pre_ln = spec.norm()
@@ -29,7 +29,7 @@ class ClipTower(nn.Module):
 
     def forward(self, crops: Tensor, backend: str) -> Tensor:
         """(crops, 3, height, width) to (crops, patches, joined channels)."""
-        patches = self.patch_embedding(crops)
+        patches = embed_patches(self.patch_embedding, crops)
         hidden = torch.cat([self.class_embedding.expand(len(patches), 1, -1), patches], dim=1)
         hidden, step, outputs = self.pre_ln(hidden + self.positional_embedding), Step(backend), {}
         for index in range(max(self.feature_blocks) + 1):

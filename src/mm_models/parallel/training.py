@@ -1,6 +1,6 @@
 """DeepSpeed's settings for the stock `Trainer`."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -21,7 +21,7 @@ def deepspeed_config(model: nn.Module | MultimodalConfig, tensor_parallel: int =
         raise InputError(f"The ZeRO stage must be 0, 2 or 3, not {zero!r}.")
     if zero == 3 and tensor_parallel != 1:
         raise InputError("Tensor parallelism does not work with ZeRO-3. Use it with ZeRO-2, or use ZeRO-3 alone.")
-    config = model.config if isinstance(model, nn.Module) else model
+    config = cast(MultimodalConfig, model.config) if isinstance(model, nn.Module) else model
     check_size(config, tensor_parallel)
     if zero == 3 or tensor_parallel > 1:
         check_unquantised(config)

@@ -93,7 +93,7 @@ class Engine:
         def read() -> Generator[str, None, None]:
             try:
                 yield ""
-                yield from iter(pieces.get, None)  # type: ignore[misc]
+                yield from iter(pieces.get, None)
                 answer.result()
             finally:
                 answer.cancel()

@@ -61,6 +61,8 @@ def checked_options(model: MultimodalForCausalLM, prompt: Prompt, given: dict[st
         options = {name: value for name, value in options.items() if name != "temperature"} | {"do_sample": False}
     elif options.keys() & {"temperature", "top_p", "top_k", "min_p", "typical_p"}:
         options.setdefault("do_sample", True)  # or a greedy checkpoint would ignore them
+    if "top_p" in options and not 0 < options["top_p"] <= 1:  # transformers would ignore more than 1
+        raise InputError(f"top_p must be above 0 and at most 1, not {options['top_p']}.")
     if (room := model.config.context_length - len(prompt.ids)) < 1:
         raise InputError(f"The prompt's {len(prompt.ids)} tokens leave no room in the model's context.")
     return options | {"max_new_tokens": min(options["max_new_tokens"], room)}
