@@ -46,7 +46,8 @@ def test_imports_name_a_module_and_point_one_way():
     for file in FILES:
         for target in imports_of(file):
             if isinstance(target, str):
-                assert not target.startswith(("mm_models", "transformers.models")), file
+                # No model of transformers is used, so that they stay independent references. Its tables are.
+                assert not re.match(r"mm_models|transformers\.models\.(?!auto\b)", target), file
                 continue
             assert target.with_suffix(".py").is_file(), (file, target)
             own, other = package_of(file), package_of(target)
