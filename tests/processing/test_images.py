@@ -1,6 +1,7 @@
 import base64
 import io
 import threading
+import unicodedata
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 from mm_models import read_picture
 from tests.conversations import WIDE
+from tests.processing.profiles import DISPLAY_P3, SRGB
 
 GREY = np.arange(0, 240, 4, dtype=np.uint8).reshape(6, 10)
 
@@ -115,9 +117,63 @@ def test_heic_without_its_package_names_the_package(monkeypatch):
         read_picture(b"\0\0\0\x18ftypheic" + bytes(40))
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("limit", [8000, 100])
 def test_too_many_pixels_are_refused_before_decoding(monkeypatch, limit):
     WIDE.save(file := io.BytesIO(), "PNG")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
     with pytest.raises(ValueError, match="limit"):
         read_picture(file.getvalue()[:200])  # decoding would say "truncated"
+
+
+def test_a_lower_pixel_limit_is_checked_before_decoding():
+    WIDE.save(file := io.BytesIO(), "PNG")
+    assert read_picture(file, max_pixels=WIDE.width * WIDE.height).size == WIDE.size
+    with pytest.raises(ValueError, match="over the limit of 100 pixels"):
+        read_picture(file.getvalue()[:200], max_pixels=100)
+    WIDE.save(icon := io.BytesIO(), "ICO")  # Pillow decodes one as it opens it
+    with pytest.raises(ValueError, match="not a picture in a known format"):
+        read_picture(icon, max_pixels=100)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("bits", [8, 10, 12])
+def test_a_sensors_values_in_a_16_bit_file_are_not_black(routes, tmp_path, bits, suffix):
+    Image.fromarray((GREY / 255 * (2**bits - 1)).round().astype(np.uint16)).save(file := tmp_path / f"a.{suffix}")
+    with pytest.warns(UserWarning, match=f"read as {bits}-bit"):
+        assert all(same(read_picture(source), Image.fromarray(GREY)) for source in routes(file))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [255 - GREY, (255 - GREY).astype(np.uint16) * 257, (255 - GREY) / np.float32(255)],
+    ids=["8", "16", "float"],
+)
+def test_a_tiff_whose_zero_is_white(routes, tmp_path, values):
+    Image.fromarray(values).save(file := io.BytesIO(), "TIFF")
+    photometric = b"\x06\x01\x03\x00\x01\x00\x00\x00"  # the tag, its type and its count
+    (tmp_path / "a.tiff").write_bytes(file.getvalue().replace(photometric + b"\x01", photometric + b"\x00"))
+    assert all(same(read_picture(source), Image.fromarray(GREY)) for source in routes(tmp_path / "a.tiff"))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_display_p3_is_converted_once(routes, tmp_path, mode):
+    stored = Image.new("RGB", (4, 4), (234, 51, 35))  # sRGB's pure red
+    (stored.quantize() if mode == "P" else stored.convert(mode)).save(tmp_path / "a.png", icc_profile=DISPLAY_P3)
+    for source in routes(tmp_path / "a.png"):
+        assert same(read_picture(source, use_profile=False), stored)
+        converted = read_picture(source)
+        assert np.abs(np.asarray(converted).astype(int) - (255, 0, 0)).max() <= 2
+        assert same(read_picture(converted), converted)
+
+
+@pytest.mark.parametrize("profile", [SRGB, b"damaged"], ids=["sRGB", "damaged"])
+def test_a_profile_that_says_nothing_changes_no_pixel(profile):
+    WIDE.save(file := io.BytesIO(), "PNG", icc_profile=profile)
+    assert same(read_picture(file), WIDE)
+
+
+def test_a_name_is_found_in_either_spelling_of_its_accent(tmp_path):
+    WIDE.save(tmp_path / unicodedata.normalize("NFD", "café noir.png"))
+    for source in (tmp_path / "café noir.png", f"{tmp_path.as_uri()}/café noir.png"):
+        assert same(read_picture(source), WIDE)

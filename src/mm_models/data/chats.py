@@ -1,18 +1,22 @@
-"""Rows that hold a whole conversation: messages with markers or typed parts, LLaVA and ShareGPT."""
+"""Rows made of messages: with markers or typed parts, LLaVA's, ShareGPT's, TRL's, Alpaca's and the_cauldron's."""
 
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..processing.messages import Message, empty_places, read_message
+from ..processing.messages import PART_KEYS, Message, empty_places, read_message
 from ..processing.pieces import ImagePart
-from .fields import Fields, ImageFile
+from .fields import Fields
+from .options import ANSWERS, STAND_INS, folded
+from .pictures import ImageFile
 from .records import FieldError, blame
+from .values import as_json, as_rows, as_text, is_blank, is_structure, parsed
 
 MARKER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # LLaVA's line break belongs to the marker
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 ROLES = {"human": "user", "gpt": "assistant", "user": "user", "assistant": "assistant", "system": "system"}
+ANY_PART_KEY = {key for keys in PART_KEYS.values() for key in keys}
 
 
 class Turn(NamedTuple):
@@ -22,41 +26,98 @@ class Turn(NamedTuple):
 
 def read_chat(fields: Fields, name: str) -> list[Turn]:
     with blame(fields.column(name)):
-        messages = read_messages(fields.nested(name))
-    images = fields.images("image") if fields.has("image") else []
-    if (places := empty_places(messages)) != len(images):
-        hint = ' Text that only mentions <image> goes in a {"type": "text"} part.' if places > len(images) else ""
-        raise FieldError(
-            fields.column("image" if "image" in fields.columns else name),
-            f"The conversation has {places} <image> marker(s) or empty image part(s), "
-            f"but the row has {len(images)} picture(s).{hint}",
-        )
-    remaining = iter(images)
-
-    def filled(part: str | ImagePart) -> str | ImageFile:
-        if isinstance(part, str):
-            return part
-        return next(remaining) if part.source is None else fields.image(part.source)
-
-    with blame(fields.column(name)):
-        return [Turn(message.role, [filled(part) for part in message.parts]) for message in messages]
+        messages = read_messages(fields.nested(name), fields)
+    is_trls = name in ("chosen", "rejected")  # TRL needs no markers
+    return with_pictures(pictures_first(messages, fields) if is_trls else messages, fields, name)
 
 
-def read_messages(written: Any) -> list[Message]:
-    if isinstance(written, Mapping) and all(isinstance(column, list) for column in written.values()):
-        # How many Hub data sets store a list of dicts.
-        written = [dict(zip(written, values, strict=True)) for values in zip(*written.values(), strict=True)]
+def read_texts(fields: Fields) -> list[Turn]:
+    """the_cauldron's rows: exchanges about all of the row's pictures."""
+    with blame(fields.column("texts")):
+        messages = exchanges(fields.nested("texts"))
+    return with_pictures(pictures_first(messages, fields), fields, "texts")
+
+
+def read_prompt(fields: Fields, name: str) -> list[Turn]:
+    """The turns before the answer, from a text or a list of messages."""
+    if written := as_messages(fields.value(name)):
+        with blame(fields.column(name)):
+            messages = read_messages(written, fields)
+    else:
+        text = with_input(fields, name)
+        content = text if fields.has("image") else [text]  # with no picture to stand for, a marker is text
+        messages = [read_message(as_typed({"role": "user", "content": content}), "the prompt")]
+    return with_pictures(pictures_first(history(fields) + messages, fields), fields, name)
+
+
+def with_input(fields: Fields, name: str) -> str:
+    """Alpaca's `input` is the rest of its `instruction`."""
+    is_alpaca = folded(fields.column(name)) == "instruction" or "input" in fields.reading.mapped
+    return f"{fields.text(name)}\n{fields.text('input')}" if is_alpaca and fields.has("input") else fields.text(name)
+
+
+def history(fields: Fields) -> list[Message]:
+    if not fields.has("history"):
+        return []
+    with blame(fields.column("history")):
+        written = fields.nested("history")
+        return read_messages(written, fields) if as_messages(written) else exchanges(written)
+
+
+def exchanges(written: Any) -> list[Message]:
+    """From [prompt, answer] pairs, or from {"user", "assistant"} dicts."""
+    messages = []
+    for item in written if isinstance(written := as_rows(written), list | tuple) else [written]:
+        pair = (item.get("user"), item.get("assistant")) if isinstance(item, Mapping) else item
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or any(map(is_blank, pair)):
+            raise InputError(f"Expected pairs of a user's and an assistant's text, but got {item!r:.60}.")
+        for role, text in zip(("user", "assistant"), pair, strict=True):
+            messages.append(read_message(as_typed({"role": role, "content": as_text(text)}), "an exchange"))
+    return messages
+
+
+def read_answer(fields: Fields, name: str | None = None) -> list[Turn]:
+    """The turns that follow the prompt, from a text, a JSON object or messages. None, if they are not wanted."""
+    name = name or fields.first_of(ANSWERS)
+    if not fields.wants(name):
+        return []
+    if name in ("completion", "chosen", "rejected") and (written := as_messages(fields.value(name))):
+        with blame(fields.column(name)):
+            messages = read_messages(written, fields)
+            if empty_places(messages):
+                raise InputError("A picture here must name its own file, as the row's pictures go to the prompt.")
+            return filled(messages, [], fields)
+    return [Turn("assistant", [fields.answer(name)])]
+
+
+def as_messages(value: Any) -> list[Any]:
+    """The messages that the value holds, or none if it is something else."""
+    value = parsed(value)
+    if isinstance(value, Mapping):
+        value = as_rows(value) if isinstance(value.get("role", value.get("from")), list) else [value]
+    if not isinstance(value, list) or not all(isinstance(item, Mapping) for item in value):
+        return []
+    return (
+        value if all({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys() for item in value) else []
+    )
+
+
+def read_messages(written: Any, fields: Fields) -> list[Message]:
+    written = as_rows(written)
     if not isinstance(written, list | tuple):
         raise InputError(f"Expected a list of messages, but got {written!r:.60}.")
-    messages = [read_message(as_typed(message), f"message {number}") for number, message in enumerate(written, 1)]
+    typed = [as_typed(message) for message in written]
+    if fields.reading.answers != "required" and len(typed) > 1 and is_answer_left_open(typed[-1]):
+        typed.pop()
+    messages = [read_message(message, f"message {number}") for number, message in enumerate(typed, 1)]
     for number, message in enumerate(messages, 1):
         if message.role != "system" and not (message.images or "".join(message.texts).strip()):
             raise InputError(f"Message {number}, the {'answer' if message.is_answer else 'prompt'}, is empty.")
-    if not messages or not messages[-1].is_answer:
-        raise InputError("There is no answer to learn: the last message must be the assistant's.")
-    if not any(message.role == "user" for message in messages):
-        raise InputError("There is no user message before the answer.")
     return messages
+
+
+def is_answer_left_open(message: Any) -> bool:
+    return isinstance(message, Mapping) and message.get("role") == "assistant" and not message.get("content")
 
 
 def as_typed(message: Any) -> Any:
@@ -71,4 +132,49 @@ def as_typed(message: Any) -> Any:
         first, *rest = MARKER.split(content)
         parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
         typed["content"] = [part for part in parts if not isinstance(part, str) or part.strip()]
+    elif typed.get("role") == "assistant" and is_json_answer(content):
+        typed["content"] = [as_json(content)]
     return typed
+
+
+def is_json_answer(content: Any) -> bool:
+    """As opposed to parts, misspelt ones included."""
+    if not (content and is_structure(content)):
+        return False
+    items = content if isinstance(content, list) else [content]
+    return not any(item.get("type") in tuple(PART_KEYS) or item.keys() <= ANY_PART_KEY for item in items)
+
+
+def pictures_first(messages: list[Message], fields: Fields) -> list[Message]:
+    """If no message has a place for a picture, the row's pictures open the first user message."""
+    first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
+    if first is None or any(message.images for message in messages):
+        return messages
+    opening = Message("user", (*[ImagePart() for _ in fields.any_images()], *messages[first].parts))
+    return [*messages[:first], opening, *messages[first + 1 :]]
+
+
+def with_pictures(messages: list[Message], fields: Fields, name: str) -> list[Turn]:
+    places = empty_places(messages)
+    only_provenance = not places and folded(fields.column("image")) in STAND_INS and any(m.images for m in messages)
+    images = [] if only_provenance else fields.any_images()
+    if places != len(images):
+        hint = ' Text that only mentions <image> goes in a {"type": "text"} part.' if places > len(images) else ""
+        raise FieldError(
+            fields.column("image" if "image" in fields.columns else name),
+            f"The conversation has {places} <image> marker(s) or empty image part(s), "
+            f"but the row has {len(images)} picture(s).{hint}",
+        )
+    with blame(fields.column(name)):
+        return filled(messages, images, fields)
+
+
+def filled(messages: list[Message], images: list[ImageFile], fields: Fields) -> list[Turn]:
+    remaining = iter(images)
+
+    def found(part: str | ImagePart) -> str | ImageFile:
+        if isinstance(part, str):
+            return part
+        return next(remaining) if part.source is None else fields.image(part.source)
+
+    return [Turn(message.role, [found(part) for part in message.parts]) for message in messages]

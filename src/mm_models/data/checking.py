@@ -1,76 +1,103 @@
-"""Every row turned into a conversation, or else into a line of the error."""
+"""Every row turned into conversations, or else into a line of the error."""
 
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
-from pathlib import Path
 from typing import TypeVar
 
 from ..errors import InputError
-from .chats import Turn
-from .fields import FIELDS, SYNONYMS, Fields, check_image, field_named, folded
-from .forms import TASKS, read_turns
+from ..processing.wording import printable
+from .fields import Fields, columns_by_field
+from .forms import Example, read_examples
+from .options import Reading, folded
+from .pictures import ImageFile, Pictures
+from .pointing import UnitCheck
 from .records import MOST_BAD_ROWS, BadRow, FieldError, Record, report
+from .unused import check_unused
+from .values import TOO_DEEP, json_safe
 
 THREADS = min(8, os.cpu_count() or 1)  # Pillow decodes without the GIL
 ROWS_IN_FLIGHT = 64
-IMAGES_REMEMBERED = 256  # the rows about one picture tend to be neighbours
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 class RowChecker:
-    def __init__(self, task: str | None, image_root: str | os.PathLike[str] | None, columns: Mapping[str, str]):
-        if task is not None and task not in TASKS:
-            raise InputError(f"Unknown task {task!r}. Use one of {', '.join(TASKS)}.")
-        if unknown := [name for name in columns if field_named(name) not in FIELDS]:
-            raise InputError(
-                f"Unknown name {unknown[0]!r} in `columns`, which maps our names to yours, as in "
-                f'{{"image": "photo"}}. Ours are {", ".join([*FIELDS, *SYNONYMS])}.'
-            )
-        self.task = task
-        self.columns = {field_named(name): theirs for name, theirs in columns.items()}
-        self.image_root = None if image_root is None else Path(image_root).expanduser()
-        if self.image_root and not self.image_root.is_dir():
-            raise FileNotFoundError(f"The image_root {self.image_root} is not a folder.")
-        self.check_file = lru_cache(IMAGES_REMEMBERED)(check_image)
+    def __init__(self, reading: Reading, pictures: Pictures):
+        self.reading, self.pictures = reading, pictures
+        self.columns_by_field = lru_cache(64)(partial(columns_by_field, reading=reading))
+        self.used_columns: set[str] = set()
 
-    def check(self, record: Record | BadRow) -> list[Turn] | BadRow:
+    def check(
+        self, record: Record | BadRow, read: Callable[[Fields], list[Example]] = read_examples
+    ) -> list[Example] | BadRow:
         if isinstance(record, BadRow):
             return record
-        fields = Fields(record._replace(folder=self.image_root or record.folder), self.columns, self.check_file)
+        fields = Fields(record, self.columns_by_field(tuple(record.cells)), self.reading, self.pictures)
         try:
-            return read_turns(fields, self.task, self.columns)
+            examples = read(fields)
+            check_unused(fields, any(isinstance(part, ImageFile) for turn in examples[0].turns for part in turn.parts))
         except FieldError as error:
             return BadRow(record.where, error.cause, error.field)
+        except RecursionError:
+            return BadRow(record.where, TOO_DEEP)
+        self.used_columns.update([fields.column(name) for name in fields.used])
+        if self.reading.answers == "optional":
+            columns = json.dumps(json_safe(record.cells))
+            return [example._replace(columns=columns) for example in examples]
+        return examples
 
-    def conversations(self, records: Iterable[Record | BadRow], name: str) -> Iterator[list[Turn]]:
+    def examples(self, records: Iterable[Record | BadRow], name: str) -> Iterator[Example]:
         """Raises ValueError, after the good rows, if there were bad ones or none at all."""
         bad_rows: list[BadRow] = []
         seen: dict[str, None] = {}  # the columns, in order
+        first_rows: dict[bool, str] = {}  # the first that has a rejected answer, and the first that has none
+        units = UnitCheck(self.reading)
         for record, result in in_threads(self.check, records):
             if isinstance(record, Record):
                 seen |= dict.fromkeys(record.cells)
-            if not isinstance(result, BadRow):
-                yield result
+            if isinstance(result, BadRow):
+                bad_rows.append(result)
+                if len(bad_rows) == MOST_BAD_ROWS:
+                    break
                 continue
-            bad_rows.append(result)
-            if len(bad_rows) == MOST_BAD_ROWS:
-                break
+            for example in result:
+                first_rows.setdefault(example.rejected is not None, record.where)
+                if example.marks:
+                    units.add(example.marks)
+                yield example
         if not seen and not bad_rows:
             raise InputError(f"{name} has no rows.")
-        absent = [column for column in self.columns.values() if seen and folded(column) not in map(folded, seen)]
-        faults = [f"`columns` names {column!r}, but {name} has only {list(seen)}." for column in absent]
+        if len(first_rows) > 1:
+            cause = f"It has no rejected answer, but {first_rows[True]} has one. Keep preferences in their own file."
+            bad_rows.append(BadRow(first_rows[False], cause))
+        faults = self.absent_columns(list(seen), name)
         if faults or bad_rows:
             raise InputError("\n".join([*faults, report(bad_rows)]).strip())
+        units.conclude(name)
+        if self.reading.point_unit and not self.columns_by_field(tuple(seen)).keys() & {"points", "boxes"}:
+            self.reading.warn("unit", f"point_unit is set, but {name} has no points or boxes.")
+        unused = [column for column in seen if column not in self.used_columns]
+        if unused and self.reading.answers == "required":
+            self.reading.tell(f"Columns of {name} that are not used: {', '.join(unused[:20])}.")
+
+    def absent_columns(self, seen: list[str], name: str) -> list[str]:
+        absent = [column for column in self.reading.mapped.values() if seen and folded(column) not in map(folded, seen)]
+        return [printable(f"`columns` names {column!r}, but {name} has only {seen}.") for column in absent]
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
     """Each item with its result, in order. Unlike `Executor.map`, it never holds all the items."""
-    remaining = iter(items)
+
+    def run(share: list[T]) -> list[tuple[T, R]]:
+        return [(item, function(item)) for item in share]
+
+    remaining, size = iter(items), ROWS_IN_FLIGHT // THREADS
     with ThreadPoolExecutor(THREADS) as pool:
         while chunk := list(islice(remaining, ROWS_IN_FLIGHT)):
-            yield from zip(chunk, pool.map(function, chunk), strict=True)
+            for done in pool.map(run, [chunk[start : start + size] for start in range(0, len(chunk), size)]):
+                yield from done

@@ -1,14 +1,16 @@
-"""The entry to the data set readers. It alone can be imported without `datasets`."""
+"""The entry to the data set readers. It can be imported without `datasets`."""
 
 import os
-import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import require_extra
+from .options import Reading
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
+
+    from .store import StoredData
 
 
 def load_conversations(
@@ -17,27 +19,41 @@ def load_conversations(
     *,
     split: str | None = None,
     image_root: str | os.PathLike[str] | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
+    point_unit: str | None = None,
+    encoding: str | None = None,
 ) -> "Dataset":
     """Read and check a data set, and return it as rows of `{"messages": [...]}` with typed parts.
 
+    Preference rows also have "rejected", and pointing rows that came with boxes have "boxes".
+
     Args:
-        source: A JSON, JSON Lines, CSV, TSV or Parquet file, a folder, a Hub name, or a `datasets` object.
+        source: A JSON, JSON Lines, CSV, TSV, Excel or Parquet file, a folder, a Hub name, or a `datasets` object.
         task: What captions teach: "caption" (describing) or "draw". Rows of other forms do not need it.
-        split: The split to read. By default "train", or the only one.
+        split: The split, or the sheet of a workbook, to read. By default "train", or the only one.
         image_root: Where relative picture paths start. By default the data file's folder.
-        columns: Our column names mapped to yours, such as `{"image": "photo", "text": "caption"}`.
+        columns: Our column names mapped to yours, such as `{"image": "photo"}`. A column mapped to None is not read.
+        point_unit: What points and boxes count in: "pixels" (the default), "percent", "fraction" or "thousandths".
+        encoding: Of text files that are not Unicode, such as "cp1252". By default it is guessed, with a warning.
 
     Raises:
         ValueError: Naming the file, row and field of each bad row. Every picture is opened once to check it.
     """
+    return read_data(
+        source, task=task, split=split, image_root=image_root, columns=columns, point_unit=point_unit, encoding=encoding
+    ).rows
+
+
+def read_data(source: "str | os.PathLike[str] | Dataset | DatasetDict", **options: Any) -> "StoredData":
+    """The rows with their fingerprints. The options are the fields of `Reading`."""
     require_extra("train", "Reading a data set", "datasets")
+    from transformers.utils.logging import tqdm
+
     from .checking import RowChecker
-    from .sources import read_source
+    from .pictures import Pictures
+    from .sources import home_of, name_of, read_source
     from .store import store
 
-    checker = RowChecker(task, image_root, columns or {})
-    name = str(source) if isinstance(source, str | os.PathLike) else "The data set"
-    # read_picture sets warning filters for a moment, and its threads may put them back in the wrong order.
-    with warnings.catch_warnings():
-        return store(checker.conversations(read_source(source, split), name))
+    reading = Reading(**options)
+    records = tqdm(read_source(source, reading), "Reading", unit=" rows", delay=2, leave=False, disable=None)
+    return store(RowChecker(reading, Pictures(reading, home_of(source))).examples(records, name_of(source)))

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..processing.wording import printable
+
 MOST_BAD_ROWS = 20
 
 
@@ -13,11 +15,16 @@ class BadRow(NamedTuple):
     cause: str
     field: str | None = None
 
+    @property
+    def fault(self) -> str:
+        return printable(f"Field {self.field!r}: {self.cause}" if self.field else self.cause)
+
 
 class Record(NamedTuple):
     where: str  # such as "train.csv, row 2 (line 3)"
     cells: dict[str, Any]
     folder: Path  # where its relative picture paths start
+    frame: tuple[float, float] | None = None  # the width and height that its points count in, if its file says
 
 
 class FieldError(Exception):
@@ -28,7 +35,7 @@ class FieldError(Exception):
 
 @contextmanager
 def blame(field: str) -> Iterator[None]:
-    """Tie the errors of the readers in `core` to the field that is being read."""
+    """Tie the errors of the readers in `processing` to the field that is being read."""
     try:
         yield
     except (ValueError, FileNotFoundError) as error:
@@ -48,4 +55,4 @@ def report(bad_rows: list[BadRow]) -> str:
             lines.append(f"  The same in {'; '.join(others[:3])}{more}.")
     if len(bad_rows) >= MOST_BAD_ROWS:
         lines.append(f"Stopped checking after {MOST_BAD_ROWS} bad rows.")
-    return "\n".join(lines)
+    return printable("\n".join(lines))

@@ -8,50 +8,71 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import pyarrow as pa
 from datasets import Features, List, Value
 
 from .chats import Turn
-from .fields import ImageFile
+from .forms import Example
+from .pictures import ImageFile
 
 # One schema for every form, so that any two results can be concatenated.
 PART = {"type": Value("string"), "text": Value("string"), "image": {"bytes": Value("binary"), "path": Value("string")}}
-FEATURES = Features({"messages": List({"role": Value("string"), "content": List(PART)})})
+MESSAGES = List({"role": Value("string"), "content": List(PART)})
+EXTRAS = {"rejected": MESSAGES, "boxes": List(List(Value("float64"))), "columns": Value("string")}
+FEATURES = Features({"messages": MESSAGES, **EXTRAS})
+# Saved runs hold fingerprints, and these depend on where the batches end.
 BATCH_ROWS = 1000
 BATCH_BYTES = 2**24
 
 
-def store(conversations: Iterable[list[Turn]]) -> datasets.Dataset:
+class StoredData(NamedTuple):
+    rows: datasets.Dataset  # "messages", and those of EXTRAS that some row fills
+    fingerprint: str  # of the messages, with their pictures' paths and pixels
+    content_fingerprint: str  # of all that is learnt, wherever the pictures lie
+
+
+def store(examples: Iterable[Example]) -> StoredData:
     folder = Path(datasets.config.HF_DATASETS_CACHE, "mm_models").absolute()
     folder.mkdir(parents=True, exist_ok=True)
+    messages, extras, content = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+    filled: set[str] = set()
     with TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, "rows.arrow")
-        fingerprint = write(conversations, draft)
-        file = folder / f"{fingerprint}.arrow"
+        for batch, rows in write(examples, draft):
+            messages.update(rows.select(["messages"]).serialize())
+            messages.update(
+                repr([(image.size, image.checksum) for row in batch for image in images(row.turns)]).encode()
+            )
+            extras.update(rows.select(list(EXTRAS)).serialize())
+            content.update("".join(map(content_of, batch)).encode())
+            filled.update(name for name in EXTRAS if rows[name].null_count < len(rows))
+        whole = hashlib.sha256(messages.digest() + extras.digest() + content.digest()) if filled else messages
+        file = folder / f"{whole.hexdigest()[:32]}.arrow"
         if not file.exists() or file.stat().st_size != draft.stat().st_size:  # another process may have it mapped
             draft.replace(file)
-    return datasets.Dataset(datasets.table.MemoryMappedTable.from_file(str(file)), fingerprint=fingerprint)
+    data = datasets.Dataset(datasets.table.MemoryMappedTable.from_file(str(file)), fingerprint=file.stem)
+    data = data.remove_columns([name for name in EXTRAS if name not in filled], new_fingerprint=file.stem)
+    return StoredData(data, messages.hexdigest()[:32], content.hexdigest()[:32])
 
 
-def write(conversations: Iterable[list[Turn]], file: Path) -> str:
-    digest, schema = hashlib.sha256(), FEATURES.arrow_schema
+def write(examples: Iterable[Example], file: Path) -> Iterator[tuple[list[Example], pa.RecordBatch]]:
+    schema = FEATURES.arrow_schema
     with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-        for batch in batches(conversations):
-            rows = pa.RecordBatch.from_pylist([as_row(turns) for turns in batch], schema)
+        for batch in batches(examples):
+            rows = pa.RecordBatch.from_pylist([as_row(example) for example in batch], schema)
             writer.write_batch(rows)
-            digest.update(rows.serialize())
-            digest.update(repr([(part.size, part.checksum) for turns in batch for part in images(turns)]).encode())
-    return digest.hexdigest()[:32]
+            yield batch, rows
 
 
-def batches(conversations: Iterable[list[Turn]]) -> Iterator[list[list[Turn]]]:
+def batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
     batch, size = [], 0
-    for turns in conversations:
-        batch.append(turns)
-        size += sum(len(image.content or image.path or "") for image in images(turns))
+    for example in examples:
+        batch.append(example)
+        size += sum(len(image.content or image.path or "") for image in images(example.turns))
+        size += len(example.columns or "")
         if len(batch) == BATCH_ROWS or size > BATCH_BYTES:
             yield batch
             batch, size = [], 0
@@ -63,8 +84,23 @@ def images(turns: list[Turn]) -> Iterator[ImageFile]:
     return (part for turn in turns for part in turn.parts if isinstance(part, ImageFile))
 
 
-def as_row(turns: list[Turn]) -> dict[str, Any]:
-    return {"messages": [{"role": turn.role, "content": [as_part(part) for part in turn.parts]} for turn in turns]}
+def content_of(example: Example) -> str:
+    turns = [*example.turns, example.rejected] if example.rejected else example.turns
+    said = [(turn.role, [p if isinstance(p, str) else (p.size, p.checksum) for p in turn.parts]) for turn in turns]
+    return ascii((said, example.marks and example.marks.boxes, example.columns))
+
+
+def as_row(example: Example) -> dict[str, Any]:
+    return {
+        "messages": [as_message(turn) for turn in example.turns],
+        "rejected": example.rejected and [as_message(example.rejected)],
+        "boxes": example.marks and example.marks.boxes,
+        "columns": example.columns,
+    }
+
+
+def as_message(turn: Turn) -> dict[str, Any]:
+    return {"role": turn.role, "content": [as_part(part) for part in turn.parts]}
 
 
 def as_part(part: str | ImageFile) -> dict[str, Any]:

@@ -1,111 +1,95 @@
-"""Rows of CSV, TSV, JSON and JSON Lines files, with every value as it was typed.
+"""The lines of a text file, in whichever encoding it was saved."""
 
-Arrow's readers would guess a type for each column, which changes answers such as 007 or 2024-01-02, and they
-cannot say which line a row came from.
-"""
-
-import csv
-import json
+import codecs
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-from ..errors import InputError
+from ..errors import InputError, require_extra
+from .options import Reading
 from .records import BadRow, Record
 
-DELIMITERS = ",;\t|"
-LARGEST_CELL = 2**31 - 1  # a cell may hold a whole picture as a data: URL
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+}
+# What Excel and Notepad write where they do not write Unicode.
+CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "cp950"]
+CODE_PAGES += ["cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "utf_16_le", "utf_16_be"]
+SAMPLE_LINES, SAMPLE_BYTES, LONGEST_SAMPLE = 200, 4096, 2**14
+UNDECODED = re.compile("[\udc80-\udcff]")
+NOT_TEXT = "It has bytes that do not fit the file's encoding. Save the file as UTF-8, or set `encoding`."
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig") as file:
+@contextmanager
+def open_text(path: Path, reading: Reading) -> Iterator[TextIO]:
+    """Bytes that cannot be decoded spoil only their own row, which `is_damaged` then tells."""
+    encoding = encoding_of(path, reading)
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
         try:
-            yield from file
-        except UnicodeDecodeError as error:
-            near = error.object[max(0, error.start - 20) : error.end + 20]
-            raise InputError(f"{path} is not UTF-8 text (near {near!r}). Save it as UTF-8.") from None
+            yield file
+        except UnicodeError as error:
+            raise InputError(f"{path} is not {encoding} text: {error}.") from None
 
 
-def read_csv(path: Path) -> Iterator[Record | BadRow]:
-    rows = split_cells(path)
-    _, header = next(rows, (0, []))
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise InputError(f"{path} has two columns named {repeated[0]!r} in its first line, the header.")
-    for number, (line, cells) in enumerate(rows, 1):
-        where = f"{path}, row {number} (line {line})"
-        # Spreadsheets end rows with empty cells, and pandas starts them with an unnamed index.
-        if width(cells) > width(header):
-            cause = f"It has {width(cells)} cells, but the header {header} has {width(header)}."
-            yield BadRow(where, f"{cause} The header must come first, and text that holds the separator needs quotes.")
-        else:
-            cells += [""] * (len(header) - len(cells))
-            yield Record(where, {name: cell for name, cell in zip(header, cells, strict=False) if name}, path.parent)
+def read_lines(path: Path, reading: Reading) -> Iterator[str]:
+    with open_text(path, reading) as file:
+        for line in file:
+            yield line.removeprefix("\ufeff")  # files that were joined keep each one's mark
 
 
-def width(cells: list[str]) -> int:
-    return max((index for index, cell in enumerate(cells, 1) if cell), default=0)
+def is_damaged(text: str) -> bool:
+    return not text.isascii() and UNDECODED.search(text) is not None
 
 
-def split_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row that is not blank, with the line on which it starts."""
-    first = next((line for line in read_lines(path) if line.strip()), "")
-    delimiter = max(("\t" if path.suffix.lower() == ".tsv" else ",") + DELIMITERS, key=first.count)
-    csv.field_size_limit(LARGEST_CELL)
-    reader = csv.reader(read_lines(path), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not (line == 1 and first.startswith("sep=")):  # Excel's note on the separator
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: A cell starts with a quote but does not end with one ({error}). "
-            'Put the whole cell in quotes and double the quotes inside it: """Hi"" she said".'
-        ) from None
+def encoding_of(path: Path, reading: Reading) -> str:
+    with path.open("rb") as file:
+        head = file.read(SAMPLE_BYTES)
+        if marked := [encoding for mark, encoding in BYTE_ORDER_MARKS.items() if head.startswith(mark)]:
+            return marked[0]
+        file.seek(0)
+        lines = iter(lambda: file.readline(LONGEST_SAMPLE), b"")
+        telling = list(islice((line for line in lines if not line.isascii()), SAMPLE_LINES))
+    is_wide = 4 * head.count(0) > len(head)
+    foreign = [line for line in telling if is_damaged(inner_text(line))]
+    if not is_wide and 2 * len(foreign) <= len(telling):  # text in a code page is hardly ever valid UTF-8
+        return "utf-8"
+    return reading.encoding or guessed_encoding(head if is_wide else b"".join(foreign), path, reading)
 
 
-def parse_json(text: str) -> Any:
-    """Numbers stay text, so that the answer 1.50 keeps its zero."""
-    return json.loads(text, parse_int=str, parse_float=str)
+def inner_text(line: bytes) -> str:
+    """A very long line comes in pieces, whose ends may cut a character in two."""
+    if len(line) == LONGEST_SAMPLE:
+        line = line.rstrip(bytes(range(128, 256)))
+    return line.lstrip(bytes(range(128, 192))).decode(errors="surrogateescape")
 
 
-def read_json(path: Path) -> Iterator[Record | BadRow]:
-    """Either suffix is used for a list of rows and for a row on each line, so the first line decides."""
-    first = next((line.strip() for line in read_lines(path) if line.strip()), "")
-    whole_row = first.startswith("{") and first.endswith("}")
-    if first and not whole_row and (first.startswith("[") or path.suffix.lower() == ".json"):
-        return read_json_document(path)
-    return read_json_lines(path)
+def guessed_encoding(sample: bytes, path: Path, reading: Reading) -> str:
+    require_extra("train", f"Reading {path}, which is not UTF-8,", "charset_normalizer")
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(sample, cp_isolation=CODE_PAGES)
+    if (best := matches.best()) is None:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, or set `encoding`.")
+    # A few accents fit several code pages equally well. The most widely used one wins.
+    fitting = {name for match in matches if match.chaos <= best.chaos for name in match.could_be_from_charset}
+    encoding = "cp1252" if "cp1252" in fitting else best.encoding
+    words = [word for word in re.split(r"[\s,;]+", sample.decode(encoding, "replace")) if not word.isascii()]
+    if words:
+        reading.warn(
+            f"encoding {encoding}",
+            f"{path} is not UTF-8, and is read as {encoding}: {' '.join(words[:4])[:80]!r}. "
+            "If that looks wrong, set `encoding`.",
+        )
+    return encoding
 
 
-def read_json_document(path: Path) -> Iterator[Record | BadRow]:
-    try:
-        document = parse_json("".join(read_lines(path)))
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {error.lineno}: {json_fault(error)} Expected one list of rows, or a row on each line."
-        ) from None
-    for number, row in enumerate(document if isinstance(document, list) else [document], 1):
-        yield json_record(row, f"{path}, row {number}", path.parent)
-
-
-def read_json_lines(path: Path) -> Iterator[Record | BadRow]:
-    lines = ((line, text) for line, text in enumerate(read_lines(path), 1) if text.strip())
+def read_prompt_lines(path: Path, reading: Reading) -> Iterator[Record | BadRow]:
+    lines = ((line, text.strip()) for line, text in enumerate(read_lines(path, reading), 1) if text.strip())
     for number, (line, text) in enumerate(lines, 1):
         where = f"{path}, row {number} (line {line})"
-        try:
-            yield json_record(parse_json(text.rstrip()), where, path.parent)
-        except json.JSONDecodeError as error:
-            yield BadRow(where, json_fault(error))
-
-
-def json_record(row: Any, where: str, folder: Path) -> Record | BadRow:
-    if isinstance(row, dict):
-        return Record(where, row, folder)
-    return BadRow(where, 'A row must be a JSON object such as {"messages": [...]}.')
-
-
-def json_fault(error: json.JSONDecodeError) -> str:
-    return f"Not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})."
+        yield BadRow(where, NOT_TEXT) if is_damaged(text) else Record(where, {"prompt": text}, path.parent)

@@ -1,27 +1,32 @@
-"""The one picture reader: whatever a user calls a picture becomes an upright 8-bit RGB image."""
+"""The one picture reader: whatever a user calls a picture becomes an upright 8-bit sRGB image."""
 
 import io
 import os
-import warnings
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
-from urllib.request import Request, urlopen
+from urllib.parse import urlsplit
+from urllib.request import url2pathname, urlopen
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..errors import InputError
+from .colours import to_eight_bits, to_rgb
+from .downloads import download
+from .wording import printable
 
 # A path, a URL, bytes, a binary file, a {"bytes", "path"} record, a PIL image, an array or a tensor.
 ImageSource: TypeAlias = Any
 
 URL_SCHEMES = ("http://", "https://", "file:", "data:")
-DOWNLOAD_SECONDS = 30
-LARGEST_DOWNLOAD = 2**28
 HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
 CHANNEL_COUNTS = (1, 2, 3, 4)
+# Pillow learns the true size of these only by decoding them.
+WRAPPER_FORMATS = ("ICO", "ICNS", "BLP", "EPS", "IPTC")
+TOO_LARGE = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 
 try:
     from pillow_heif import register_heif_opener
@@ -31,21 +36,27 @@ else:
     register_heif_opener()
 
 
-def read_picture(source: ImageSource) -> Image.Image:
-    """Raises FileNotFoundError or ValueError, naming the picture and the cause."""
+def read_picture(source: ImageSource, *, max_pixels: int | None = None, use_profile: bool = True) -> Image.Image:
+    """Raises FileNotFoundError or ValueError, naming the picture and the cause.
+
+    Args:
+        source: A path, a URL, bytes, a binary file, a record, a PIL image, an array or a tensor.
+        max_pixels: A limit below Pillow's `MAX_IMAGE_PIXELS`. Both are checked before decoding.
+        use_profile: Whether to convert the colours from the picture's ICC profile to sRGB.
+    """
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # refused just below
-            image = open_image(source)
-        if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
-            raise InputError(f"{image.width}x{image.height} is over the limit of {Image.MAX_IMAGE_PIXELS:,} pixels")
+        image = open_image(source, None if max_pixels is None else formats_with_a_true_size())
+        for limit in (max_pixels, Image.MAX_IMAGE_PIXELS):
+            if limit is not None and image.width * image.height > limit:
+                raise InputError(f"{image.width}x{image.height} is over the limit of {limit:,} pixels")
         if 0 in image.size:
             raise InputError("it has no pixels")
-        return to_rgb(ImageOps.exif_transpose(image))
+        return to_rgb(ImageOps.exif_transpose(image), getattr(image, "tag_v2", {}), use_profile)
     except FileNotFoundError:
         raise FileNotFoundError(f"Cannot read the picture {describe(source)}: there is no such file.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the picture {describe(source)}: {str(error).rstrip('.')}.") from error
+    except (OSError, ValueError, SyntaxError, *TOO_LARGE) as error:
+        cause = printable(getattr(error, "strerror", None) or str(error)).rstrip(".")
+        raise InputError(f"Cannot read the picture {describe(source)}: {cause}.") from error
 
 
 def describe(source: ImageSource) -> str:
@@ -53,22 +64,27 @@ def describe(source: ImageSource) -> str:
         source = source.get("path") or source.get("bytes")
     name = source if isinstance(source, str | os.PathLike) else getattr(source, "filename", None)
     name = str(name or getattr(source, "name", ""))
-    return (name[:40] + "..." if name.startswith("data:") else name) or f"given as {type(source).__name__}"
+    return printable(name[:40] + "..." if name.startswith("data:") else name) or f"given as {type(source).__name__}"
 
 
-def open_image(source: ImageSource) -> Image.Image:
+def formats_with_a_true_size() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in WRAPPER_FORMATS]
+
+
+def open_image(source: ImageSource, formats: list[str] | None = None) -> Image.Image:
     """The picture with its header read, and if possible its pixels not yet decoded."""
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, np.ndarray | torch.Tensor):
         return from_array(source)
     if isinstance(source, Mapping) and (source.get("bytes") is not None or source.get("path")):
-        return open_image(source["path"] if source.get("bytes") is None else source["bytes"])
+        return open_image(source["path"] if source.get("bytes") is None else source["bytes"], formats)
     content = read_bytes(source)
     if not content:
         raise InputError("the file is empty")
     try:
-        return Image.open(io.BytesIO(content))
+        return Image.open(io.BytesIO(content), formats=formats)
     except UnidentifiedImageError:
         if content[4:8] == b"ftyp" and content[8:12] in HEIC_BRANDS:
             raise InputError("HEIC pictures need the package pillow-heif (the 'heic' extra)") from None
@@ -78,19 +94,39 @@ def open_image(source: ImageSource) -> Image.Image:
 def read_bytes(source: ImageSource) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
-    if isinstance(source, str) and source.lower().startswith(URL_SCHEMES):
-        with urlopen(Request(source, headers={"User-Agent": "mm-models"}), timeout=DOWNLOAD_SECONDS) as response:
-            content = response.read(LARGEST_DOWNLOAD + 1)
-        if len(content) > LARGEST_DOWNLOAD:
-            raise InputError(f"the download is over the limit of {LARGEST_DOWNLOAD // 2**20} MB")
-        return content
     if isinstance(source, str | os.PathLike):
-        return Path(source).expanduser().read_bytes()
+        if path := local_path(source):
+            return as_stored(path).read_bytes()
+        if not str(source).lower().startswith("data:"):
+            return download(str(source))
+        with urlopen(str(source)) as inline:
+            return inline.read()
     if hasattr(source, "read"):
         if source.seekable():
             source.seek(0)
         return source.read()
     raise InputError("expected a path, a URL, bytes, a binary file, a PIL image, an array or a tensor")
+
+
+def local_path(source: str | os.PathLike[str]) -> Path | None:
+    """The file that a path or a `file:` URL names, and None for any other URL."""
+    if not (isinstance(source, str) and source[:8].lower().startswith(URL_SCHEMES)):
+        return Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on "~draft.png")
+    if not source[:8].lower().startswith("file:"):
+        return None
+    url = urlsplit(source)
+    if url.netloc not in ("", "localhost"):
+        raise InputError(f"a file: URL has three slashes, or else it names the host {url.netloc!r}")
+    return Path(url2pathname(url.path))
+
+
+def as_stored(path: Path) -> Path:
+    """The path as the disk spells it: macOS writes "é" as two characters, and a keyboard as one."""
+    if str(path).isascii() or os.path.lexists(path) or not path.name:
+        return path
+    folder = as_stored(path.parent)
+    spellings = (path.name, unicodedata.normalize("NFC", path.name), unicodedata.normalize("NFD", path.name))
+    return next((folder / name for name in spellings if os.path.lexists(folder / name)), path)
 
 
 def from_array(values: np.ndarray | torch.Tensor) -> Image.Image:
@@ -106,26 +142,3 @@ def from_array(values: np.ndarray | torch.Tensor) -> Image.Image:
         raise InputError(f"shape {values.shape} is neither (height, width) nor that with 1 to 4 channels")
     pixels = to_eight_bits(np.moveaxis(values, axes[0], 2))
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-
-
-def to_eight_bits(values: np.ndarray) -> np.ndarray:
-    if values.dtype == np.uint8 or values.size == 0:
-        return values.astype(np.uint8)
-    low, high = float(values.min()), float(values.max())
-    if values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        white = 65535
-    elif values.dtype.kind in "bf" and low > -0.002 and high < 1.002:
-        white = 1
-    elif low >= 0 and high <= 65535 and (values == values.round()).all():
-        white = 255 if high <= 255 else 65535
-    else:
-        raise InputError(f"its values run from {low:g} to {high:g}; expected 0..1, or whole numbers in 0..255")
-    return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(to_eight_bits(np.asarray(image)))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")

@@ -1,0 +1,89 @@
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from mm_models.data.prompts import read_prompts
+from tests.data.helpers import ASKED, CAPTIONED, EXPECTED, FORMS, ROWS, chat, labelled, qa, seen, write, write_rows
+
+
+def prompts(source, *arguments, **options):
+    rows = read_prompts(source, *arguments, **options)
+    return [row.error or seen([{"messages": row.messages}])[0] for row in rows]
+
+
+def test_every_form_gives_its_prompt_and_its_columns(folder):
+    file = write_rows(folder / "rows.jsonl", ROWS)
+    assert prompts(file) == [conversation[:-1] for conversation in EXPECTED]
+    assert [(row.number, row.columns) for row in read_prompts(file)] == list(enumerate(ROWS, 1))
+
+
+def test_answers_are_neither_needed_nor_checked(folder):
+    rows = [qa(answer=None), qa(answer=["a", "b"]), chat("<image>What?", "", images=["pear.jpg"], label=False)]
+    assert prompts(write_rows(folder / "rows.jsonl", rows)) == [ASKED[:1]] * 3
+    assert prompts(write(folder / "rows.csv", "image,label\npear.jpg,7")) == [CAPTIONED[:1]]
+    assert prompts(write(folder / "rows.csv", "image,text\ngone.jpg,A fig"), task="draw") == [[("user", "A fig")]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", b'image,question\n"pear.jpg,What?\ngone.jpg,What?\npear.jpg,What?\n'),
+        ("rows.jsonl", b'{"image": \n' + b"\n".join(json.dumps(row).encode() for row in (qa(image="gone.jpg"), qa()))),
+        ("rows.json", json.dumps([3, qa(image="gone.jpg"), qa()]).encode()),
+    ],
+)
+def test_a_bad_row_does_not_stop_the_stream(folder, name, content):
+    (folder / name).write_bytes(content)
+    broken, missing, good = prompts(folder / name)
+    assert isinstance(broken, str) and "gone.jpg: there is no such file" in missing and good == ASKED[:1]
+    assert [row.number for row in read_prompts(folder / name, start=2)] == [3]
+
+
+def test_a_plain_folder_of_pictures(folder):
+    write(folder / "broken.png", "text")
+    write(folder / "scan.pdf", "%PDF")
+    write(folder / "pear.txt", "An earlier answer.")
+    output = write_rows(folder / "answers.jsonl", [qa()])
+    rows = list(read_prompts(folder, "What?", ignore=[output], documents=(".pdf",)))
+    assert [Path(row.columns["image"]).as_posix() for row in rows] == [
+        "broken.png",
+        "pear.jpg",
+        "pics/plum.png",
+        "scan.pdf",
+    ]
+    assert "not a picture" in rows[0].error and rows[3].images == [str(folder / "scan.pdf")]
+    assert seen([{"messages": rows[1].messages}]) == [ASKED[:1]]
+    assert not any(row.error for row in read_prompts(folder, ignore=[output], check_pictures=False))
+    assert prompts(folder / "pear.jpg") == [CAPTIONED[:1]]
+
+
+def test_a_text_file_of_prompts(folder):
+    file = write(folder / "prompts.txt", '\ufeffa pear, "ripe"\r\n\r\n<image> 007\nphoto.png\n')
+    assert prompts(file) == [[("user", line)] for line in ('a pear, "ripe"', "<image> 007", "photo.png")]
+    assert all("no picture" in error for error in prompts(file, "What?"))
+
+
+def test_a_given_prompt_replaces_the_rows_own(folder):
+    rows = [qa(question="Who?"), FORMS["picture in its part"][0], {"image": "pear.jpg"}]
+    assert prompts(write_rows(folder / "rows.jsonl", rows), "What?") == [ASKED[:1]] * 3
+
+
+def test_embedded_pictures_stay_out_of_the_columns(folder):
+    first = next(read_prompts(labelled(folder)))
+    assert first.columns == {"image": {"bytes": None, "path": "x"}, "label": "pear"}
+    assert first.images == [(folder / "pear.jpg").read_bytes()]
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "csv"])
+def test_memory_does_not_grow_with_the_rows(folder, monkeypatch, suffix):
+    monkeypatch.setattr("mm_models.data.json_files.CHUNK", 2**12)
+    peaks = []
+    for count in (300, 1200):
+        file = write_rows(folder / f"rows.{suffix}", [{"prompt": f"{number} " * 200} for number in range(count)])
+        tracemalloc.start()
+        assert sum(1 for _ in read_prompts(file)) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.6 * peaks[0]
