@@ -1,5 +1,4 @@
 import base64
-import io
 import os
 import pickle
 import shutil

@@ -9,7 +9,7 @@ import typer
 
 from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL
-from .data_options import Columns, Data, ImageRoot, MaxLength, Split, Task, reading_options
+from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, reading_options
 from .options import Bits, Device, Dtype, LongestEdge, Model, Overwrite
 
 
@@ -24,6 +24,8 @@ def evaluate(
     split: Split = None,
     image_root: ImageRoot = None,
     column: Columns = None,
+    point_unit: PointUnit = None,
+    encoding: Encoding = None,
     longest_edge: LongestEdge = None,
     max_length: MaxLength = None,
     overwrite: Overwrite = False,
@@ -42,7 +44,7 @@ def evaluate(
     sheet = sheet_path(output, overwrite)
     checkpoint = Checkpoint.find(model)
     processor = checkpoint.processor(longest_edge=longest_edge)
-    conversations = load_conversations(data, **reading_options(task, split, image_root, column))
+    conversations = load_conversations(data, **reading_options(task, split, image_root, column, point_unit, encoding))
     rows = checked_rows(conversations.take(min(limit or sys.maxsize, len(conversations))), data, processor, max_length)
     sheet.parent.mkdir(parents=True, exist_ok=True)
     loaded = checkpoint.model(device, dtype, bits, draws=rows.draws)

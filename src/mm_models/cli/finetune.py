@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..hub.defaults import DEFAULT_MODEL
-from .data_options import Columns, Data, ImageRoot, MaxLength, Split, Task, reading_options
+from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, reading_options
 from .options import Dtype, LongestEdge, Model, Overwrite, Private, Push, TensorParallel
 
 PARTS_HELP = "Any of language, vision, connector and drawing, with commas."
@@ -36,6 +36,8 @@ def finetune(
     split: Split = None,
     image_root: ImageRoot = None,
     column: Columns = None,
+    point_unit: PointUnit = None,
+    encoding: Encoding = None,
     feature_cache: Annotated[Path | None, typer.Option(help="Keep picture features here, for later runs.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last whole checkpoint.")] = False,
     overwrite: Overwrite = False,
@@ -57,7 +59,7 @@ def finetune(
     recipe = Recipe(
         model=model,
         data=data,
-        reading=reading_options(task, split, image_root, column),
+        reading=reading_options(task, split, image_root, column, point_unit, encoding),
         eval_data=eval_data,
         eval_split=eval_split,
         held_out=held_out,
