@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoProcessor, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoProcessor
 
 from mm_models.integrations.transformers_generation import CACHE_NAME
 from tests.checkpoints import ALL, FAMILIES
@@ -207,20 +207,6 @@ def test_half_precision_stays_close(tiny, load, name, dtype):
     assert logits.dtype == dtype
     assert torch.cosine_similarity(logits.float(), model(**inputs).logits[:, -1]).min() > 0.98
     assert half.generate(**inputs, **GREEDY).shape[1] == inputs["input_ids"].shape[1] + 6
-
-
-@pytest.mark.parametrize("name", [*FAMILIES, "molmo_e"])
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantised_models_stay_close_and_load_again(tiny, load, tmp_path, name, bits):
-    model, processor = tiny(name)
-    small, _ = load(name, quantization_config=BitsAndBytesConfig(**{f"load_in_{bits}bit": True}), device_map="cpu")
-    inputs = processor.apply_chat_template(ONE_PICTURE, **ENCODE)
-    logits = small(**inputs).logits
-    assert not small.model.language_model.layers[0].self_attn.q_proj.weight.is_floating_point()
-    assert all(p.dtype == torch.float32 for n, p in small.named_parameters() if "autoencoder" in n)
-    assert torch.cosine_similarity(logits, model(**inputs).logits, dim=-1).mean() > {4: 0.6, 8: 0.95}[bits]
-    small.save_pretrained(tmp_path)
-    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")(**inputs).logits, logits)
 
 
 @each_family

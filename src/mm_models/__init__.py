@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .generation.optimize import optimize
     from .hub.export import export
     from .hub.push import push_to_hub
-    from .hub.registration import register, unregister
+    from .hub.registration import register, register_family, unregister
     from .janus_pro.configuration import MMJanusConvertedConfig, MMJanusProConfig
     from .janus_pro.modeling import MMJanusProForCausalLM, MMJanusProModel
     from .janus_pro.processing import MMJanusProProcessor
@@ -100,6 +100,7 @@ __all__ = [
     "push_to_hub",
     "read_picture",
     "register",
+    "register_family",
     "tensor_parallel",
     "train_only",
     "unregister",
@@ -129,7 +130,7 @@ _MODULES = {
     "generation.optimize": ["optimize"],
     "hub.export": ["export"],
     "hub.push": ["push_to_hub"],
-    "hub.registration": ["register", "unregister"],
+    "hub.registration": ["register", "register_family", "unregister"],
     "janus_pro.configuration": ["MMJanusConvertedConfig", "MMJanusProConfig"],
     "janus_pro.modeling": ["MMJanusProForCausalLM", "MMJanusProModel"],
     "janus_pro.processing": ["MMJanusProProcessor"],

@@ -47,6 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def answer(self):
+        self.server.requests.append(self.path)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.role = ROLES.get(self.headers.get("Authorization", "").removeprefix("Bearer "))
         try:
@@ -158,6 +159,7 @@ class MockHub(ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.patch = patch
+        self.requests = []
         self.retries = []  # the pauses that the client would have made
         self.closed_port = socket.socket()  # bound, so that it is ours, and refusing, since it does not listen
         self.closed_port.bind(("127.0.0.1", 0))

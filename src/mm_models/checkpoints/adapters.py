@@ -1,15 +1,53 @@
-"""Refuses an adapter that does not fit. peft and transformers only warn, and then run the base model."""
+"""An adapter's files, and the refusal of one that does not fit. peft and transformers warn, and run the base model."""
 
+import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from ..errors import CheckpointError
+from ..integrations.peft import config_from
+from .source import Source
+from .weight_files import follow_umask, read_tensors
 
+CONFIG_FILE, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+WRAPPER = "base_model.model."  # precedes each name in the files
 # Such as "lora_A.default", which captures the adapter's name.
 ADAPTER_TENSOR = re.compile(r"\.lora_\w+\.([^.]+)")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    config: Any  # a PeftConfig
+    tensors: dict[str, Tensor]  # named as in the adapted model
+
+    @classmethod
+    def of(cls, config: Any, tensors: dict[str, Tensor]) -> "Adapter":
+        named = {name.removeprefix(WRAPPER): tensor for name, tensor in tensors.items()}
+        return cls(config_from(config) if isinstance(config, dict) else config, named)
+
+    @classmethod
+    def read(cls, source: Source, config: Any = None) -> "Adapter":
+        if config is None:
+            source.required_path(CONFIG_FILE)
+        file = source.required_path(next(filter(source.has, WEIGHT_FILES), WEIGHT_FILES[0]))
+        return cls.of(config or source.json(CONFIG_FILE), read_tensors(file))
+
+    @staticmethod
+    def is_in(source: Source) -> bool:
+        return source.has(CONFIG_FILE) and any(map(source.has, WEIGHT_FILES))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        self.config.save_pretrained(os.fspath(folder))
+        # Copies, because the parts of a fused layer share memory, which safetensors refuses.
+        tensors = {WRAPPER + name: tensor.contiguous().clone() for name, tensor in self.tensors.items()}
+        save_file(tensors, Path(folder, WEIGHT_FILES[0]), metadata={"format": "pt"})
+        follow_umask(Path(folder))
 
 
 def check_adapter_keys(missing: Iterable[str], unexpected: Iterable[str]) -> None:

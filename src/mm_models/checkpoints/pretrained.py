@@ -1,25 +1,32 @@
-"""Loading published checkpoints strictly, and saving in their layout."""
+"""Loading published checkpoints and adapters strictly, and saving in the published layout."""
 
 import copy
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..errors import CheckpointError
-from ..integrations.bitsandbytes import keep_4bit_weights_as_loaded
+from ..errors import CheckpointError, InputError
+from ..integrations.bitsandbytes import import_without_download, keep_4bit_weights_as_loaded
 from ..integrations.huggingface_hub import explaining_push
-from ..integrations.transformers_loading import LoadingHooks, load_with_layout, save_with_layout
+from ..integrations.peft import for_load_adapter
+from ..integrations.transformers_loading import LoadingHooks
 from ..integrations.transformers_models import ModelHooks
-from .adapters import check_adapter_keys, check_after_loading
+from .adapter_names import with_our_names
+from .adapters import Adapter, check_adapter_keys, check_after_loading
 from .layout import CheckpointLayout
-from .source import Source
+from .quantized import for_quantizer, with_our_skips
+from .source import HUB_OPTIONS, Source
+from .weight_files import DAMAGE, check_weight_files, follow_umask
 
 FAULTS_SHOWN = 8
 TEXT_HEAD = r"(^|\.)lm_head\.weight$"
+# Configs have attributes of these names too, but as keywords they say how to load.
+LOADING_KEYWORDS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
 
 
 class Pretrained(LoadingHooks, ModelHooks):
@@ -29,12 +36,6 @@ class Pretrained(LoadingHooks, ModelHooks):
     input_modalities = ("image", "text")
     supports_gradient_checkpointing = True
     left_out: tuple[str, ...] = ()  # patterns of the published tensors that this model was built without
-    # In half precision an autoencoder picks other codes, or overflows. It is small, so it stays in float32.
-    _keep_in_fp32_modules_strict = ["autoencoder"]
-
-    @property
-    def layout(self) -> CheckpointLayout:
-        raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
@@ -48,50 +49,89 @@ class Pretrained(LoadingHooks, ModelHooks):
         blocks = (module for module in self.modules() if hasattr(module, "gradient_checkpointing"))
         # A residual connection cannot cross devices. Everything but the decoder is small, and assumes one device.
         parts = (part for name, part in self.base_model.named_children() if name != "language_model")
-        whole = (part for part in parts if next(part.children(), None) is not None)
-        self._no_split_modules = {type(module).__name__ for module in (*blocks, *whole)}
+        self.keep_on_one_device([*blocks, *(part for part in parts if next(part.children(), None) is not None)])
         super().post_init()
         self.freeze_autoencoder()
         self.register_load_state_dict_post_hook(check_after_loading)
-        load_with_layout(self, self.layout)
         if self.base_model is self:
-            self._keys_to_ignore_on_load_unexpected |= {TEXT_HEAD, *self.left_out}
+            self.expect_unused([TEXT_HEAD, *self.left_out])
         else:
-            load_with_layout(self.base_model, CheckpointLayout())  # or its conversions would be applied after ours
-            self._keys_to_ignore_on_load_unexpected -= {TEXT_HEAD}
+            self.expect_unused([], but_not=[TEXT_HEAD])
 
     def freeze_autoencoder(self) -> None:
         if (autoencoder := getattr(self.base_model, "autoencoder", None)) is not None:
             autoencoder.requires_grad_(False)
 
     @classmethod
+    def skeleton(cls, config: PreTrainedConfig) -> Self:
+        """The model without weights."""
+        with torch.device("meta"):
+            return cls(copy.deepcopy(config))
+
+    @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *arguments: Any, **keywords: Any
     ) -> Self:
         """As in transformers, except that a missing or misshapen tensor raises `CheckpointError`."""
-        if pretrained_model_name_or_path is not None:
-            found = cls.config_class.read_checkpoint(Source.of(pretrained_model_name_or_path, keywords).base())
-            keywords = found | keywords
-        if isinstance(keywords.get("config"), PreTrainedConfig):
-            # transformers applies keywords only to a config that it reads itself.
-            config = keywords["config"] = copy.deepcopy(keywords["config"])
-            own_fields = config.__dataclass_fields__.keys() - PreTrainedConfig.__dataclass_fields__.keys()
-            config.update({name: keywords.pop(name) for name in own_fields & keywords.keys()})
-        loaded = super().from_pretrained(pretrained_model_name_or_path, *arguments, **keywords)
+        name = pretrained_model_name_or_path
+        source = None if name is None else Source.of(name, keywords).base()
+        keywords = cls.with_config(source, keywords)
+        cls.translate_quantization(source, keywords)
+        try:
+            loaded = super().from_pretrained(name, *arguments, **keywords)
+        except DAMAGE:  # the readers do not say which file they could not read
+            if source and (config_file := source.on_disk("config.json")):
+                check_weight_files(config_file.parent)
+            raise
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.freeze_autoencoder()
         keep_4bit_weights_as_loaded(model)
         return loaded
 
-    def save_pretrained(self, *arguments: Any, **keywords: Any) -> None:
-        """Writes the published tensor names. Quantised tensors cannot be fused or reshaped, so they keep ours."""
-        if self.base_model is self:  # no published checkpoint lacks a text head
-            save_with_layout(self, CheckpointLayout())
+    @classmethod
+    def with_config(cls, source: Source | None, keywords: dict[str, Any]) -> dict[str, Any]:
+        """The keywords with a config of their own, into which go its fields and what the checkpoint's files know."""
+        config = keywords.get("config")
+        if isinstance(config, PreTrainedConfig):
+            config = copy.deepcopy(config)
+        elif config is not None:
+            config = cls.config_class.from_pretrained(config, **Source.of(config, keywords).options)
+        elif source is not None:
+            source.required_path("config.json")
+            config = cls.config_class.from_pretrained(source.name, **source.options)
         else:
-            save_with_layout(
-                self, self.layout.with_our_names() if getattr(self, "is_quantized", False) else self.layout
-            )
-        super().save_pretrained(*arguments, **keywords)
+            raise InputError("Name a checkpoint, or pass config= together with state_dict=.")
+        keywords = (config.read_checkpoint(source) if source else {}) | keywords
+        for key in [key for key in keywords if hasattr(config, key) and key not in LOADING_KEYWORDS]:
+            if key in config.sub_configs and isinstance(keywords[key], dict):
+                getattr(config, key).update(keywords.pop(key))
+            else:
+                setattr(config, key, keywords.pop(key))
+        return keywords | {"config": config}
+
+    @classmethod
+    def translate_quantization(cls, source: Source | None, keywords: dict[str, Any]) -> None:
+        config = keywords["config"]
+        stored, asked = getattr(config, "quantization_config", None), keywords.get("quantization_config")
+        if stored is None and asked is None:
+            return
+        import_without_download()
+        model = cls.skeleton(config)
+        if stored is not None:  # transformers then ignores the lists of `asked`
+            names = source.tensor_names() if source else keywords.get("state_dict", ())
+            config.quantization_config = with_our_skips(stored, model, model.layout, names)
+        else:
+            keywords["quantization_config"] = with_our_skips(asked, model, model.layout)
+
+    def for_quantizer(self, published: dict[str, Tensor]) -> dict[str, Tensor]:
+        return for_quantizer(published, self, self.layout)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> None:
+        """Writes the published tensor names. Quantised tensors cannot be fused, and no published model lacks a head."""
+        keeps_our_names = self.base_model is self or getattr(self, "is_quantized", False)
+        self.save_as(CheckpointLayout() if keeps_our_names else self.layout)
+        super().save_pretrained(save_directory, *arguments, **keywords)
+        follow_umask(Path(save_directory))
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *arguments: Any, **keywords: Any) -> Any:
         """Also takes what `save_pretrained` wrote, which is how `Trainer` resumes and returns to its best model."""
@@ -104,9 +144,42 @@ class Pretrained(LoadingHooks, ModelHooks):
         with explaining_push(repo_id):
             return super().push_to_hub(repo_id, **options)
 
-    def load_adapter(self, *arguments: Any, **keywords: Any) -> Any:
+    def translated_adapter(
+        self, name: str | os.PathLike[str], config: Any, options: Mapping[str, Any]
+    ) -> Adapter | None:
+        """For `PeftModel`: the adapter under our names, or None if peft can be left to itself."""
+        if not Adapter.is_in(source := Source.of(name, options)):
+            return None
+        adapter = Adapter.read(source, config)
+        translated = with_our_names(adapter, self.skeleton(self.config), self.layout)
+        return None if translated is adapter else translated
+
+    def load_adapter(
+        self,
+        peft_model_id: str | os.PathLike[str] | None = None,
+        adapter_name: str | None = None,
+        peft_config: Any = None,
+        adapter_state_dict: dict[str, Tensor] | None = None,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        """As in transformers. The adapter may have been made on the published class, and must fit."""
+        options = dict(getattr(keywords.get("load_config"), "download_kwargs", None) or {})
+        options |= keywords.pop("adapter_kwargs", None) or {}
+        options |= {key: keywords.pop(key) for key in HUB_OPTIONS if key in keywords}
+        if adapter_state_dict is not None and peft_config is not None:
+            adapter = Adapter.of(peft_config, adapter_state_dict)
+        elif peft_model_id is None:
+            raise InputError("Name an adapter, or pass peft_config= together with adapter_state_dict=.")
+        else:
+            adapter = Adapter.read(Source.of(peft_model_id, options), peft_config)
+            adapter = Adapter.of(adapter.config, adapter_state_dict or adapter.tensors)
+        adapter = with_our_names(adapter, self.skeleton(self.config), self.layout)
+        # Copies: the parts of a fused layer share A, and pages of a file must not be trained or overwritten.
+        tensors = {name: tensor.clone() for name, tensor in adapter.tensors.items()}
+        tensors = for_load_adapter(tensors, adapter.config, adapter_name or "default")
         earlier = set(getattr(self, "peft_config", ()))  # older releases report their tensors as missing
-        loading = super().load_adapter(*arguments, **keywords)
+        loading = super().load_adapter(None, adapter_name, adapter.config, tensors, *arguments, **keywords)
         check_adapter_keys(
             (name for name in loading.missing_keys if earlier.isdisjoint(name.split("."))), loading.unexpected_keys
         )

@@ -1,7 +1,7 @@
 """`export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,6 +12,9 @@ from .options import Overwrite, Private, Push
 def export(
     model: Annotated[str, typer.Argument(help="A Hub name, a folder, or an adapter's folder.")],
     folder: Path,
+    format: Annotated[
+        Literal["model", "peft"], typer.Option(help="peft keeps an adapter, under the published model's names.")
+    ] = "model",
     push: Push = None,
     private: Private = None,
     overwrite: Overwrite = False,
@@ -19,6 +22,7 @@ def export(
     """Write a folder that loads without mm_models. An adapter is merged into its base model."""
     from ..checkpoints.source import Source
     from ..hub.export import export as write_export
+    from ..hub.export import export_for_peft, exportable
     from ..hub.folders import check_destination
     from ..hub.loading import Checkpoint, load_as_stored
     from ..hub.merging import merged
@@ -31,10 +35,12 @@ def export(
     for read in (model, Source.of(model).base().name):
         if Path(read).is_dir() and Path(read).resolve().is_relative_to(folder.resolve()):
             raise InputError(f"The export would delete {read}, which it is made from. Choose another folder.")
-    processor = checkpoint.processor()
-    write_export(
-        merged(load_as_stored(checkpoint), reuse_weights=True), processor, folder, overwrite=overwrite, card_from=model
-    )
+    if format == "peft":
+        export_for_peft(checkpoint, folder, overwrite)
+    else:
+        exportable(checkpoint.family)
+        processor, plain = checkpoint.processor(), merged(load_as_stored(checkpoint), reuse_weights=True)
+        write_export(plain, processor, folder, overwrite=overwrite, card_from=model)
     print(f"Exported to {folder}")
     if push is not None:
         print(f"Pushed to {push_to_hub(folder, push, private=private)}")

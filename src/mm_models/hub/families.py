@@ -1,22 +1,56 @@
 """The list of families, and which of them a checkpoint belongs to."""
 
+from importlib.metadata import entry_points
+
+import transformers
+
 from ..bagel.family import BAGEL
 from ..chameleon.family import CHAMELEON
 from ..checkpoints.source import Source
 from ..core.family import Family
+from ..errors import InputError
 from ..janus_pro.family import JANUS_PRO
 from ..mllama.family import MLLAMA
 from ..molmo.family import MOLMO
 from ..processing.processor_files import OWN_FILE
 from ..smolvlm.family import SMOLVLM
 
-FAMILIES = (SMOLVLM, JANUS_PRO, CHAMELEON, BAGEL, MLLAMA, MOLMO)
-BY_MODEL_TYPE = {config.model_type: family for family in FAMILIES for config in family.configs}
+BUILT_IN = (SMOLVLM, JANUS_PRO, CHAMELEON, BAGEL, MLLAMA, MOLMO)
+FAMILIES = list(BUILT_IN)
+ENTRY_POINTS = "mm_models.families"
+
+
+def add_family(family: Family) -> None:
+    """It replaces an outside family of the same name, so that a notebook's cell can run twice."""
+    others = [other for other in FAMILIES if other in BUILT_IN or other.name != family.name]
+    taken = {config.model_type: other.name for other in others for config in other.configs}
+    for config in family.configs:
+        if config.model_type in taken:
+            raise InputError(
+                f"The model type {config.model_type!r} belongs to the family {taken[config.model_type]!r}. "
+                f"Give {config.__name__} a model_type of its own."
+            )
+    for ours in (*family.configs, family.model, family.model.base_class, family.processor):
+        if ours.__name__ in dir(transformers):
+            raise InputError(
+                f"transformers has a class named {ours.__name__} and would mistake yours for it. Rename it."
+            )
+    FAMILIES[:] = [*others, family]
+
+
+def add_installed_families() -> None:
+    """Those that packages declare as entry points. The commands have no other way to learn of them."""
+    for entry_point in entry_points(group=ENTRY_POINTS):
+        add_family(entry_point.load())
+
+
+def family_of_type(model_type: str) -> Family | None:
+    return next((family for family in FAMILIES for config in family.configs if config.model_type == model_type), None)
 
 
 def family_of(source: Source) -> Family | None:
     """For a checkpoint, an adapter or a saved processor."""
-    if model_type := source.model_type() or source.json(OWN_FILE).get("model_type") or source.base().model_type():
-        return BY_MODEL_TYPE.get(model_type)
     base = source.base()
+    if model_type := source.model_type() or source.json(OWN_FILE).get("model_type") or base.model_type():
+        return family_of_type(model_type)
     return next((family for family in FAMILIES if any(config.recognises(base) for config in family.configs)), None)

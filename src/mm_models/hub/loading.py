@@ -16,7 +16,7 @@ from ..errors import InputError, require_extra
 from ..generation.optimize import optimize
 from ..kernels.cpu_build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
-from .families import FAMILIES, family_of
+from .families import FAMILIES, add_installed_families, family_of
 
 SHARE_FOR_WEIGHTS = 0.7  # of the free memory
 
@@ -31,6 +31,8 @@ class Checkpoint:
     @classmethod
     def find(cls, name: str | os.PathLike[str]) -> "Checkpoint":
         source = Source.of(name)
+        if family_of(source) is None:
+            add_installed_families()
         if family := family_of(source):
             return cls(source.name, family)
         base = source.base()

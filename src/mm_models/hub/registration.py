@@ -1,28 +1,29 @@
 """Makes transformers' Auto classes and pipelines give our classes, reversibly."""
 
 import os
-from collections.abc import Mapping, MutableMapping
-from contextlib import ExitStack
-from functools import wraps
 from typing import Any
 
 from transformers import (
-    CONFIG_MAPPING,
-    PROCESSOR_MAPPING,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForMultimodalLM,
     AutoModelForPreTraining,
-    AutoProcessor,
 )
-from transformers.pipelines import PIPELINE_REGISTRY
 
 from ..checkpoints.source import Source
-from ..integrations.transformers_auto import auto_model_table, auto_table, keep_pipeline_tasks
+from ..core.family import Family
+from ..integrations.patching import Patches
+from ..integrations.transformers_auto import (
+    announce_to_server,
+    choose_processors,
+    refuse_our_inputs,
+    seat_classes,
+    seat_pipelines,
+)
 from .chat_pipeline import ChatPipeline
 from .defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
-from .families import FAMILIES, family_of
+from .families import FAMILIES, add_family, family_of
 from .pipelines import ImageToImage, ImageToText, TextToImage
 
 FULL_MODEL_CLASSES = (
@@ -37,55 +38,38 @@ PIPELINES = {
     "image-to-image": (ImageToImage, DEFAULT_EDITING_MODEL),
 }
 
-undo = ExitStack()
+patches = Patches()
 
 
 def register() -> None:
     """`import mm_models` has done this already. It is needed only after `unregister()`."""
     unregister()
     for family in FAMILIES:
+        models = {AutoModel: family.model.base_class} | dict.fromkeys(FULL_MODEL_CLASSES, family.model)
         for config in family.configs:
-            override(auto_table(CONFIG_MAPPING), {config.model_type: config})
-            override(auto_table(PROCESSOR_MAPPING), {config: family.processor})
-            override(auto_model_table(AutoModel), {config: family.model.base_class})
-            for auto_class in FULL_MODEL_CLASSES:
-                override(auto_model_table(auto_class), {config: family.model})
-    choose_processors_by_model_type()
-    register_pipelines()
+            seat_classes(patches, config, family.processor, models)
+            announce_to_server(patches, config.model_type, family.model)
+            refuse_our_inputs(patches, config.model_type, str(config.architecture))
+    choose_processors(patches, processor_class)
+    common = {"pt": (AutoModelForImageTextToText,), "type": "multimodal"}
+    entries = {
+        task: common | {"impl": pipeline, "default": {"model": (model, "main")}}
+        for task, (pipeline, model) in PIPELINES.items()
+    }
+    seat_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
 
 
 def unregister() -> None:
     """Give the Auto classes and pipelines back to transformers. Objects that are already loaded keep working."""
-    undo.close()
+    patches.close()
 
 
-def override(table: MutableMapping[Any, Any], entries: Mapping[Any, Any]) -> None:
-    for key, value in entries.items():
-        if key in table:
-            undo.callback(table.__setitem__, key, table[key])
-        else:
-            undo.callback(table.pop, key, None)
-        table[key] = value
+def register_family(family: Family) -> None:
+    """Add a family from outside the package, and `register()` it with the others."""
+    add_family(family)
+    register()
 
 
-def choose_processors_by_model_type() -> None:
-    """AutoProcessor goes by a class name in the checkpoint, which would pair our models with others' processors."""
-    stock = vars(AutoProcessor)["from_pretrained"]
-
-    @wraps(stock.__func__)
-    def from_pretrained(cls: type, pretrained_model_name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
-        if family := family_of(Source.of(pretrained_model_name_or_path, keywords)):
-            return family.processor.from_pretrained(pretrained_model_name_or_path, **keywords)
-        return stock.__func__(cls, pretrained_model_name_or_path, **keywords)
-
-    AutoProcessor.from_pretrained = classmethod(from_pretrained)
-    undo.callback(setattr, AutoProcessor, "from_pretrained", stock)
-
-
-def register_pipelines() -> None:
-    tasks = PIPELINE_REGISTRY.supported_tasks
-    for task, (pipeline, model) in PIPELINES.items():
-        entry = {"impl": pipeline, "pt": (AutoModelForImageTextToText,), "type": "multimodal"}
-        override(tasks, {task: entry | {"default": {"model": (model, "main")}}})
-    override(tasks, {"image-text-to-text": tasks["image-text-to-text"] | {"impl": ChatPipeline}})
-    undo.callback(keep_pipeline_tasks(list(PIPELINES)))
+def processor_class(name: str | os.PathLike[str], keywords: dict[str, Any]) -> type | None:
+    family = family_of(Source.of(name, keywords))
+    return family.processor if family else None

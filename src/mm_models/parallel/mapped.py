@@ -6,20 +6,24 @@ from typing import Any
 import torch
 
 from ..checkpoints.source import Source
+from ..core.causal_lm import MultimodalForCausalLM
+from ..core.config import MultimodalConfig
 from ..hub.families import family_of
 from ..hub.loading import Checkpoint
 
 
-def read_config(source: Source) -> Any:
+def read_config(source: Source) -> MultimodalConfig:
     config_class, base = model_class(source).config_class, source.base()
     return config_class.from_pretrained(base.name, **base.options, **config_class.read_checkpoint(base))
 
 
-def model_class(source: Source) -> Any:
+def model_class(source: Source) -> type[MultimodalForCausalLM]:
     return (family_of(source) or Checkpoint.find(source.name).family).model  # `find` explains an unknown checkpoint
 
 
-def load_mapped(source: Source, config: Any, keywords: dict[str, Any]) -> tuple[Any, torch.dtype]:
+def load_mapped(
+    source: Source, config: MultimodalConfig, keywords: dict[str, Any]
+) -> tuple[MultimodalForCausalLM, torch.dtype]:
     """The model in the precision of its files, and the precision that `from_pretrained` would have given it."""
     wanted = config.dtype if keywords.get("dtype") in (None, "auto") else keywords["dtype"]
     wanted = getattr(torch, wanted) if isinstance(wanted, str) else wanted

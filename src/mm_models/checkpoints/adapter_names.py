@@ -1,0 +1,128 @@
+"""Adapters from the published classes' modules to ours, and back."""
+
+import copy
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..integrations.peft import is_target, setting_for
+from ..layers.stored import StoredOnly
+from .adapters import Adapter, check_adapter_keys
+from .layout import CheckpointLayout
+from .lora_layers import MAGNITUDE, LoraLayer, fuse, untranslatable
+
+LAYER_TENSOR = re.compile(r"(?P<module>.+?)\.(?P<tail>(lora_|base_layer\.).+)")
+# Where the adapted model sat in the published one: it was all of it, its base model, or its language model.
+ROOTS = ("", "model.", "language_model.")
+# The other ways to start also change the base weights, by a decomposition of each whole layer.
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+Tensors = dict[str, Tensor]
+
+
+def with_our_names(adapter: Adapter, model: nn.Module, layout: CheckpointLayout) -> Adapter:
+    """The same adapter if it fits as it is. `model` has no adapters, and needs no weights."""
+    prefix = "" if hasattr(model, "lm_head") else "model."
+    modules = {prefix + name: module for name, module in model.named_modules()}
+    owners = set(map(owner_of, adapter.tensors))
+
+    def is_known(name: str) -> bool:
+        return name in modules or bool(layout.parts(name))
+
+    root = max(ROOTS, key=lambda root: sum(is_known(layout.our_name(root + name)) for name in owners))
+    config = adapter.config
+    if all(layout.our_name(root + name) == prefix + name for name in adapter.tensors):
+        adapted = {match["module"] for match in map(LAYER_TENSOR.fullmatch, adapter.tensors) if match}
+        only_ours = any(layout.class_name(prefix + name) != prefix + name for name in owners)
+        if only_ours or unusual(config) or adapted == {n for n, _ in model.named_modules() if is_target(config, n)}:
+            return adapter
+    if reason := unusual(config):
+        raise untranslatable(reason)
+
+    layers: dict[str, LoraLayer] = {}
+    for name, layer in layers_of(adapter).items():
+        name = layout.our_name(root + name)
+        if parts := layout.parts(name):
+            require_plain_start(config)
+            layers |= layer.split(parts)
+        elif found := layout.conversion_from(f"{name}.weight"):
+            layers[name] = layer.as_convolution(found[1])
+        elif not isinstance(modules.get(name), StoredOnly):  # nothing is computed from those
+            layers[name] = layer
+    # A module that the config selects by each of its names was adapted, if this is the model it was trained on.
+    weighted = [name for name, module in modules.items() if isinstance(module, nn.Linear) and not root]
+    wanted = {name for name in weighted if all(is_target(config, meant) for meant in layout.spellings(name))}
+    check_adapter_keys(wanted - layers.keys(), (layer.name for name, layer in layers.items() if name not in modules))
+
+    def convert(tensors: Tensors) -> Tensors:
+        converted = layout.converted({root + name: tensor for name, tensor in tensors.items()})
+        return {name.removeprefix(prefix): tensor for name, tensor in converted.items()}
+
+    return rebuilt(adapter, {name.removeprefix(prefix): layer for name, layer in layers.items()}, convert)
+
+
+def with_published_names(adapter: Adapter, layout: CheckpointLayout) -> Adapter:
+    """For an adapter of one of our full models."""
+    if reason := unusual(adapter.config):
+        raise untranslatable(reason)
+    ours, layers = layers_of(adapter), {}
+    for name, layer in ours.items():
+        if (fused := layout.fused_module(name)) != name:
+            require_plain_start(adapter.config)
+            layers[fused] = fuse(layout.parts(fused), ours)
+        elif found := layout.conversion_to(f"{name}.weight"):
+            layers[name] = layer.as_linear(found[1])
+        else:
+            layers[name] = layer
+    published = rebuilt(adapter, {layout.class_name(name): layer for name, layer in layers.items()}, layout.restored)
+    published.config.auto_mapping = None  # it names our class
+    return published
+
+
+def unusual(config: Any) -> str | None:
+    """Why the adapter's tensors alone do not say which modules it changes."""
+    if config.peft_type != "LORA":
+        return f"it is of the kind {getattr(config.peft_type, 'value', config.peft_type)}, not LoRA or DoRA"
+    keys = [key for key in ("target_parameters", "layer_replication") if getattr(config, key)]
+    return f"it sets {keys[0]}" if keys else None
+
+
+def require_plain_start(config: Any) -> None:
+    if config.init_lora_weights not in PLAIN_STARTS:
+        raise untranslatable(f"init_lora_weights={config.init_lora_weights!r} changes a fused weight as a whole")
+
+
+def owner_of(tensor_name: str) -> str:
+    return match["module"] if (match := LAYER_TENSOR.fullmatch(tensor_name)) else tensor_name.rpartition(".")[0]
+
+
+def layers_of(adapter: Adapter) -> dict[str, LoraLayer]:
+    config, layers = adapter.config, {}
+    for name, tensor in adapter.tensors.items():
+        if match := LAYER_TENSOR.fullmatch(name):
+            module = match["module"]
+            if module not in layers:
+                rank = setting_for(module, config.rank_pattern, config.r)
+                alpha = setting_for(module, config.alpha_pattern, config.lora_alpha)
+                layers[module] = LoraLayer(module, rank, alpha, config.use_rslora, {})
+            layers[module].tensors[match["tail"].replace(f"{MAGNITUDE}.weight", MAGNITUDE)] = tensor
+    return layers
+
+
+def rebuilt(adapter: Adapter, layers: Mapping[str, LoraLayer], convert: Callable[[Tensors], Tensors]) -> Adapter:
+    """With these layers, its other tensors converted, and a config that lists exactly their modules."""
+    config = copy.deepcopy(adapter.config)
+    others = {name: tensor for name, tensor in adapter.tensors.items() if not LAYER_TENSOR.fullmatch(name)}
+    saved_whole = [f".{module}." for module in config.modules_to_save or ()]
+    whole = {name: tensor for name, tensor in others.items() if any(module in f".{name}" for module in saved_whole)}
+    owners = set(map(owner_of, convert(whole)))
+    outermost = [name for name in owners if not any(name.startswith(f"{other}.") for other in owners)]
+    config.modules_to_save = sorted(outermost) or None
+    config.target_modules = set(layers)
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    config.rank_pattern = {name: layer.rank for name, layer in layers.items() if layer.rank != config.r}
+    config.alpha_pattern = {name: layer.alpha for name, layer in layers.items() if layer.alpha != config.lora_alpha}
+    tensors = {f"{name}.{tail}": tensor for name, layer in layers.items() for tail, tensor in layer.tensors.items()}
+    return Adapter(config, tensors | convert(others))

@@ -1,0 +1,83 @@
+"""peft. It is optional and slow to import, so nothing here imports it until an adapter is loaded."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import wraps
+from importlib import import_module
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import require_extra
+from .bitsandbytes import import_without_download
+from .patching import Patches
+
+
+def peft(submodule: str = "") -> Any:
+    """Not an import statement, for which transformers would demand the package of everyone who loads an export."""
+    require_extra("train", "An adapter", "peft")
+    import_without_download()  # peft imports it to see whether a layer is quantised
+    return import_module(f"peft{submodule}")
+
+
+def config_from(keys: Mapping[str, Any]) -> Any:
+    return peft().PeftConfig.from_peft_type(**keys)
+
+
+def is_target(config: Any, module: str) -> bool:
+    return bool(peft(".tuners.tuners_utils").check_target_module_exists(config, module))
+
+
+def setting_for(module: str, patterns: Mapping[str, Any] | None, default: Any) -> Any:
+    """What a LoRA config's `rank_pattern` or `alpha_pattern` says of this module."""
+    return (patterns or {}).get(peft(".utils.other").get_pattern_key(list(patterns or ()), module), default)
+
+
+def for_load_adapter(tensors: Mapping[str, Tensor], config: Any, adapter_name: str) -> dict[str, Tensor]:
+    """transformers' `load_adapter` misses DoRA's magnitudes and, in older releases, modules saved whole."""
+
+    def in_memory(name: str) -> str:
+        for module in getattr(config, "modules_to_save", None) or ():
+            if match := re.search(rf"(^|\.){re.escape(module)}\.", name):
+                return f"{name[: match.end()]}modules_to_save.{adapter_name}.{name[match.end() :]}"
+        return f"{name}.weight" if name.endswith("lora_magnitude_vector") else name
+
+    return {in_memory(name): tensor for name, tensor in tensors.items()}
+
+
+def translating(load: Callable[..., Any]) -> Callable[..., Any]:
+    """`PeftModel.from_pretrained` or `load_adapter`, given a translated copy if the adapter has others' names."""
+    signature = inspect.signature(load)
+
+    @wraps(load)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*arguments, **keywords)
+        given, hub_options = bound.arguments, bound.arguments.get("kwargs", {})
+        model = given["model"] if "model" in given else given["self"].get_base_model()
+        translate = getattr(model, "translated_adapter", None)
+        if translate is None or given.get("key_mapping"):
+            return load(*arguments, **keywords)
+        if (adapter := translate(given["model_id"], given.get("config"), hub_options)) is None:
+            return load(*arguments, **keywords)
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            adapter.save(folder)
+            given["model_id"] = folder
+            given.pop("config", None)
+            hub_options.pop("subfolder", None)
+            return load(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def translate_adapters(module: ModuleType) -> None:
+    """peft builds an adapter's layers from its config before it calls any method of the model, so there is no hook."""
+    peft_model = module.PeftModel
+    peft_model.from_pretrained = classmethod(translating(peft_model.from_pretrained.__func__))
+    peft_model.load_adapter = translating(peft_model.load_adapter)
+
+
+# It affects only our models, which outlive `unregister()`, so it is never undone.
+Patches().after_import("peft.peft_model", translate_adapters)
