@@ -4,22 +4,17 @@ import os
 import sys
 from contextlib import redirect_stdout
 from io import StringIO
-from pickle import UnpicklingError
 from typing import Any
 
 import typer
-from safetensors import SafetensorError
 from typer.core import TyperCommand
 
-from ..errors import CheckpointError, InputError
 from .ask import ask, chat, point
 from .draw import draw
 from .evaluate import evaluate
 from .export import export
 from .finetune import finetune
-
-# What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
-MISTAKES = (InputError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)
+from .reporting import explanation, one_line, plain_warnings
 
 
 class Command(TyperCommand):
@@ -43,14 +38,18 @@ for command in (ask, chat, draw, point, finetune, evaluate, export):
 def main() -> None:
     # The deepspeed launcher puts this before the command.
     arguments = sys.argv[2:] if "".join(sys.argv[1:2]).startswith("--local_rank=") else sys.argv[1:]
+    flags = flags_of("".join(arguments[:1]))
     try:
-        with redirect_stdout(sys.stdout if os.environ.get("RANK", "0") == "0" else StringIO()):
+        with plain_warnings(flags), redirect_stdout(sys.stdout if os.environ.get("RANK", "0") == "0" else StringIO()):
             app(arguments, prog_name="mm-models")
-    except MISTAKES as error:
-        if os.environ.get("MM_MODELS_TRACEBACK"):
+    except Exception as error:
+        if os.environ.get("MM_MODELS_TRACEBACK") or (message := explanation(error)) is None:
             raise
-        sys.exit(one_line(error))
+        sys.exit(f"Error: {one_line(message, flags)}")
 
 
-def one_line(error: BaseException) -> str:
-    return f"Error: {' '.join(str(error).split())}"
+def flags_of(name: str) -> dict[str, str]:
+    """The flag of each of the command's options."""
+    command = typer.main.get_group(app).commands.get(name)
+    parameters = command.params if command else []
+    return {str(parameter.name): parameter.opts[0] for parameter in parameters if parameter.opts[0].startswith("--")}

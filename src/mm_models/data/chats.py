@@ -150,14 +150,14 @@ def pictures_first(messages: list[Message], fields: Fields) -> list[Message]:
     first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
     if first is None or any(message.images for message in messages):
         return messages
-    opening = Message("user", (*[ImagePart() for _ in fields.any_images()], *messages[first].parts))
+    opening = Message("user", (*[ImagePart() for _ in fields.any_images], *messages[first].parts))
     return [*messages[:first], opening, *messages[first + 1 :]]
 
 
 def with_pictures(messages: list[Message], fields: Fields, name: str) -> list[Turn]:
     places = empty_places(messages)
     only_provenance = not places and folded(fields.column("image")) in STAND_INS and any(m.images for m in messages)
-    images = [] if only_provenance else fields.any_images()
+    images = [] if only_provenance else fields.any_images
     if places != len(images):
         hint = ' Text that only mentions <image> goes in a {"type": "text"} part.' if places > len(images) else ""
         raise FieldError(

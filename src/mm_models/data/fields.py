@@ -1,6 +1,7 @@
 """The fields of one row, found under the user's column names and read as text, lists or checked pictures."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from ..processing.messages import as_list, checked_text
@@ -91,6 +92,7 @@ class Fields:
         with blame(self.column(name)):
             return [self.image(source) for source in as_list(value)]
 
+    @cached_property
     def any_images(self) -> list[ImageFile]:
         return self.images("image") if self.has("image") else []
 

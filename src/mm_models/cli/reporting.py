@@ -1,0 +1,90 @@
+"""The library's errors and warnings as the command prints them: on one line, and naming its flags."""
+
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pickle import UnpicklingError
+
+from safetensors import SafetensorError
+
+from ..errors import CheckpointError, InputError
+from ..processing.wording import printable
+
+# What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
+MISTAKES = (InputError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)
+# torch and tokenizers write files in native code, and report a full disk only in words.
+FULL_DISK = re.compile(
+    r"No space left|Disk quota exceeded|not enough space on the disk|inline_container.*unexpected pos"
+)
+
+# The keywords that the commands' parameters call by another name.
+PARAMETERS = {
+    "columns": "column",
+    "guidance_scale": "guidance",
+    "image_guidance_scale": "image_guidance",
+    "num_images_per_prompt": "count",
+    "num_inference_steps": "steps",
+}
+KEYWORD = re.compile(
+    r"""(?<!\w)(?:'[^']*'|"[^"]*")(?!\w)  # what a message quotes is the user's own text
+    | columns=\{"(?P<ours>[^"]*)":\ (?:None|"?(?P<theirs>[^"}]*)"?)\}
+    | `(?P<marked>\w+)`
+    | (?<![^\s(])(?P<assigned>\w+)=(?P<value>"[^"]*"|[\w-]+(?:\.\d+)?)
+    | (?<![^\s(])(?P<bare>[a-z]+(?:_[a-z]+)+|^\w+(?=\ must\b))(?=[.,:;)]*(?:\s|$))  # but not within a path
+    """,
+    re.VERBOSE,
+)
+
+
+def with_flags(message: str, flags: Mapping[str, str]) -> str:
+    """`flags` has the running command's flag for each of its parameters. Other keywords stay as they are."""
+
+    def replacement(match: re.Match[str]) -> str:
+        keyword = match["marked"] or match["assigned"] or match["bare"] or (match["ours"] and "columns")
+        flag = flags.get(PARAMETERS.get(keyword, keyword)) or flags.get(keyword)
+        if flag is None or match["value"] in ("False", "None"):
+            return match[0]
+        if match["ours"]:
+            return f"{flag} {match['ours']}={match['theirs'] or ''}"
+        return flag if match["value"] in (None, "True") else flag + " " + match["value"].strip('"')
+
+    return KEYWORD.sub(replacement, message)
+
+
+def one_line(message: object, flags: Mapping[str, str]) -> str:
+    return with_flags(printable(" ".join(str(message).split())), flags)
+
+
+def explanation(error: Exception) -> str | None:
+    """What to tell the user, or None if the error is our own fault."""
+    from huggingface_hub.utils import httpx
+
+    for cause in causes(error):
+        if not isinstance(cause, InputError) and FULL_DISK.search(str(cause)):
+            return f"The disk seems full. Make room, or write elsewhere. ({cause})"
+    if isinstance(error, MISTAKES):
+        return str(error)
+    if isinstance(error, httpx.TransportError):
+        return f"A download or an upload was cut off. Run the command again. ({error!r})"
+    if isinstance(error, RecursionError) and "while decoding a JSON" in str(error):
+        return "A JSON file is nested too deeply to be read."
+    return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+@contextmanager
+def plain_warnings(flags: Mapping[str, str]) -> Iterator[None]:
+    """Without the file and the line of code that Python would add."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; our refusal follows
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {one_line(message, flags)}", file=sys.stderr)
+        yield
