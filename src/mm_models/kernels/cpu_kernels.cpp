@@ -1,8 +1,10 @@
 // The operations of a decoding step on a CPU. Python lists them (cpu_program.py); `run` performs the list in one
 // OpenMP region. Activations and sums are float32. GCC's vector types give AVX2, AVX-512 and NEON from one source.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
+#include <thread>
 #include <vector>
 
 extern "C" int omp_get_thread_num(), omp_get_num_threads();  // Apple's compiler has no omp.h
@@ -24,6 +26,8 @@ constexpr int GROUP = 32;             // inputs that share the scale of 8-bit we
 constexpr int WIDE = PANEL / LANES;   // vectors across a panel
 constexpr int ROW_BLOCK = 16 * TALL;  // rows that stay in the processor's cache while the panels pass
 constexpr int READ_AHEAD = 2048;      // bytes
+constexpr int MANY_ROWS = 4 * TALL;   // for more, a panel is widened to float32 once instead of in every tile
+constexpr int PATIENCE = 100000;      // spins at a barrier before the core is offered to others
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -69,6 +73,26 @@ struct Operation {
     const void* arguments;
 };
 
+// The threads of one run. OpenMP's own barrier goes to sleep at once in a process that has more threads than cores,
+// as a server has, and a step passes hundreds of barriers.
+struct Team {
+    alignas(64) std::atomic<int64_t> arrivals{0};
+    alignas(64) std::atomic<int64_t> tickets{0};  // for work that is taken piece by piece
+};
+struct Member {
+    Team& team;
+    int64_t index, count, awaited = 0;
+
+    int64_t begin(int64_t total) const { return total * index / count; }
+    int64_t end(int64_t total) const { return total * (index + 1) / count; }
+    void wait_for_all() {
+        awaited += count;
+        team.arrivals++;
+        for (int64_t spins = 0; team.arrivals < awaited; spins++)
+            if (spins > PATIENCE) std::this_thread::yield();
+    }
+};
+
 // A 32-bit word holds one output's weights for 32 / BITS consecutive inputs.
 template <int BITS>
 INLINE Floats weights_of(Words words, int part) {
@@ -79,17 +103,23 @@ INLINE Floats weights_of(Words words, int part) {
 }
 
 struct Tile {
+    const uint32_t* panel;
     int64_t row, column;
     const char* ahead;  // weights to fetch meanwhile
     int64_t pace;       // in bytes for each row of words
 };
 
+INLINE Floats scales_of(const Linear& op, int64_t column, int64_t input) {
+    const int64_t groups = (op.inputs + GROUP - 1) / GROUP;
+    const uint16_t* stored = op.scales + (column / PANEL * groups + input / GROUP) * PANEL + column % PANEL;  // bfloat16
+    return (Floats)(__builtin_convertvector(*(const Halves*)stored, Words) << 16) * 0x1p-24f;
+}
+
 template <int BITS, int ROWS, int VECTORS>
 void multiply(const Linear& op, const Tile& tile) {
     constexpr int PARTS = 32 / BITS;
-    const int64_t inputs = op.inputs, depth = (inputs + PARTS - 1) / PARTS, groups = (inputs + GROUP - 1) / GROUP;
-    const int64_t panel = tile.column / PANEL, offset = tile.column % PANEL, pace = tile.pace;
-    const uint32_t* words = op.words + panel * depth * PANEL + offset;
+    const int64_t inputs = op.inputs, pace = tile.pace;
+    const uint32_t* words = tile.panel + tile.column % PANEL;
     const float* input = op.input + tile.row * inputs;
     const char* ahead = tile.ahead;
     Floats sums[ROWS][VECTORS] = {}, scales[VECTORS] = {};
@@ -106,11 +136,7 @@ void multiply(const Linear& op, const Tile& tile) {
     };
     for (int64_t k = 0; k < inputs;) {
         const int64_t end = BITS == 8 ? std::min(k + GROUP, inputs) : inputs;
-        if (BITS == 8) {
-            const uint16_t* stored = op.scales + (panel * groups + k / GROUP) * PANEL + offset;  // bfloat16
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                scales[v] = (Floats)(__builtin_convertvector(*(const Halves*)(stored + v * LANES), Words) << 16) * 0x1p-24f;
-        }
+        if (BITS == 8) UNROLLED for (int v = 0; v < VECTORS; v++) scales[v] = scales_of(op, tile.column + v * LANES, k);
         for (; k + PARTS <= end; k += PARTS, words += PANEL, ahead += pace) {
             __builtin_prefetch(ahead, 0, 2);
             if (VECTORS == WIDE) __builtin_prefetch(ahead + 64, 0, 2);
@@ -143,35 +169,51 @@ void multiply(const Linear& op, const Tile& tile) {
 template <int BITS, int ROWS = TALL>
 void multiply_narrow(const Linear& op, const Tile& tile, int64_t rows) {
     if (rows == ROWS) return multiply<BITS, ROWS, NARROW>(op, tile);
-    if constexpr (ROWS > 3) multiply_narrow<BITS, ROWS - 1>(op, tile, rows);
+    if constexpr (ROWS > 2) multiply_narrow<BITS, ROWS - 1>(op, tile, rows);
+}
+
+template <int BITS>
+const uint32_t* widened(const Linear& op, const uint32_t* words, int64_t column) {
+    constexpr int PARTS = 32 / BITS;
+    thread_local std::vector<uint32_t> memory;
+    memory.resize((op.inputs + 1) * PANEL);
+    uint32_t* panel = memory.data() + -(uintptr_t)memory.data() % 64 / 4;  // on a cache line
+    for (int64_t k = 0; k < op.inputs; k++)
+        UNROLLED for (int c = 0; c < PANEL; c += LANES) {
+            const Floats weights = weights_of<BITS>(*(const Words*)(words + k / PARTS * PANEL + c), k % PARTS);
+            *(Floats*)(panel + k * PANEL + c) = BITS == 8 ? weights * scales_of(op, column + c, k) : weights;
+        }
+    return panel;
 }
 
 // One panel of outputs for some rows.
 template <int BITS>
 void multiply_panel(const Linear& op, int64_t panel, int64_t first, int64_t rows) {
-    const int64_t bytes = (op.inputs * BITS + 31) / 32 * PANEL * 4;
-    const char* here = (const char*)op.words + panel * bytes;
-    if (rows == 1) return multiply<BITS, 1, WIDE>(op, {first, panel * PANEL, here + READ_AHEAD, PANEL * 4});
-    if (rows == 2) return multiply<BITS, 2, WIDE>(op, {first, panel * PANEL, here + READ_AHEAD, PANEL * 4});
+    const int64_t size = (op.inputs * BITS + 31) / 32 * PANEL, bytes = 4 * size, column = panel * PANEL;
+    const uint32_t* words = op.words + panel * size;
+    const char* here = (const char*)words;
+    if (rows == 1) return multiply<BITS, 1, WIDE>(op, {words, first, column, here + READ_AHEAD, PANEL * 4});
+    if (rows == 2) return multiply<BITS, 2, WIDE>(op, {words, first, column, here + READ_AHEAD, PANEL * 4});
+    const bool widens = BITS < 32 && rows > MANY_ROWS;
+    if (widens) words = widened<BITS>(op, words, column);
     // The panel is passed several times. Each pass fetches its share of the next one.
     const int64_t tiles = (rows + TALL - 1) / TALL, passes = tiles * (WIDE / NARROW);
+    const int64_t pace = PANEL * (widens ? BITS / 8 : 4) / passes;
     for (int64_t pass = 0; pass < passes; pass++) {
         const int64_t index = pass % tiles, begin = rows * index / tiles, end = rows * (index + 1) / tiles;
-        const int64_t column = panel * PANEL + pass / tiles * NARROW * LANES;
-        const Tile tile = {first + begin, column, here + bytes + bytes * pass / passes, PANEL * 4 / passes};
-        if (end - begin == 2) multiply<BITS, 2, NARROW>(op, tile);
-        else multiply_narrow<BITS>(op, tile, end - begin);
+        const char* ahead = here + bytes + bytes * pass / passes;
+        const Tile tile = {words, first + begin, column + pass / tiles * NARROW * LANES, ahead, pace};
+        (widens ? multiply_narrow<32> : multiply_narrow<BITS>)(op, tile, end - begin);
     }
 }
 
 int64_t panels_of(const Linear& op) { return (op.outputs + PANEL - 1) / PANEL; }
 
 // The threads share out the panels of all the products, as if their weights were one matrix.
-void linears(const Operation* operations, int64_t count) {
+void linears(const Operation* operations, int64_t count, const Member& member) {
     int64_t total = 0;
     for (int64_t i = 0; i < count; i++) total += panels_of(*(const Linear*)operations[i].arguments);
-    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    int64_t begin = total * thread / threads, end = total * (thread + 1) / threads;
+    int64_t begin = member.begin(total), end = member.end(total);
     for (int64_t i = 0; i < count; i++) {
         const Linear& op = *(const Linear*)operations[i].arguments;
         const auto product = op.bits == 32 ? multiply_panel<32> : op.bits == 16 ? multiply_panel<16> : multiply_panel<8>;
@@ -180,7 +222,6 @@ void linears(const Operation* operations, int64_t count) {
                 product(op, panel, row, std::min<int64_t>(ROW_BLOCK, op.rows - row));
         begin -= panels_of(op), end -= panels_of(op);
     }
-#pragma omp barrier
 }
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series to the 7th power is exact in float32. It vectorises.
@@ -207,9 +248,8 @@ INLINE float dot(const float* a, const float* b, int64_t count) {
     return sum + sums[0];
 }
 
-void norm(const Norm& op) {
-#pragma omp for
-    for (int64_t i = 0; i < op.count; i++) {
+void norm(const Norm& op, const Member& member) {
+    for (int64_t i = member.begin(op.count); i < member.end(op.count); i++) {
         const float* input = op.input + i * op.width;
         float *output = op.output + i * op.width, mean = 0;
         if (op.centred)
@@ -276,43 +316,48 @@ void attend_one_head(const Attention& op, int64_t row, int64_t head) {
     for (c = 0; c < width; c++) output[c] = total == 0 ? 0 : output[c] / total;  // a query may see nothing
 }
 
-void attention(const Attention& op) {
+void attention(const Attention& op, Member& member) {
     const int64_t rows = op.batch * op.queries, width = op.head_dim;
-#pragma omp for
-    for (int64_t i = 0; i < rows * op.key_heads; i++) {
+    for (int64_t i = member.begin(rows * op.key_heads); i < member.end(rows * op.key_heads); i++) {
         const int64_t row = i / op.key_heads, buffer = row / op.queries * op.key_heads + i % op.key_heads;
         const int64_t place = (buffer * op.capacity + op.place[row % op.queries]) * width;
         rotate(op, row, op.key + i * width, op.cached_keys + place);
         std::copy_n(op.value + i * width, width, op.cached_values + place);
     }
-    // Heads that share keys go to one thread, if that leaves work for all.
-    const int64_t heads_at_once = rows * op.key_heads >= 2 * omp_get_num_threads() ? op.heads / op.key_heads : 1;
-#pragma omp for schedule(dynamic, heads_at_once)
-    for (int64_t i = 0; i < rows * op.heads; i++) attend_one_head(op, i / op.heads, i % op.heads);
+    if (member.index == 0) member.team.tickets = 0;
+    member.wait_for_all();
+    // Rows differ in length, so threads take heads as they come: those that share keys together, if all get some.
+    const int64_t together = rows * op.key_heads >= 2 * member.count ? op.heads / op.key_heads : 1;
+    for (int64_t first; (first = together * member.team.tickets++) < rows * op.heads;)
+        for (int64_t i = first; i < first + together; i++) attend_one_head(op, i / op.heads, i % op.heads);
 }
 
-void add(const Elementwise op) {
-#pragma omp for simd
-    for (int64_t i = 0; i < op.count; i++) op.target[i] += op.other[i];
+void add(const Elementwise op, const Member& member) {
+    for (int64_t i = member.begin(op.count), end = member.end(op.count); i < end; i++) op.target[i] += op.other[i];
 }
 
-void swiglu(const Elementwise op) {
-#pragma omp for simd
-    for (int64_t i = 0; i < op.count; i++) op.target[i] = op.target[i] / (1 + exponential(-op.target[i])) * op.other[i];
+void swiglu(const Elementwise op, const Member& member) {
+    for (int64_t i = member.begin(op.count), end = member.end(op.count); i < end; i++)
+        op.target[i] = op.target[i] / (1 + exponential(-op.target[i])) * op.other[i];
 }
 
 }  // namespace
 
 extern "C" void run(const Operation* operations, int64_t count, int64_t threads) {
+    Team team;
 #pragma omp parallel num_threads(threads)
-    for (int64_t i = 0; i < count; i += operations[i].together) {
-        const void* arguments = operations[i].arguments;
-        switch (operations[i].kind) {
-            case LINEAR: linears(operations + i, operations[i].together); break;
-            case NORM: norm(*(const Norm*)arguments); break;
-            case ATTENTION: attention(*(const Attention*)arguments); break;
-            case ADD: add(*(const Elementwise*)arguments); break;
-            case SWIGLU: swiglu(*(const Elementwise*)arguments); break;
+    {
+        Member member = {team, omp_get_thread_num(), omp_get_num_threads()};
+        for (int64_t i = 0; i < count; i += operations[i].together) {
+            const void* arguments = operations[i].arguments;
+            switch (operations[i].kind) {
+                case LINEAR: linears(operations + i, operations[i].together, member); break;
+                case NORM: norm(*(const Norm*)arguments, member); break;
+                case ATTENTION: attention(*(const Attention*)arguments, member); break;
+                case ADD: add(*(const Elementwise*)arguments, member); break;
+                case SWIGLU: swiglu(*(const Elementwise*)arguments, member); break;
+            }
+            member.wait_for_all();
         }
     }
 }
