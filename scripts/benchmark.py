@@ -1,20 +1,26 @@
 """Time mm_models and its peer alternately, check that they computed the same, and print a Markdown table.
 
-python scripts/benchmark.py smolvlm
+python scripts/benchmark.py optimized many_requests
+python scripts/benchmark.py one_request --llama-cpp ~/llama.cpp
 python scripts/benchmark.py ports mllama_tower --layers 4
 """
 
 import argparse
 import warnings
+from pathlib import Path
 
 import torch
 import transformers
-from benchmarks.kernel import kernel
-from benchmarks.models import janus_drawing, janus_large, mllama_tower, one_picture, ports, smolvlm
+from benchmarks import engine, footprint, kernel, models
 from benchmarks.timing import Bench, print_header
 
-ROWS = {row.__name__: row for row in (smolvlm, ports, mllama_tower, janus_drawing, one_picture, janus_large, kernel)}
-CPU_ROWS = ["smolvlm", "ports", "mllama_tower", "janus_drawing"]
+GROUPS = [
+    *(models.smolvlm, models.optimized, engine.one_request, engine.eight_bits, engine.many_requests),
+    *(footprint.start_up, footprint.memory, models.ports, models.mllama_tower, models.janus_drawing),
+    *(models.one_picture, models.janus_large, kernel.kernel),
+]
+ROWS = {row.__name__: row for row in GROUPS}
+CPU_ROWS = ["smolvlm", "optimized", "many_requests", "start_up", "memory", "ports", "mllama_tower", "janus_drawing"]
 
 
 def main():
@@ -23,15 +29,17 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--layers", type=int, default=4, help="of the seeded models; 0 for the real depth")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--llama-cpp", type=Path, help="a checkout of llama.cpp in which llama-bench is built")
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown row {min(unknown)}")
+    if "one_request" in args.rows and not args.llama_cpp:
+        parser.error("one_request needs --llama-cpp")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "The model was trained at")
-    bench = Bench(
-        args.device, torch.bfloat16 if args.device == "cuda" else torch.float32, args.repeats, args.layers or None
-    )
+    dtype = torch.bfloat16 if args.device == "cuda" else torch.float32
+    bench = Bench(args.device, dtype, args.repeats, args.layers or None, args.llama_cpp)
     with torch.no_grad():
         print_header(bench)
         for row in args.rows:

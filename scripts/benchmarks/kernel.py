@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from mm_models.bagel.sequence import arrange
+from mm_models.bagel.blocks import arrange
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from mm_models.layers.attend import triton_attention

@@ -11,6 +11,7 @@ from PIL import Image
 import mm_models
 from mm_models.generation.answers import MODEL_INPUTS
 from mm_models.hub.defaults import DEFAULT_MODEL
+from mm_models.kernels.packed_linear import PackedLinear
 from mm_models.processing.image_batch import ImageGeometry, PreparedImage
 
 from . import seeded_models
@@ -21,10 +22,17 @@ FOLLOW_UP = "Which colours are there?"
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
 
 
+def weights_of(*modules):
+    """As a step reads them: packed, where they are."""
+    packed = [part.packed for module in modules for part in module.modules() if isinstance(part, PackedLinear)]
+    stored = [tensor for weight in packed for tensor in (weight.words, weight.scales) if tensor is not None]
+    return [*stored, *(weight for module in modules for weight in module.parameters())]
+
+
 def step_weights(model):
     """What one step of text reads. Cross-attention layers rest while there is no picture."""
     layers = [layer for layer in model.model.language_model.layers if hasattr(layer, "self_attn")]
-    return [*(weight for layer in layers for weight in layer.parameters()), model.lm_head.weight]
+    return weights_of(*layers, model.lm_head)
 
 
 def same_tokens(bench, ours, theirs):
@@ -55,9 +63,9 @@ def prefill(bench, label, ours, peer, our_inputs, peer_inputs):
     report(label, *times, bench.share_of_flops(works[0], times[0]), same_values(bench, *words))
 
 
-def decode(bench, label, ours, peer):
-    steps = 224 if bench.device == "cuda" else STEPS  # each call records its CUDA graph, which takes a few steps
-    inputs, options = prompts(bench, 1, 16), {"max_new_tokens": steps, "min_new_tokens": steps, **GREEDY}
+def decode(bench, label, ours, peer, rows=1, steps=STEPS):
+    steps = 224 if bench.device == "cuda" else steps  # each call records its CUDA graph, which takes a few steps
+    inputs, options = prompts(bench, rows, 16), {"max_new_tokens": steps, "min_new_tokens": steps, **GREEDY}
     times, outputs = bench.alternate(
         *(lambda m=model: m.generate(**inputs, **options)[:, 16:] for model in (ours, peer))
     )
@@ -74,11 +82,15 @@ def photo():
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 45, 3), dtype=np.uint8)).resize((450, 300))
 
 
-def smolvlm(bench):
-    """Real weights: the default path, `optimize`, and a second question."""
+def real_pair(bench):
     placed = {"dtype": bench.dtype, "device_map": bench.device}
     ours = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, **placed)
-    peer = transformers.Idefics3ForConditionalGeneration.from_pretrained(DEFAULT_MODEL, **placed)
+    return ours, transformers.Idefics3ForConditionalGeneration.from_pretrained(DEFAULT_MODEL, **placed)
+
+
+def smolvlm(bench):
+    """Real weights: the default path, and a second question."""
+    ours, peer = real_pair(bench)
     processor = transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL, longest_edge=512)
     question = [
         {"role": "user", "content": [{"type": "image", "image": photo()}, {"type": "text", "text": "What is this?"}]}
@@ -108,7 +120,13 @@ def smolvlm(bench):
     if answers[0] != answers[1]:
         raise SystemExit(f"The two answers differ: {answers}")
     report("SmolVLM, first token of a second question, against asking afresh", *times, "", "same token")
-    decode(bench, "SmolVLM, decoding with `optimize`", mm_models.optimize(ours), peer)
+
+
+def optimized(bench):
+    ours, peer = real_pair(bench)
+    mm_models.optimize(ours)
+    for rows in (1, 8):
+        decode(bench, f"SmolVLM, `optimize` and `generate`, {rows} row{'s' * (rows > 1)}", ours, peer, rows, steps=64)
 
 
 def ports(bench):
@@ -154,17 +172,19 @@ def drawing(bench, label, ours, peer, pictures):
         peer.decode_image_tokens(tokens)
         return tokens
 
-    ours.generate_images(**inputs, height=32, width=32)  # compiles
+    ours.generate_images(**inputs, height=32, width=32)  # warms up
     times, tokens = bench.alternate(
         lambda: ours.generate_images(**inputs, do_sample=False).tokens.flatten(1), theirs, warm_up=False
     )
-    read = [*ours.model.language_model.layers.parameters(), *ours.model.generation.parameters()]
+    read = weights_of(ours.model.language_model.layers, ours.model.generation)
     report(label, *times, bench.share_of_bandwidth(read, tokens[0].shape[1], times[0]), same_tokens(bench, *tokens))
 
 
 def janus_drawing(bench):
     ours, peer = seeded_models.pair(bench, *seeded_models.janus(bench.layers))
-    drawing(bench, "Janus-Pro-1B, four pictures with `optimize`", mm_models.optimize(ours), peer, pictures=4)
+    mm_models.optimize(ours)
+    drawing(bench, "Janus-Pro-1B, one picture with `optimize`", ours, peer, pictures=1)
+    drawing(bench, "Janus-Pro-1B, four pictures with `optimize`", ours, peer, pictures=4)
 
 
 def janus_large(bench):

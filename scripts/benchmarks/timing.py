@@ -5,6 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -16,6 +17,7 @@ class Bench:
     dtype: torch.dtype
     repeats: int
     layers: int | None  # of seeded models; None is the real depth
+    llama_cpp: Path | None = None  # a checkout whose build/bin holds llama-bench
 
     def seconds(self, work):
         self.wait()

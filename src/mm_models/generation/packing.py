@@ -7,7 +7,7 @@ from torch import nn
 
 from ..kernels.cpu_build import cpu_kernels
 from ..kernels.packed_linear import PackedLinear, pack
-from ..kernels.packed_weight import PackedWeight
+from ..kernels.packed_weight import Arena, PackedWeight
 
 
 def pack_linears(model: nn.Module, bits: int | None = None) -> list[PackedLinear]:
@@ -16,9 +16,11 @@ def pack_linears(model: nn.Module, bits: int | None = None) -> list[PackedLinear
     if not layers or cpu_kernels() is None:
         return []
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    arena = Arena()
     for name, layer in layers.items():
         weight = layer.get_parameter("weight")
-        packed = PackedWeight.of(weight, 8) if bits == 8 and may_be_rounded(name) else PackedWeight.exact(weight)
+        rounds = bits == 8 and may_be_rounded(name)
+        packed = PackedWeight.of(weight, 8, arena) if rounds else PackedWeight.exact(weight, arena)
         pack(layer, packed, is_tied=uses[id(weight)] > 1)
     return [layer for layer in layers.values() if isinstance(layer, PackedLinear)]
 

@@ -15,7 +15,16 @@ from tempfile import TemporaryDirectory
 import torch
 
 SOURCE = Path(__file__).with_name("cpu_kernels.cpp")
-FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC"]
+FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-ftree-vectorize",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-shared",
+    "-fPIC",
+]
 # By what torch has detected, and not -march=native: machines may share a home folder. NEON needs no flag.
 INSTRUCTIONS = {
     "AVX2": ["-mavx2", "-mfma"],

@@ -1,7 +1,9 @@
 """A weight matrix in the order in which the CPU kernel reads it, and in as few bits as hold it."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,22 @@ from torch import Tensor
 PANEL, GROUP = 32, 32  # as in cpu_kernels.cpp
 STORED_AS = {32: torch.float32, 16: torch.bfloat16, 8: torch.int8}
 PACKED_AT_ONCE = 2**18  # weights; the temporary copies then stay in the processor's cache
+SLAB = 2**24  # words
+
+
+class Arena:
+    """Hands out parts of large arrays. numpy asks Linux for huge pages for those, and a step reads them faster."""
+
+    def __init__(self) -> None:
+        self.free = np.empty(0, np.int32)
+
+    def take(self, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        if count > len(self.free):
+            slab = np.empty(max(count, SLAB) + 16, np.int32)  # pages that are never written take no memory
+            self.free = slab[-slab.ctypes.data % 64 // 4 :]  # from a cache line on
+        taken, self.free = self.free[:count], self.free[count:]
+        return torch.from_numpy(taken.reshape(shape))
 
 
 class PackedWeight(NamedTuple):
@@ -21,16 +39,16 @@ class PackedWeight(NamedTuple):
     bits: int
 
     @classmethod
-    def exact(cls, weight: Tensor) -> "PackedWeight":
+    def exact(cls, weight: Tensor, arena: Arena | None = None) -> "PackedWeight":
         """With 16 bits if the values are bfloat16's, as most published ones are."""
         fits = all(torch.equal(rows.bfloat16().to(rows.dtype), rows) for rows in row_chunks(weight))
-        return cls.of(weight, 16 if fits else 32)
+        return cls.of(weight, 16 if fits else 32, arena)
 
     @classmethod
-    def of(cls, weight: Tensor, bits: int) -> "PackedWeight":
+    def of(cls, weight: Tensor, bits: int, arena: Arena | None = None) -> "PackedWeight":
         outputs, inputs = weight.shape
         panels, depth = -(-outputs // PANEL), -(-inputs * bits // 32)
-        words = torch.empty(panels, depth, PANEL, dtype=torch.int32)
+        words = arena.take(panels, depth, PANEL) if arena else torch.empty(panels, depth, PANEL, dtype=torch.int32)
         scales = torch.empty(panels, -(-inputs // GROUP), PANEL, dtype=torch.bfloat16) if bits == 8 else None
         first = 0
         for rows in row_chunks(weight):

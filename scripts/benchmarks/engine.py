@@ -1,0 +1,136 @@
+"""The engine on real SmolVLM, against llama.cpp and transformers."""
+
+import copy
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+import mm_models
+from mm_models.generation.answers import MODEL_INPUTS
+from mm_models.hub.defaults import DEFAULT_MODEL
+from mm_models.processing.messages import user_message
+
+from .models import GREEDY, real_pair, step_weights
+from .timing import report
+
+TOKENS, REQUESTS, BATCH = 128, 32, 8
+TOPICS = ["rain", "bicycles", "bread", "the moon", "chess", "harbours", "wool", "glaciers"]
+
+
+def exactly(tokens):
+    return GREEDY | {"max_new_tokens": tokens, "min_new_tokens": tokens}
+
+
+def one_tile_processor():
+    return transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL, longest_edge=512)
+
+
+def as_gguf(bench, ours, processor, folder, kind):
+    if not (export := Path(folder, "export")).exists():
+        mm_models.export(ours, processor, export)
+    file = Path(folder, f"{kind}.gguf")
+    convert = [sys.executable, bench.llama_cpp / "convert_hf_to_gguf.py", export, "--outtype", kind, "--outfile", file]
+    subprocess.run(convert, check=True, capture_output=True)
+    return file
+
+
+def llama_seconds(bench, file):
+    """For TOKENS steps from an empty context. llama-bench feeds random tokens, and neither samples nor decodes text."""
+    options = ["-m", file, "-p", "0", "-n", str(TOKENS), "-r", "1", "-t", str(torch.get_num_threads()), "-o", "json"]
+    printed = subprocess.run([bench.llama_cpp / "build/bin/llama-bench", *options], check=True, capture_output=True)
+    return json.loads(printed.stdout)[0]["avg_ns"] / 1e9
+
+
+def one_request(bench):
+    """Ours is timed whole: a short prompt, sampling and text included."""
+    (exact, peer), processor = real_pair(bench), one_tile_processor()
+    messages = [user_message("Tell a story.")]
+    inputs = processor.apply_chat_template(messages, **MODEL_INPUTS)
+    wanted = peer.generate(**inputs, **exactly(TOKENS))[0, -TOKENS:].tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        files = {kind: as_gguf(bench, exact, processor, folder, kind) for kind in ("f16", "q8_0")}
+        for kind, bits in (("f16", None), ("q8_0", 8)):
+            model, ours, theirs = mm_models.optimize(copy.deepcopy(exact), bits), [], []
+            with mm_models.Engine(model, processor, reuse_memory=0) as engine:
+                engine.submit(messages, **exactly(4)).result()
+                for _ in range(bench.repeats):
+                    seconds, answer = bench.seconds(lambda: engine.submit(messages, **exactly(TOKENS)).result())
+                    ours.append(seconds)
+                    theirs.append(llama_seconds(bench, files[kind]))
+            if bits is None and answer.token_ids != wanted:
+                raise SystemExit("The engine and transformers give different tokens.")
+            label = f"one request{' with 8 bits' * bool(bits)}, {TOKENS} tokens, against llama.cpp {kind.upper()}"
+            share = bench.share_of_bandwidth(step_weights(model), TOKENS, ours)
+            report(label, ours, theirs, share, "see eight_bits" if bits else "transformers' tokens")
+
+
+def eight_bits(bench):
+    """How often the 8-bit model would choose the float32 model's next token, along the float32 model's answers."""
+    processor, exact = one_tile_processor(), real_pair(bench)[0]
+    small, exact = mm_models.optimize(copy.deepcopy(exact), bits=8), mm_models.optimize(exact)
+    prompts = [[user_message(f"Write a paragraph about {topic}.")] for topic in TOPICS]
+    inputs = processor.apply_chat_template(prompts, **MODEL_INPUTS)
+    ids = exact.generate(**inputs, **exactly(64))
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 64), value=1)
+    wanted, found = (m(ids, mask, logits_to_keep=65).logits[:, :-1].log_softmax(-1) for m in (exact, small))
+    same = (wanted.argmax(-1) == found.argmax(-1)).float()
+    divergence = (wanted.exp() * (wanted - found)).sum(-1).mean()
+    print(
+        f"| 8 bits against float32 | | | | | same next token in {same.mean():.1%} of {same.numel()}; mean KL {divergence:.4f} |"
+    )
+
+
+def workload(pictures, count=REQUESTS):
+    """(messages, tokens) for each request. The questions differ, so only pictures can be shared."""
+    chance = np.random.default_rng(0)
+    images = [
+        Image.fromarray(chance.integers(0, 256, (9, 12, 3), np.uint8)).resize((448, 336)) for _ in range(pictures)
+    ]
+    lengths = chance.permutation(np.linspace(16, 128, count).round().astype(int)).tolist()
+    return [([user_message(f"{n}. What is this?", [images[n % pictures]])], lengths[n]) for n in range(count)]
+
+
+def through_the_engine(model, processor, requests):
+    with mm_models.Engine(model, processor, max_batch_size=BATCH) as engine:
+        answers = [engine.submit(messages, **exactly(tokens)) for messages, tokens in requests]
+    return [answer.result().token_ids for answer in answers]
+
+
+def through_transformers(peer, processor, requests, size):
+    """A padded batch runs until its longest answer ends."""
+    answers = []
+    for start in range(0, len(requests), size):
+        conversations, lengths = zip(*requests[start : start + size], strict=True)
+        inputs = processor.apply_chat_template(list(conversations), **MODEL_INPUTS).to(peer.device)
+        del inputs["image_sizes"]
+        new = peer.generate(**inputs, **exactly(max(lengths)))[:, -max(lengths) :].tolist()
+        answers += [ids[:length] for ids, length in zip(new, lengths, strict=True)]
+    return answers
+
+
+def many_requests(bench):
+    (ours, peer), processor = real_pair(bench), one_tile_processor()
+    mm_models.optimize(ours)
+    through_the_engine(ours, processor, workload(1, count=2))
+    for pictures, sizes in ((REQUESTS, (1, BATCH)), (4, (1,))):
+        requests = workload(pictures)
+        works = [lambda requests=requests: through_the_engine(ours, processor, requests)]
+        works += [lambda r=requests, size=size: through_transformers(peer, processor, r, size) for size in sizes]
+        times, answers = bench.alternate(*works, warm_up=False)
+        for size, seconds, theirs in zip(sizes, times[1:], answers[1:], strict=True):
+            equal = sum(a == b for a, b in zip(answers[0], theirs, strict=True))
+            against = "one by one" if size == 1 else f"padded batches of {size}"
+            report(
+                f"{REQUESTS} requests about {pictures} pictures, against {against}",
+                times[0],
+                seconds,
+                "",
+                f"{equal} answers equal",
+            )
