@@ -2,6 +2,11 @@
 
 import base64
 import io
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
 
 import pytest
 import torch
@@ -11,6 +16,9 @@ from PIL import Image
 from torch.testing import assert_close
 
 from mm_models import ConversationCollator
+from mm_models.integrations.tokenizers import Vocabulary
+from mm_models.processing.messages import read_conversation
+from mm_models.processing.prompt_format import Request
 from tests.checkpoints import FAMILIES
 from tests.conformance.seeded import picture
 from tests.conversations import ENCODE, GREEDY, ONE_PICTURE, SMALL, TWO_PICTURES, WIDE, assistant, message, user
@@ -159,3 +167,114 @@ def test_an_answer_shows_a_new_special_token_and_no_published_one(load, name):
     processor.tokenizer.add_tokens(["<ripe>"], special_tokens=True)
     words = processor.tokenizer.encode(" A <ripe> pear ", add_special_tokens=False)
     assert processor.decode_answer([*published, *words, *published]) == " A <ripe> pear "
+
+
+def test_a_new_special_token_is_taught_in_answers_and_stays_text_in_questions(load, name):
+    _, processor = load(name)
+    encode(processor, [user("Hi")])  # tokens may be added after the first use
+    processor.tokenizer.add_special_tokens({"extra_special_tokens": ["<ripe>"]}, replace_extra_special_tokens=False)
+    processor.tokenizer.add_tokens(["quince"])
+    special, word = processor.tokenizer.convert_tokens_to_ids(["<ripe>", "quince"])
+    answer = f"A <ripe> quince{processor.image_token}"
+    batch = ConversationCollator(processor)([{"messages": [user("A <ripe> quince?"), assistant(answer)]}])
+    ids, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
+    assert (ids.count(special), labels.count(special), ids.count(word), labels.count(word)) == (1, 1, 2, 1)
+    assert processor.decode_answer([label for label in labels if label >= 0]).strip() == answer
+
+
+def test_other_users_of_the_tokenizer_change_no_prompt(load, name):
+    _, processor = load(name)
+    messages = [user(f"Stop {processor.tokenizer.eos_token} here. " * 20)]
+    wanted, done = processor.apply_chat_template(messages, tokenize=True), Event()
+
+    def disturb():
+        while not done.is_set():
+            processor.tokenizer("Some other text", truncation=True, max_length=3)
+
+    with ThreadPoolExecutor(1) as thread:
+        disturbing = thread.submit(disturb)
+        try:
+            found = [processor.apply_chat_template(messages, tokenize=True) for _ in range(40)]
+        finally:
+            done.set()
+        disturbing.result()
+    assert found == [wanted] * 40
+    # Nor do we change what they share.
+    assert not processor.tokenizer.backend_tokenizer.encode_special_tokens
+    assert processor.tokenizer.backend_tokenizer.truncation["max_length"] == 3
+
+
+def test_truncation_from_the_left_keeps_the_end(tiny, checkpoint, tmp_path, name):
+    _, processor = tiny(name)
+    messages = [user(WIDE, "word " * 30), assistant("Yes."), user(SMALL, "And?")]
+    whole, small = encode(processor, messages), encode(processor, [user(SMALL)])
+    row = processor.encode(processor.write(read_conversation(messages), Request(add_generation_prompt=True)))
+    length = len(row.ids) - row.images[1].start
+    type(processor).from_pretrained(checkpoint(name), truncation_side="left").save_pretrained(tmp_path)
+    for cut in (
+        encode(processor, messages, max_length=length, truncation_side="left"),
+        encode(type(processor).from_pretrained(tmp_path), messages, max_length=length, truncation=True),
+    ):
+        assert_close(cut["input_ids"], whole["input_ids"][:, -length:])
+        assert_close(cut["pixel_values"], small["pixel_values"])
+    if row.images[1].stop - row.images[1].start > 1:
+        with pytest.raises(ValueError, match=f"inside a picture. Use at least {length} "):
+            encode(processor, messages, max_length=length - 1, truncation_side="left")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_huge_prompt_is_cut_before_it_is_tokenised(tiny, monkeypatch, name, side):
+    _, processor = tiny(name)
+    whole = encode(processor, [user("one two three. " * 20)])["input_ids"]
+    lengths, stock = [], Vocabulary.encode
+    monkeypatch.setattr(Vocabulary, "encode", lambda self, text: lengths.append(len(text)) or stock(self, text))
+    cut = encode(processor, [user("one two three. " * 200_000)], max_length=64, truncation_side=side)["input_ids"]
+    assert_close(cut, whole[:, :64] if side == "right" else whole[:, -64:])
+    assert sum(lengths) < 50_000
+
+
+def test_too_many_pictures_are_refused_before_they_are_read(tiny, name):
+    _, processor = tiny(name)
+    with pytest.raises(ValueError, match=r"10000 pictures.*256 \(max_images\)"):
+        encode(processor, [user(*[Path("no-such-file.png")] * 10_000)])
+    with pytest.raises(ValueError, match=r"more than \d+ tokens, but the model's context is 50"):
+        encode(processor, [user("a b " * 9000), assistant("c"), user("d " * 9000)], context_length=50, max_length=10**6)
+
+
+def test_harmless_keywords_are_accepted_and_others_refused(tiny, name):
+    _, processor = tiny(name)
+    harmless = {"videos": None, "audio": [], "load_audio_from_video": False, "tools": None, "documents": None}
+    assert_close(encode(processor, ONE_PICTURE, **harmless, do_rescale=True), encode(processor, ONE_PICTURE))
+    assert processor(text="Hi", videos=None, common_kwargs={"return_tensors": "pt"})["input_ids"].ndim == 2
+    for keywords in ({"videos": ["clip.mp4"]}, {"do_rescale": False}, {"documents": [{"text": "A fact."}]}):
+        with pytest.raises(ValueError, match=next(iter(keywords))):
+            encode(processor, ONE_PICTURE, **keywords)
+    with pytest.raises(ValueError, match="max_length is given twice"):
+        processor(text="Hi", max_length=5, text_kwargs={"max_length": 6})
+
+
+def test_the_image_processor_is_a_view_of_the_settings(load, name):
+    _, processor = load(name)
+    wanted = encode(processor, ONE_PICTURE)
+    assert_close(processor.image_processor(WIDE, return_tensors="pt")["pixel_values"], wanted["pixel_values"])
+    processor.image_processor.image_std = [2 * std for std in processor.image_processor.image_std]
+    for changed in (processor, pickle.loads(pickle.dumps(processor))):
+        assert_close(encode(changed, ONE_PICTURE)["pixel_values"], wanted["pixel_values"] / 2)
+    assert json.loads(processor.to_json_string())["image_processor"]["image_std"] == list(processor.settings.image_std)
+    with pytest.raises(TypeError, match="sise"):
+        processor.image_processor.sise = 5
+
+
+def test_a_template_string_and_then_the_image_mode_give_the_drawing_prompt(tiny, name):
+    _, processor = tiny(name)
+    prompt = processor.apply_chat_template([user("a pear")], add_generation_prompt=True)
+    if not processor.can_draw:
+        with pytest.raises(ValueError, match="cannot draw"):
+            processor(text=prompt, generation_mode="image")
+        return
+    wanted = encode(processor, [user("a pear")], generation_mode="image")
+    for text in (
+        prompt,
+        processor.apply_chat_template([user("a pear")], add_generation_prompt=True, generation_mode="image"),
+    ):
+        assert_close(dict(processor(text=text, generation_mode="image", return_tensors="pt")), wanted)

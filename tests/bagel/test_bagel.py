@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from mm_models import MMBagelForCausalLM, MMBagelProcessor
 from mm_models.bagel.blocks import arrange
 from mm_models.bagel.configuration import ResizeLimits
-from mm_models.bagel.processing import THINK_BEFORE_TEXT, fitted
+from mm_models.bagel.processing import fitted
 from mm_models.bagel.step_cache import TaylorSeries
 from mm_models.core.model import Tokens
 from mm_models.core.request_state import RequestState
@@ -109,7 +109,11 @@ def test_the_understanding_half_loads_alone(checkpoint, tiny):
 
 def test_think_mode_opens_with_the_authors_prompt(tiny):
     prompt = tiny("bagel")[1].apply_chat_template([user("Why?")], think=True, add_generation_prompt=True)
-    assert prompt == f"<|im_start|>{THINK_BEFORE_TEXT}<|im_end|><|im_start|>Why?<|im_end|><|im_start|>"
+    assert prompt == (  # the authors' VLM_THINK_SYSTEM_PROMPT, with its space before the line break
+        "<|im_start|>You should first think about the reasoning process in the mind and then provide the user with "
+        "the answer. \nThe reasoning process is enclosed within <think> </think> tags, i.e. <think> reasoning process "
+        "here </think> answer here<|im_end|><|im_start|>Why?<|im_end|><|im_start|>"
+    )
 
 
 def test_sampled_thoughts_are_returned_and_do_not_depend_on_the_batch(tiny):

@@ -6,7 +6,7 @@ from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import mm_models
-from tests.conversations import WIDE
+from tests.conversations import TWO_PICTURES, WIDE
 
 # A prompt for the low-level call, which the stock processor and ours both take.
 PROMPTS = {
@@ -49,7 +49,11 @@ def test_a_saved_checkpoint_is_to_transformers_what_the_published_one_is(name, l
     torch.testing.assert_close(dict(inputs), dict(published_processor(**given)), rtol=0, atol=0)
     torch.testing.assert_close(model.state_dict(), published.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(model(**inputs).logits, published(**inputs).logits)
-    assert processor.chat_template == published_processor.chat_template
+    if name == "janus_pro_hf":  # transformers' processor adds the system prompt that ours spells
+        assert processor.chat_template == published_processor.chat_template
+    else:
+        spelled = processor.apply_chat_template(TWO_PICTURES, add_generation_prompt=True)
+        assert spelled == load(name)[1].apply_chat_template(TWO_PICTURES, add_generation_prompt=True)
 
 
 @pytest.mark.parametrize("how", ["save_pretrained", "export"])

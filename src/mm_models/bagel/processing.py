@@ -16,6 +16,7 @@ from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request, has_image_answer
 from ..processing.settings import Settings
+from ..processing.template_text import READ_TURNS
 from .configuration import (
     BLOCK_END,
     BLOCK_START,
@@ -38,12 +39,25 @@ THINK_BEFORE_IMAGE = (
     "The planning process is enclosed within <think> </think> tags, i.e. <think> planning process here </think> "
     "image here"
 )
+TEMPLATE = """\
+{%- for turn in chat.turns -%}
+  {%- for part in turn.parts -%}
+    {%- if part is none -%}{{- '<|image_pad|>' -}}
+    {%- elif turn.role == 'assistant' -%}
+      {{- '<|im_start|>' -}}{%- generation -%}{{- part ~ '<|im_end|>' -}}{%- endgeneration -%}
+    {%- else -%}{{- '<|im_start|>' ~ part ~ '<|im_end|>' -}}{%- endif -%}
+  {%- endfor -%}
+{%- endfor -%}
+{{- '<|im_start|>' if add_generation_prompt else '' -}}
+"""
 MOST_PIXELS = 1_806_336
 TEXT_DROP_RATE, BLOCK_DROP_RATE = 0.1, 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
 class BagelSettings(Settings):
+    own_fields = (*Settings.own_fields, "latent_limits", "vit_limits")
+
     # Each is (stride, longest edge at most, shortest edge at least).
     latent_limits: tuple[int, int, int] = (16, 1024, 512)
     vit_limits: tuple[int, int, int] = (14, 980, 224)
@@ -59,6 +73,8 @@ class MMBagelProcessor(MultimodalProcessor[BagelSettings]):
     image_token = PATCH_SLOT
     control_tokens = (TEXT_START, TEXT_END, BLOCK_START, BLOCK_END, LATENT_SLOT)
     reserved_tokens = r"<\|((object_ref|box|quad)_(start|end)|(vision|video)_pad)\|>"
+    # Qwen's ChatML, which BAGEL-7B-MoT carries but never uses, and the conformance set's rewording of it.
+    published_templates = ("55b2f4a26ac9ee71", "68c2a1e0d5d8dc16")
 
     @classmethod
     def model_settings(cls, source: Source) -> dict[str, Any]:
@@ -66,6 +82,13 @@ class MMBagelProcessor(MultimodalProcessor[BagelSettings]):
         config.update(MMBagelConfig.read_tensors(source))
         limits = {"latent_limits": tuple(config.latent_limits), "vit_limits": tuple(config.vit_limits)}
         return {"context_length": config.context_length, **limits}
+
+    def format_template(self) -> str:
+        return READ_TURNS + TEMPLATE
+
+    def completed(self, pieces: list[Piece], request: Request) -> list[Piece]:
+        """A prompt that was written as a string before the mode was known opens a text answer."""
+        return pieces[:-1] if request.draws and pieces[-1:] == [Token(TEXT_START)] else pieces
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         teaches = not request.add_generation_prompt and not request.draws
@@ -102,9 +125,11 @@ class MMBagelProcessor(MultimodalProcessor[BagelSettings]):
                 drops = piece.purpose != Purpose.TARGET and chance.random() < BLOCK_DROP_RATE
                 kept.append(Token(BLOCK_END, visible=False) if drops else piece)
                 continue
-            text, end = next(conditioning), next(conditioning)
-            if end == Token(TEXT_END, answer=True) or chance.random() >= TEXT_DROP_RATE:
-                kept += [piece, text, end]
+            text: list[Piece] = [piece]
+            while text[-1] not in (Token(TEXT_END), Token(TEXT_END, answer=True)):
+                text.append(next(conditioning))
+            if text[-1] == Token(TEXT_END, answer=True) or chance.random() >= TEXT_DROP_RATE:
+                kept += text
         return kept + pieces[targets[-1] :]
 
     def shrink(self, image: Image.Image) -> Image.Image:

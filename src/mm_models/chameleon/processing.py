@@ -1,9 +1,7 @@
 """Chameleon's prompts and pictures."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Self
 
 from PIL import Image
 from torch import Tensor
@@ -14,22 +12,35 @@ from ..processing.pieces import ImagePart, Piece, Text, Token
 from ..processing.pixels import cover_square, resize_and_crop, to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import UNCONDITIONAL_RATE, Request, first_target
-from ..processing.settings import Settings
+from ..processing.settings import Nested, Settings
+from ..processing.template_text import FOLD_SYSTEM, READ_TURNS, SPLIT_SYSTEM
 from .configuration import BOI, BOS, END_OF_TURN, EOI, EOS, PAD, PLACEHOLDER, MMChameleonConfig
+
+TEMPLATE = """\
+{{- '<s>' -}}
+{%- for turn in chat.turns -%}
+  {%- set written -%}
+    {%- for part in turn.parts -%}{{- '<image>' if part is none else part -}}{%- endfor -%}
+  {%- endset -%}
+  {%- if turn.role == 'assistant' -%}{%- generation -%}{{- written ~ '</s>' -}}{%- endgeneration -%}
+  {%- else -%}{{- written ~ '<reserved08706>' -}}{%- endif -%}
+{%- endfor -%}
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChameleonSettings(Settings):
+    nested_keys = {"crop_size": Nested("image_size", ("height", "width"))}
+    prompt_keys = ("image_seq_length",)
+    own_fields = (*Settings.own_fields, "image_size", "return_for_text_completion")
+
+    return_for_text_completion: bool = False  # the low-level call leaves the turn open
     image_size: int = 512
     image_seq_length: int = 1024
     resample: int = Image.Resampling.LANCZOS.value
     rescale_factor: float = 0.0078
     image_mean: tuple[float, ...] = (1.0, 1.0, 1.0)
     image_std: tuple[float, ...] = (1.0, 1.0, 1.0)
-
-    @classmethod
-    def from_published(cls, keys: Mapping[str, Any]) -> Self:
-        return super().from_published({"image_size": keys.get("crop_size", {}).get("height"), **keys})
 
 
 class MMChameleonProcessor(MultimodalProcessor[ChameleonSettings]):
@@ -42,6 +53,17 @@ class MMChameleonProcessor(MultimodalProcessor[ChameleonSettings]):
     image_token = PLACEHOLDER
     control_tokens = (EOS, BOI, EOI, END_OF_TURN)
     reserved_tokens = r"<unk>|IMGIMG[A-J]+Z|<sentinel:\d+>|<reserved\d+>"
+    drawing_token = BOI
+
+    def format_template(self) -> str:
+        return READ_TURNS + SPLIT_SYSTEM + FOLD_SYSTEM + TEMPLATE
+
+    def completed(self, pieces: list[Piece], request: Request) -> list[Piece]:
+        """The user's turn is ended, as by transformers' processor, but never twice."""
+        is_ended = bool(pieces) and pieces[-1] in (Token(END_OF_TURN), Token(EOS), Token(BOI))
+        if not is_ended and not self.settings.return_for_text_completion:
+            pieces = [*pieces, Token(END_OF_TURN)]
+        return super().completed(pieces, request)
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         pieces: list[Piece] = []

@@ -12,6 +12,7 @@ from ..layers.attention import AttentionSpec
 from ..layers.decoder import DecoderSpec
 from ..layers.rotary import Llama3Scaling, Rotary
 from ..layers.vit import VitSpec
+from ..processing.tokenizer_files import read_token_ids
 
 
 class Section(PreTrainedConfig):
@@ -207,9 +208,7 @@ class MultimodalConfig(Section):
 
     @classmethod
     def read_token_ids(cls, source: Source) -> dict[str, int]:
-        tokenizer = source.json("tokenizer.json")
-        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
-        ids = dict(tokenizer.get("model", {}).get("vocab", {})) | added
+        ids = read_token_ids(source, cls.token_names.values())
         return {field: ids[name] for field, name in cls.token_names.items() if name in ids}
 
     @classmethod

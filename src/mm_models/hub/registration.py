@@ -21,6 +21,7 @@ from ..integrations.transformers_auto import (
     seat_classes,
     seat_pipelines,
 )
+from ..integrations.trl import adapt_trl
 from .chat_pipeline import ChatPipeline
 from .defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
 from .families import FAMILIES, add_family, family_of
@@ -57,6 +58,7 @@ def register() -> None:
         for task, (pipeline, model) in PIPELINES.items()
     }
     seat_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
+    adapt_trl(patches)
 
 
 def unregister() -> None:

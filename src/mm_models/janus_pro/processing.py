@@ -1,9 +1,8 @@
 """Janus-Pro's prompts and pictures."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from random import Random
-from typing import Any, Self
 
 from PIL import Image
 from torch import Tensor
@@ -15,7 +14,9 @@ from ..processing.pieces import ImagePart, Piece, Text, Token
 from ..processing.pixels import cover_square, resize_and_crop, to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import UNCONDITIONAL_RATE, Request, first_target, has_image_answer
-from ..processing.settings import Settings
+from ..processing.prompt_writer import ChatTemplate
+from ..processing.settings import Nested, Settings
+from ..processing.template_text import READ_TURNS, SPLIT_SYSTEM
 from .configuration import BOI, BOS, EOI, EOS, PAD, PLACEHOLDER, MMJanusProConfig
 
 ROLES = {"user": "<|User|>", "assistant": "<|Assistant|>"}
@@ -23,19 +24,36 @@ SYSTEM_PROMPT = (
     "You are a helpful language and vision assistant. You are able to understand the visual content that the user "
     "provides, and assist the user with a variety of tasks using natural language."
 )
+DEFAULT_SYSTEM = "{%- if chat.system is none -%}{%- set chat.system = '" + SYSTEM_PROMPT + "' -%}{%- endif -%}\n"
+TEMPLATE = """\
+{{- bos_token -}}
+{{- chat.system ~ '\\n\\n' if chat.system else '' -}}
+{%- for turn in chat.turns -%}
+  {%- set written -%}
+    {%- for part in turn.parts -%}
+      {{- '' if loop.first else '\\n' -}}{{- '<image_placeholder>' if part is none else part -}}
+    {%- endfor -%}
+  {%- endset -%}
+  {%- if turn.role == 'assistant' -%}
+    {{- '<|Assistant|>:' -}}
+    {%- generation -%}{{- ' ' ~ written | trim ~ eos_token -}}{%- endgeneration -%}
+  {%- else -%}{{- '<|User|>: ' ~ written | trim ~ '\\n\\n' -}}{%- endif -%}
+{%- endfor -%}
+{{- '<|Assistant|>:' if add_generation_prompt else '' -}}
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class JanusSettings(Settings):
+    nested_keys = {"size": Nested("image_size", ("height", "width"))}
+    prompt_keys = ("num_image_tokens", "use_default_system_prompt")
+    own_fields = (*Settings.own_fields, "plain_role_names")
+
     image_size: int = 384
     min_size: int = 14
     num_image_tokens: int = 576
     use_default_system_prompt: bool = True
     plain_role_names: bool = False  # Janus-1.3B writes "User" for "<|User|>"
-
-    @classmethod
-    def from_published(cls, keys: Mapping[str, Any]) -> Self:
-        return super().from_published({"image_size": keys.get("size", {}).get("height"), **keys})
 
 
 class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
@@ -48,6 +66,31 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
     image_token = PLACEHOLDER
     control_tokens = (EOS, BOI, EOI, *ROLES.values())
     reserved_tokens = r"<patch_placeholder>|<\|(/?ref|/?det|grounding)\|>"
+    drawing_token = BOI
+    # What transformers' converter writes, and the conformance set's rewording of it.
+    published_templates = ("ca86eba863fa87fe", "c1bbd239b990c56c")
+
+    def format_template(self) -> str:
+        plain_roles = self.settings.plain_role_names or not self.has_token(ROLES["user"])
+        return jinja_format(self.settings.use_default_system_prompt, plain_roles)
+
+    def is_format_template(self, template: str) -> bool:
+        """It may have been saved under other settings."""
+        return any(template == jinja_format(*choices) for choices in product((True, False), repeat=2))
+
+    def template_to_save(self) -> ChatTemplate:
+        """transformers' processor writes the system prompt itself, so with our template there would be two."""
+        if self.published_template and self.is_built_in(self.chat_template):
+            return self.published_template
+        return self.chat_template
+
+    def completed(self, pieces: list[Piece], request: Request) -> list[Piece]:
+        """A prompt that was written as a string before the mode was known has the system prompt for understanding."""
+        if request.draws:
+            system = f"{SYSTEM_PROMPT}\n\n"
+            opening = [Text(p.text.removeprefix(system)) if isinstance(p, Text) else p for p in pieces[:2]]
+            pieces = [*opening, *pieces[2:]]
+        return super().completed(pieces, request)
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         system, turns = split_system(conversation)
@@ -98,6 +141,12 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
         return self.settings.normalise(to_tensor(canvas))[None]
 
 
+def jinja_format(default_system: bool, plain_roles: bool) -> str:
+    turns = TEMPLATE.replace("<|User|>", "User").replace("<|Assistant|>", "Assistant") if plain_roles else TEMPLATE
+    turns = turns.replace("bos_token", repr(BOS)).replace("eos_token", repr(EOS))  # whatever a tokenizer calls them
+    return READ_TURNS + SPLIT_SYSTEM + DEFAULT_SYSTEM * default_system + turns
+
+
 def content(turn: Message) -> list[Piece]:
     """The parts joined by line breaks and stripped as one string, after a space."""
     runs = [""]  # the texts before, between and after the pictures
@@ -110,8 +159,8 @@ def content(turn: Message) -> list[Piece]:
     runs[0] = runs[0].lstrip()
     runs[-1] = runs[-1].rstrip()
     pieces: list[Piece] = [Text(" " + runs[0], turn.is_answer)]
-    for figure, run in zip(turn.images, runs[1:], strict=True):
-        pieces += [figure, Text(run, turn.is_answer)]
+    for image, run in zip(turn.images, runs[1:], strict=True):
+        pieces += [image, Text(run, turn.is_answer)]
     return pieces
 
 

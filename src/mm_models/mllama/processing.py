@@ -1,9 +1,7 @@
 """Llama 3.2 Vision's prompts and tiles, as Meta's own formatter makes them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
 
 from einops import rearrange
 from PIL import Image
@@ -15,20 +13,33 @@ from ..processing.pieces import Piece, Text, Token
 from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
-from ..processing.settings import Settings
+from ..processing.settings import Nested, Settings
+from ..processing.template_text import READ_TURNS
 from .configuration import IMAGE, MMMllamaConfig, tile_grids
 
 HEADER_START, HEADER_END, END_OF_TURN = "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"
+TEMPLATE = """\
+{{- '<|begin_of_text|>' -}}
+{%- for turn in chat.turns -%}
+  {%- set written -%}
+    {%- for part in turn.parts -%}{{- '<|image|>' if part is none else part -}}{%- endfor -%}
+    {{- '<|eot_id|>' -}}
+  {%- endset -%}
+  {{- '<|start_header_id|>' ~ turn.role ~ '<|end_header_id|>\\n\\n' -}}
+  {%- if turn.role == 'assistant' -%}{%- generation -%}{{- written -}}{%- endgeneration -%}
+  {%- else -%}{{- written -}}{%- endif -%}
+{%- endfor -%}
+{{- '<|start_header_id|>assistant<|end_header_id|>\\n\\n' if add_generation_prompt else '' -}}
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MllamaSettings(Settings):
+    nested_keys = {"size": Nested("tile_size", ("height", "width"))}
+    own_fields = (*Settings.own_fields, "tile_size")
+
     tile_size: int = 560
     max_image_tiles: int = 4
-
-    @classmethod
-    def from_published(cls, keys: Mapping[str, Any]) -> Self:
-        return super().from_published({"tile_size": keys.get("size", {}).get("height"), **keys})
 
 
 class MMMllamaProcessor(MultimodalProcessor[MllamaSettings]):
@@ -40,6 +51,12 @@ class MMMllamaProcessor(MultimodalProcessor[MllamaSettings]):
     image_token = IMAGE
     control_tokens = (HEADER_START, HEADER_END, END_OF_TURN)
     reserved_tokens = r"<\|(end_of_text|eom_id|step_id|python_tag|reserved_special_token_\d+)\|>"
+    # Llama-3.2-11B-Vision-Instruct, and the conformance set's rewording of it.
+    published_templates = ("67f060b303ef2719", "f98e2c1716e12a7c")
+    publishes_tools = True
+
+    def format_template(self) -> str:
+        return READ_TURNS + TEMPLATE
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         pieces: list[Piece] = []

@@ -17,10 +17,22 @@ from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
 from ..processing.settings import Settings
+from ..processing.template_text import FOLD_SYSTEM, READ_TURNS, SPLIT_SYSTEM
 from .configuration import END_OF_TEXT, PATCH, MMMolmoConfig
 from .tiling import Tiling, centred, fitted_size
 
 GRID_START, GRID_END, ROW_END = "<im_start>", "<im_end>", "<im_col>"
+TEMPLATE = """\
+{{- '<|endoftext|>' -}}
+{%- for turn in chat.turns -%}
+  {%- for part in turn.parts -%}{{- '<|image|>' if part is none else '' -}}{%- endfor -%}
+{%- endfor -%}
+{%- for turn in chat.turns -%}
+  {%- set text = turn.parts | select('string') | join(' ') -%}
+  {%- if turn.role == 'assistant' -%}{%- generation -%}{{- ' ' ~ text ~ '<|endoftext|>' -}}{%- endgeneration -%}
+  {%- else -%}{{- ' User: ' ~ text ~ ' Assistant:' -}}{%- endif -%}
+{%- endfor -%}
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +65,13 @@ class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
     reserved_tokens = (
         r"\|<EXTRA_TOKENS_\d+>\||<\|(im_start|im_end|fim_(prefix|middle|suffix)|endofprompt|pad|padding)\|>"
     )
+    published_templates = (
+        *("af9c0233881b083b", "da43ec0f87487574"),  # Molmo-7B-D-0924: first Qwen's ChatML, later Ai2's own
+        *("2772d8d55e23f05a", "7f888322a43db33c"),  # the conformance sets' rewordings of these
+    )
+
+    def format_template(self) -> str:
+        return READ_TURNS + SPLIT_SYSTEM + FOLD_SYSTEM + TEMPLATE
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         """All pictures come first. A user's turn ends in the answer's cue, so there is no generation prompt."""

@@ -18,6 +18,7 @@ class BatchOptions:
     padding_side: str | None = None
     pad_to_multiple_of: int | None = None
     truncation: bool | str | None = None
+    truncation_side: str | None = None
     max_length: int | None = None
     return_tensors: str | None = None
     return_assistant_tokens_mask: bool = False
@@ -26,6 +27,8 @@ class BatchOptions:
         allowed: dict[str, tuple[Any, ...]] = {
             "padding": (None, False, True, "longest", "max_length", "do_not_pad"),
             "padding_side": (None, "left", "right"),
+            "truncation": (None, False, True, "longest_first", "only_first", "do_not_truncate"),
+            "truncation_side": (None, "left", "right"),
             "return_tensors": (None, "pt", "np"),
         }
         for name, values in allowed.items():

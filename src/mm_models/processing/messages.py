@@ -1,7 +1,7 @@
 """Chat messages, in the forms that users write them, checked and brought to one form."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from PIL import Image
@@ -12,6 +12,8 @@ from .pieces import ImagePart
 
 ROLES = ("system", "user", "assistant")
 MESSAGE_KEYS = ("role", "content", "name")
+# Only a chat template can write these.
+TOOL_ROLES, TOOL_KEYS = ("tool", "ipython"), ("tool_calls", "tool_call_id")
 IMAGE_KEYS = ("image", "url", "path", "image_url", "base64")
 # OpenAI's `detail`, and the `index` of some data sets, change nothing here.
 PART_KEYS = {
@@ -25,6 +27,11 @@ PART_KEYS = {
 class Message:
     role: str
     parts: tuple[str | ImagePart, ...]
+    extras: Mapping[str, Any] = field(default_factory=dict)  # its other keys, for chat templates
+
+    @property
+    def uses_tools(self) -> bool:
+        return self.role in TOOL_ROLES or "tool_calls" in self.extras
 
     @property
     def is_answer(self) -> bool:
@@ -51,19 +58,22 @@ def read_conversation(messages: Any) -> Conversation:
     """Raises ValueError for anything that would otherwise be dropped or misread. Pictures are not opened."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('A conversation is a non-empty list such as [{"role": "user", "content": "Hello"}].')
-    return [read_message(message, f"message {index}") for index, message in enumerate(messages)]
+    return [read_message(message, f"message {index}", allow_tools=True) for index, message in enumerate(messages)]
 
 
-def read_message(message: Any, where: str) -> Message:
+def read_message(message: Any, where: str, allow_tools: bool = False) -> Message:
     if not isinstance(message, Mapping):
         raise InputError(f"Expected a dict with 'role' and 'content' as {where}, but got {type(message).__name__}.")
-    refuse_unknown_keys(message, MESSAGE_KEYS, where)
-    role, content = message.get("role"), message.get("content")
-    if role not in ROLES:
-        raise InputError(f"Unknown role {role!r} in {where}. Use one of {', '.join(ROLES)}.")
-    if content is None:
+    refuse_unknown_keys(message, MESSAGE_KEYS + TOOL_KEYS * allow_tools, where)
+    role, content, roles = message.get("role"), message.get("content"), ROLES + TOOL_ROLES * allow_tools
+    if not isinstance(role, str) or role not in roles:
+        raise InputError(f"Unknown role {role!r} in {where}. Use one of {', '.join(roles)}.")
+    extras = {key: message[key] for key in ("name", *TOOL_KEYS) if message.get(key)}
+    if content is None and "tool_calls" not in extras:
         raise InputError(f"There is no 'content' in {where}.")
-    read = Message(role, tuple(read_part(part, where) for part in as_list(content)))
+    if role in TOOL_ROLES and isinstance(content, Mapping):  # a result, which the template writes as JSON
+        return Message(role, (), extras | {"content": content})
+    read = Message(role, tuple(read_part(part, where) for part in as_list(content)), extras)
     if role == "system" and read.images:
         raise InputError(f"A system message cannot hold a picture ({where}). Put it in a user message.")
     return read

@@ -4,15 +4,16 @@ A family writes a conversation as a list of pieces. Control tokens are placed by
 special tokens switched off, so no text can turn into a control token and every label is exact.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
 from PIL import Image
-from transformers import PreTrainedTokenizerFast
 
 from ..errors import InputError
+from ..integrations.tokenizers import Vocabulary
 from .image_batch import ImageGeometry, Purpose
 from .images import ImageSource
 
@@ -30,6 +31,7 @@ class Token:
     answer: bool = False
     count: int = 1
     visible: bool = True  # its value in the attention mask
+    implied: bool = False  # left out where the prompt is written as a string
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,49 +61,40 @@ class Row:
     visible: list[bool] = field(default_factory=list)
     images: list[PlacedImage] = field(default_factory=list)
 
-    def extend(self, pieces: Iterable[Text | Token], tokenizer: PreTrainedTokenizerFast) -> None:
+    def extend(self, pieces: Iterable[Text | Token], vocabulary: Vocabulary) -> None:
         for joinable, group in groupby(pieces, lambda piece: isinstance(piece, Text) and not piece.alone):
             if joinable:
-                self.add_texts([piece for piece in group if isinstance(piece, Text)], tokenizer)
+                self.add_texts([piece for piece in group if isinstance(piece, Text)], vocabulary)
                 continue
             for piece in group:
                 if isinstance(piece, Text):
-                    self.add_texts([piece], tokenizer)
+                    self.add_texts([piece], vocabulary)
                 else:
-                    self.add_token(piece, tokenizer)
+                    self.add_token(piece, vocabulary)
 
-    def add_token(self, token: Token, tokenizer: PreTrainedTokenizerFast) -> None:
-        token_id = tokenizer.backend_tokenizer.token_to_id(token.name)
+    def add_token(self, token: Token, vocabulary: Vocabulary) -> None:
+        token_id = vocabulary.token_id(token.name)
         if token_id is None:
             raise InputError(f"The tokenizer has no token {token.name!r}. Is it this checkpoint's own?")
         self.ids += [token_id] * token.count
         self.answer += [token.answer] * token.count
         self.visible += [token.visible] * token.count
 
-    def add_texts(self, texts: Sequence[Text], tokenizer: PreTrainedTokenizerFast) -> None:
+    def add_texts(self, texts: Sequence[Text], vocabulary: Vocabulary) -> None:
         """Tokenise the texts as one string. A token is part of an answer when its last character is."""
         joined = "".join(piece.text for piece in texts)
         in_answer = b"".join(bytes([piece.answer]) * len(piece.text) for piece in texts)
-        encoded = tokenizer(
-            joined, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
-        )
-        last_characters = (min(max(start, stop - 1), len(joined) - 1) for start, stop in encoded["offset_mapping"])
-        self.ids += encoded["input_ids"]
+        ids, offsets = vocabulary.encode(joined)
+        last_characters = (min(max(start, stop - 1), len(joined) - 1) for start, stop in offsets)
+        self.ids += ids
         self.answer += [bool(in_answer[character]) for character in last_characters]
-        self.visible += [True] * len(encoded["input_ids"])
+        self.visible += [True] * len(ids)
 
-    def truncated(self, length: int, index: int) -> "Row":
-        """The first `length` tokens. `index` names the row in errors."""
-        for image in self.images:
-            if image.start < length < image.stop:
-                raise InputError(
-                    f"Row {index}: max_length={length} falls inside a picture (tokens {image.start} to "
-                    f"{image.stop}). The whole row has {len(self.ids)} tokens."
-                )
-        if any(self.answer) and not any(self.answer[:length]):
-            raise InputError(
-                f"Row {index}: max_length={length} leaves no answer token; the first is token "
-                f"{self.answer.index(True) + 1} of {len(self.ids)}."
-            )
-        images = [image for image in self.images if image.stop <= length]
-        return Row(self.ids[:length], self.answer[:length], self.visible[:length], images)
+
+def is_answer(piece: Piece) -> bool:
+    return piece.purpose == Purpose.TARGET if isinstance(piece, ImagePart) else piece.answer
+
+
+def any_of(names: Iterable[str]) -> str:
+    """A pattern for these tokens' names. As in a tokenizer, the longest wins. With no names it matches nothing."""
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"

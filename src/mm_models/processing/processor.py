@@ -2,62 +2,56 @@
 
 import copy
 import os
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Self
 
-from torch import Tensor
 from transformers import AddedToken, BatchFeature, PreTrainedConfig, PreTrainedTokenizerFast, ProcessorMixin
+from transformers.utils import get_json_schema
 
 from ..checkpoints.source import HUB_OPTIONS, Source
 from ..errors import InputError, cannot_draw
 from ..integrations.huggingface_hub import explaining_push
 from .batching import BatchOptions, stack_rows
 from .image_batch import PreparedImage, Purpose, pack_images
+from .image_processor import ImageProcessor
 from .images import ImageSource, read_picture
+from .keywords import flattened, pop_batch_options, without_harmless
 from .messages import as_list, checked_text, empty_places, read_conversation, share_out, with_images
-from .pieces import ImagePart, Piece, Row, Text, Token
-from .processor_files import ProcessorFiles, read_own_settings, read_tokenizer
-from .prompt_format import FamilySettings, PromptFormat, Request
+from .pieces import ImagePart, Piece
+from .processor_files import ProcessorFiles, read_own_settings
+from .prompt_format import FamilySettings, Request
+from .prompt_writer import ChatTemplate, PromptWriter
+from .tokenizer_files import read_tokenizer, save_tokenizer
 
 # Passed to every processor by the Auto classes, by TRL and by programs written for transformers' processors.
-IGNORED_WHEN_LOADING = ("trust_remote_code", "code_revision", "use_fast", "backend", "truncation_side", "config")
+IGNORED_WHEN_LOADING = ("trust_remote_code", "code_revision", "use_fast", "backend", "config")
 IGNORED_MODEL_KEYWORDS = ("dtype", "torch_dtype", "device_map")
-# No tokenizer here comes near this mean, so longer texts are refused before they are tokenised.
-MOST_CHARACTERS_PER_TOKEN = 64
+TOKENIZER_KEYWORDS = ("padding_side", "truncation_side", "chat_template", "model_max_length")
 
 
-class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
+class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
     config_class: ClassVar[type[PreTrainedConfig]]
     settings_class: type[FamilySettings]
     needs_published_settings: ClassVar[bool] = True
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, files: ProcessorFiles | None = None, **settings: Any
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        files: ProcessorFiles | None = None,
+        chat_template: ChatTemplate | None = None,
+        **settings: Any,
     ) -> None:
-        ProcessorMixin.__init__(self, tokenizer, chat_template=tokenizer.chat_template)
-        self.files = files or ProcessorFiles()
+        self.tokenizer, self.files = tokenizer, files or ProcessorFiles()
         self.settings = self.settings_class.from_published(self.files.keys)
         self.settings = self.changed(settings).settings
+        ProcessorMixin.__init__(self, tokenizer, chat_template=chat_template or tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         unmarked = [token.content for token in added if not token.special and self.is_control_token(token.content)]
         tokenizer.add_tokens([AddedToken(name, special=True, normalized=False) for name in unmarked], True)
         tokenizer.pad_token = tokenizer.pad_token or self.pad_token
-
-    def is_control_token(self, name: str) -> bool:
-        named = (self.start_token, self.pad_token, self.image_token, *self.control_tokens)
-        return name in named or re.fullmatch(self.reserved_tokens, name) is not None
-
-    def decode_answer(self, ids: Sequence[int] | Tensor) -> str:
-        """Generated ids as text, not stripped. Control tokens are left out; other special tokens, such as tags, stay."""
-        backend = self.tokenizer.backend_tokenizer
-        named = (self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token)
-        tokens = {token_id: backend.id_to_token(token_id) for token_id in map(int, ids)}
-        hidden = {index for index, name in tokens.items() if not name or name in named or self.is_control_token(name)}
-        return backend.decode([index for index in map(int, ids) if index not in hidden], skip_special_tokens=False)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **keywords: Any) -> Self:
@@ -65,8 +59,9 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         source = Source.of(pretrained_model_name_or_path, keywords)
         if source.path("tokenizer.json") is None:
             source = source.base()
-        tokenizer = read_tokenizer(source)
-        tokenizer.padding_side = keywords.pop("padding_side", tokenizer.padding_side)
+        tokenizer = keywords.pop("tokenizer", None) or read_tokenizer(source)
+        for name in TOKENIZER_KEYWORDS:
+            setattr(tokenizer, name, keywords.pop(name, getattr(tokenizer, name)))
         files = ProcessorFiles.read(source)
         saved = read_own_settings(source)
         if saved is None and cls.needs_published_settings and "image_mean" not in files.keys:
@@ -89,11 +84,9 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
     ) -> list[str]:
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
-        published = asdict(self.settings_class.from_published(self.files.keys))
-        own = {name: value for name, value in asdict(self.settings).items() if value != published[name]}
         written = [
-            *self.tokenizer.save_pretrained(folder),
-            *self.files.write(folder, self.config_class.model_type, own),
+            *save_tokenizer(self.tokenizer, self.template_to_save(), folder),
+            *self.files.write(folder, self.config_class.model_type, self.settings),
         ]
         if push_to_hub:
             self.push_to_hub(hub.pop("repo_id", folder.name), **hub)
@@ -103,6 +96,13 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         with explaining_push(repo_id):
             return super().push_to_hub(repo_id, **options)
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "processor_class": type(self).__name__,
+            **asdict(self.settings),
+            "image_processor": self.image_processor.to_dict(),
+        }
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.settings})"
 
@@ -111,11 +111,16 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         return ["input_ids", "attention_mask", "pixel_values", "image_sizes"]
 
     @property
+    def image_processor(self) -> ImageProcessor:
+        return ImageProcessor(self)
+
+    @property
     def image_token_id(self) -> int:
         return self.tokenizer.convert_tokens_to_ids(self.image_token)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """A processor with other settings, sharing this one's tokenizer."""
+        changes = without_harmless(changes)
         if unknown := sorted(changes.keys() - self.settings.names()):
             known = ", ".join(sorted(self.settings.names()))
             raise TypeError(f"Unknown keyword {unknown[0]!r}. The settings of {self.family}'s processor are: {known}.")
@@ -123,17 +128,19 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         other.settings = self.settings.changed(changes)
         return other
 
-    def read_keywords(self, keywords: dict[str, Any]) -> tuple[Self, BatchOptions]:
-        for nested in ("processor_kwargs", "text_kwargs", "images_kwargs"):
-            keywords |= keywords.pop(nested, None) or {}
-        keywords.pop("add_special_tokens", None)
-        batching = {field.name: keywords.pop(field.name) for field in fields(BatchOptions) if field.name in keywords}
-        return self.changed(keywords), BatchOptions(**batching)
+    def read_keywords(self, keywords: Mapping[str, Any]) -> tuple[Self, BatchOptions]:
+        """None asks for nothing, so any keyword may have that value."""
+        given = {k: v for k, v in flattened(keywords).items() if v is not None or k in self.settings.names()}
+        given.pop("add_special_tokens", None)
+        options = pop_batch_options(given)
+        return self.changed(given), options
 
     def apply_chat_template(
         self,
         conversation: Sequence[Any],
         chat_template: str | None = None,
+        tools: Sequence[dict[str, Any] | Callable[..., Any]] | None = None,
+        documents: Sequence[dict[str, str]] | None = None,
         *,
         images: Any = None,
         add_generation_prompt: bool = False,
@@ -148,15 +155,20 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         """One conversation or a list of them, as a string, as ids, or with `return_dict` as the model's inputs.
 
         `images` fills the image parts that name no picture. `generation_mode="image"` asks for a picture. Other
-        keywords are those of `BatchOptions` and of the family's settings.
+        keywords are those of `BatchOptions`, the family's settings, and the variables of a chat template.
         """
-        # TRL passes these on every call.
-        if chat_template not in (None, self.chat_template) or keywords.pop("tools", None):
-            raise InputError(f"{self.family}'s prompt format is built in: chat_template and tools are not supported.")
-        if add_generation_prompt and continue_final_message:
-            raise InputError("Pass either add_generation_prompt or continue_final_message.")
+        readable = self.template_variables(chat_template, bool(tools)) - self.settings.names() - {"messages"}
+        variables = {name: keywords.pop(name) for name in readable & keywords.keys()}
+        if tools:
+            variables["tools"] = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+        if documents:
+            variables["documents"] = documents
         processor, options = self.read_keywords(keywords)
-        request = Request(add_generation_prompt, is_drawing(generation_mode), think)
+        labelled = options.return_assistant_tokens_mask or drop_conditioning is not None
+        draws = is_drawing(generation_mode)
+        request = Request(
+            add_generation_prompt, draws, think, continue_final_message, labelled, chat_template, variables
+        )
         batched = isinstance(conversation, list | tuple) and any(
             isinstance(item, list | tuple) for item in conversation
         )
@@ -165,10 +177,6 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
             shares = share_out(images, [empty_places(messages) for messages in conversations])
             conversations = list(map(with_images, conversations, shares))
         prompts = [processor.write(messages, request) for messages in conversations]
-        if continue_final_message:
-            if not all(messages[-1].is_answer for messages in conversations):
-                raise InputError("continue_final_message needs an assistant message at the end.")
-            prompts = list(map(left_open, prompts))
         if drop_conditioning is not None:
             prompts = [processor.drop_conditioning(pieces, drop_conditioning) for pieces in prompts]
         if not tokenize:
@@ -182,28 +190,38 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
         images: Any = None,
         text: str | Sequence[str] | None = None,
         *,
-        add_special_tokens: bool = True,
         generation_mode: str | None = None,
         **keywords: Any,
     ) -> BatchFeature:
         """The low-level call: control tokens in `text` are honoured, and each `image_token` takes a picture."""
-        if text is None:
-            raise InputError(f"Pass text=, with one {self.image_token} for each picture, or use apply_chat_template.")
         processor, options = self.read_keywords(keywords)
+        if text is None:
+            return processor.image_inputs(images, options)
         request = Request(draws=is_drawing(generation_mode))
+        if request.draws and not self.can_draw:
+            raise cannot_draw(self.family)
         parsed = [self.parse(checked_text(prompt, "the prompt")) for prompt in as_list(text)]
         shares = share_out(images, [sum(isinstance(piece, ImagePart) for piece in pieces) for pieces in parsed])
         prompts = []
         for pieces, sources in zip(parsed, map(iter, shares), strict=True):
             prompt: list[Piece] = []
-            if add_special_tokens and self.start_token and pieces[:1] != [Token(self.start_token)]:
-                prompt.append(Token(self.start_token))
             for piece in pieces:
-                prompt += (
-                    self.input_images(ImagePart(next(sources)), request) if isinstance(piece, ImagePart) else [piece]
-                )
+                is_image = isinstance(piece, ImagePart)
+                prompt += self.input_images(ImagePart(next(sources)), request) if is_image else [piece]
+            if flattened(keywords).get("add_special_tokens") is not False:
+                prompt = processor.completed(processor.with_start(prompt), request)
+            elif request.draws:
+                prompt = processor.completed(prompt, request)
             prompts.append(prompt)
         return processor.collate(prompts, options)
+
+    def image_inputs(self, images: Any, options: BatchOptions) -> BatchFeature:
+        """`pixel_values` and `image_sizes` alone, with a row for each picture or list of pictures."""
+        if not as_list(images):
+            raise InputError(f"Pass text=, with one {self.image_token} for each picture, or use apply_chat_template.")
+        prompts: list[list[Piece]] = [list(map(ImagePart, as_list(row))) for row in as_list(images)]
+        inputs = self.collate(prompts, BatchOptions(return_tensors=options.return_tensors))
+        return BatchFeature({name: inputs[name] for name in ImageProcessor.model_input_names})
 
     def collate(self, prompts: Sequence[list[Piece]], options: BatchOptions) -> BatchFeature:
         if not prompts:
@@ -220,18 +238,6 @@ class MultimodalProcessor(PromptFormat[FamilySettings], ProcessorMixin):
             {name: value.numpy() for name, value in inputs.items()} if options.return_tensors == "np" else inputs
         )
 
-    def fitted_row(self, pieces: list[Piece], index: int, options: BatchOptions) -> Row:
-        limit = self.settings.context_length
-        characters = sum(len(piece.text) for piece in pieces if isinstance(piece, Text))
-        if limit and not options.cuts and characters > limit * MOST_CHARACTERS_PER_TOKEN:
-            raise InputError(f"Row {index} has {characters} characters, but the model's context is {limit} tokens.")
-        row = self.encode(pieces)
-        if options.max_length is not None and options.cuts:
-            row = row.truncated(options.max_length, index)
-        if limit and len(row.ids) > limit:
-            raise InputError(f"Row {index} has {len(row.ids)} tokens, but the model's context is {limit}.")
-        return row
-
     def prepare_images(self, images: ImageSource | Sequence[ImageSource]) -> BatchFeature:
         """The inputs of `model.encode_images`: each picture as it would be prepared as a training target."""
         if not self.can_draw:
@@ -247,9 +253,3 @@ def is_drawing(generation_mode: str | None) -> bool:
     if generation_mode not in (None, "text", "image"):
         raise InputError(f"generation_mode must be 'text' or 'image', not {generation_mode!r}.")
     return generation_mode == "image"
-
-
-def left_open(pieces: list[Piece]) -> list[Piece]:
-    """The prompt without the tokens that close its last answer."""
-    closing = max(index for index, piece in enumerate(pieces) if isinstance(piece, Token) and piece.answer)
-    return pieces[:closing]

@@ -1,17 +1,18 @@
-"""A processor's files: the published ones, kept as they are, and one of ours for what they do not say."""
+"""A processor's files: the published ones, which other runtimes read too, and one of ours for what they cannot say."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
 from ..checkpoints.source import Source
+from .settings import Settings
 
-PUBLISHED_FILES = ("preprocessor_config.json", "processor_config.json")
+IMAGE_FILE, PROMPT_FILE = PUBLISHED_FILES = ("preprocessor_config.json", "processor_config.json")
 OWN_FILE = "mm_processor.json"
 FORMAT_VERSION = 1
+# `auto_map` names the authors' code, which a saved folder will not hold. The template gets a file of its own.
+NOT_KEPT = ("auto_map", "chat_template")
 
 
 @dataclass(frozen=True)
@@ -21,30 +22,48 @@ class ProcessorFiles:
     @classmethod
     def read(cls, source: Source) -> "ProcessorFiles":
         contents = {name: source.json(name) for name in PUBLISHED_FILES}
-        # `auto_map` names the authors' code, which a saved folder will not hold.
-        return cls({name: without(content, "auto_map") for name, content in contents.items() if content})
+        return cls({name: without(content, *NOT_KEPT) for name, content in contents.items() if content})
+
+    @property
+    def image_keys(self) -> dict[str, Any]:
+        """transformers 5 nests these in processor_config.json."""
+        return self.published.get(IMAGE_FILE, {}) | self.published.get(PROMPT_FILE, {}).get("image_processor", {})
 
     @property
     def keys(self) -> dict[str, Any]:
-        """All settings in one dict. transformers 5 nests the picture settings in processor_config.json."""
-        images, processor = (self.published.get(name, {}) for name in PUBLISHED_FILES)
-        return images | processor.get("image_processor", {}) | processor
+        """All settings in one dict."""
+        return self.image_keys | self.published.get(PROMPT_FILE, {})
 
     def naming(self, code: str) -> "ProcessorFiles":
         """These files, telling AutoProcessor to load the class `code` ("module.Class") from the same folder."""
-        keys = self.published.get("processor_config.json", {}) | {"auto_map": {"AutoProcessor": code}}
-        return ProcessorFiles(self.published | {"processor_config.json": keys})
+        keys = self.published.get(PROMPT_FILE, {}) | {"auto_map": {"AutoProcessor": code}}
+        return ProcessorFiles(self.published | {PROMPT_FILE: keys})
 
-    def write(self, folder: Path, model_type: str, settings: dict[str, Any]) -> list[Path]:
-        own = {"format": FORMAT_VERSION, "model_type": model_type, "settings": settings}
-        contents = self.published | {OWN_FILE: own}
+    def stating(self, settings: Settings) -> "ProcessorFiles":
+        """These files with each changed setting written where other runtimes look for it."""
+        images, prompts = (json.loads(json.dumps(self.published.get(name, {}))) for name in PUBLISHED_FILES)
+        nested = prompts.get("image_processor", {})
+        stated = type(settings).from_published(self.keys).to_published()
+        for key, value in settings.to_published().items():
+            if value != stated.get(key):
+                usual = prompts if key in settings.prompt_keys else nested or images
+                for place in [place for place in (images, nested, prompts) if key in place] or [usual]:
+                    place[key] = value
+        contents = {IMAGE_FILE: images, PROMPT_FILE: prompts}
+        return ProcessorFiles({name: content for name, content in contents.items() if content})
+
+    def write(self, folder: Path, model_type: str, settings: Settings) -> list[Path]:
+        files = self.stating(settings)
+        stated = asdict(type(settings).from_published(files.keys))
+        rest = {name: value for name, value in asdict(settings).items() if value != stated[name]}
+        contents = files.published | {OWN_FILE: {"format": FORMAT_VERSION, "model_type": model_type, "settings": rest}}
         for name, content in contents.items():
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         return [folder / name for name in contents]
 
 
-def without(content: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in content.items() if name != key}
+def without(content: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {name: value for name, value in content.items() if name not in keys}
 
 
 def read_own_settings(source: Source) -> dict[str, Any] | None:
@@ -52,21 +71,3 @@ def read_own_settings(source: Source) -> dict[str, Any] | None:
     if own.get("format", FORMAT_VERSION) > FORMAT_VERSION:
         raise OSError(f"{OWN_FILE} of {source.name} has format {own['format']}. Upgrade mm_models to read it.")
     return own.get("settings")
-
-
-def read_tokenizer(source: Source) -> PreTrainedTokenizerFast:
-    """Exactly tokenizer.json. The classes that checkpoints name rebuild it, and some lose spaces or accents."""
-    file = source.required_path("tokenizer.json")
-    config = source.json("tokenizer_config.json")
-    named = {key: value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)}
-    # Our prompts come from the messages' structure. The template is kept only to be saved for other libraries.
-    template_file = source.path("chat_template.jinja")
-    template = source.json("chat_template.json").get("chat_template") or config.get("chat_template")
-    return PreTrainedTokenizerFast(
-        tokenizer_file=str(file),
-        name_or_path=source.name,
-        chat_template=template_file.read_text(encoding="utf-8") if template_file else template,
-        padding_side="left",
-        clean_up_tokenization_spaces=False,
-        **{key: value["content"] if isinstance(value, dict) else value for key, value in named.items()},
-    )

@@ -1,25 +1,33 @@
 """What a family says about its prompts and pictures. The processor does everything else."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from random import Random
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from ..errors import InputError, cannot_draw, cannot_edit
+from ..errors import InputError
+from ..integrations.tokenizers import Vocabulary
+from .batching import BatchOptions
 from .image_batch import ImageGeometry, Purpose
 from .images import read_picture
 from .messages import Conversation
-from .pieces import ImagePart, Piece, PlacedImage, Row, Text, Token
+from .pieces import ImagePart, Piece, PlacedImage, Row, Text, Token, any_of, is_answer
 from .settings import Settings
+from .truncation import clipped, truncated
 
 FamilySettings = TypeVar("FamilySettings", bound=Settings)
 
 # How often a picture answer is trained without its prompt, where the authors give no other rate.
 UNCONDITIONAL_RATE = 0.1
+# No tokenizer here comes near this mean, so longer texts are refused before they are tokenised.
+MOST_CHARACTERS_PER_TOKEN = 64
+# A long prompt is read this many tokens past its cut, so that the tokens before the cut are those of the whole.
+TOKENS_PAST_CUT = 4096
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,10 @@ class Request:
     add_generation_prompt: bool = False
     draws: bool = False
     think: bool = False
+    continue_final_message: bool = False
+    labelled: bool = False  # find the earlier answers too, where that takes a chat template extra work
+    template: str | None = None  # for this prompt, instead of the processor's
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template: `tools`, for one
 
 
 class PromptFormat(Generic[FamilySettings]):
@@ -42,6 +54,10 @@ class PromptFormat(Generic[FamilySettings]):
     # Control tokens give a prompt its structure: no text produces them, and no answer shows them.
     control_tokens: ClassVar[tuple[str, ...]] = ()
     reserved_tokens: ClassVar[str] = ""  # a pattern for the published tokenizer's other control tokens
+    drawing_token: ClassVar[str | None] = None  # ends a prompt that asks for a picture
+    # The `fingerprint` of each chat template that the built-in format stands in for.
+    published_templates: ClassVar[tuple[str, ...]] = ()
+    publishes_tools: ClassVar[bool] = False  # whether the authors mean their template's `tools`
 
     tokenizer: PreTrainedTokenizerFast
     settings: FamilySettings
@@ -49,6 +65,21 @@ class PromptFormat(Generic[FamilySettings]):
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         """The prompt after `start_token`."""
         raise NotImplementedError
+
+    def format_template(self) -> str:
+        """What `render` writes, as a Jinja template for other libraries. We do not render it ourselves."""
+        return "{{ raise_exception('The prompt format of this model is built into its processor.') }}"
+
+    def is_format_template(self, template: str) -> bool:
+        return template == self.format_template()
+
+    def template_opening(self) -> list[str]:
+        """The tokens that open a prompt whose template does not spell them."""
+        return [self.start_token] if self.start_token else []
+
+    def completed(self, pieces: list[Piece], request: Request) -> list[Piece]:
+        """A low-level prompt with the special tokens that this family adds around it."""
+        return self.with_drawing_token(pieces) if request.draws else pieces
 
     def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
         """The geometry for a picture of this (width, height). It touches no pixels."""
@@ -70,6 +101,15 @@ class PromptFormat(Generic[FamilySettings]):
         """Sometimes hide what leads to a picture answer, so that guidance keeps working after training."""
         return pieces
 
+    def is_control_token(self, name: str) -> bool:
+        named = (self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token, self.tokenizer.unk_token)
+        own = (self.start_token, self.pad_token, self.image_token, *self.control_tokens)
+        return name in own or name in named or re.fullmatch(self.reserved_tokens, name) is not None
+
+    def with_drawing_token(self, pieces: list[Piece]) -> list[Piece]:
+        ending = [Token(self.drawing_token)] if self.drawing_token else []
+        return pieces if pieces[-1:] == ending else [*pieces, *ending]
+
     def has_token(self, name: str) -> bool:
         return self.tokenizer.backend_tokenizer.token_to_id(name) is not None
 
@@ -81,58 +121,83 @@ class PromptFormat(Generic[FamilySettings]):
         width, height = (max(1, round(side * scale)) for side in image.size)
         return image.resize((width, height), Image.Resampling.LANCZOS)
 
-    def write(self, conversation: Conversation, request: Request) -> list[Piece]:
-        """The whole prompt, or the reason why this family cannot do what it asks."""
-        draws = request.draws or has_image_answer(conversation)
-        if draws and not self.can_draw:
-            raise cannot_draw(self.family)
-        if draws and not self.can_edit and any(turn.images for turn in conversation if not turn.is_answer):
-            raise cannot_edit(self.family)
-        if request.think and not self.can_think:
-            raise InputError(f"{self.family} has no think mode. BAGEL has.")
-        start: list[Piece] = [Token(self.start_token)] if self.start_token else []
-        return start + self.render(conversation, request)
-
     def spell(self, pieces: list[Piece]) -> str:
         """The prompt as a string, with one `image_token` for each picture."""
         spelled = []
         for piece in pieces:
             if isinstance(piece, ImagePart):
                 spelled.append("" if piece.purpose == Purpose.CONDITION else self.image_token)
-            else:
-                spelled.append(piece.text if isinstance(piece, Text) else piece.name * piece.count)
+            elif isinstance(piece, Text):
+                spelled.append(piece.text)
+            elif not piece.implied:
+                spelled.append(piece.name * piece.count)
         return "".join(spelled)
 
     def parse(self, prompt: str) -> list[Piece]:
         """The opposite of `spell`. Here the spelling of a control token is that token."""
-        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        present = sorted((name for name in special | {self.image_token} if name in prompt), key=len, reverse=True)
-        chunks = re.split(f"({'|'.join(map(re.escape, present))})", prompt) if present else [prompt]
+        names = {*Vocabulary.of(self.tokenizer).spelled_in(prompt), self.image_token}
+        chunks = re.split(f"({any_of(names)})", prompt)
         return [
             Text(chunk) if index % 2 == 0 else ImagePart() if chunk == self.image_token else Token(chunk)
             for index, chunk in enumerate(chunks)
             if chunk
         ]
 
-    def encode(self, pieces: list[Piece]) -> Row:
-        """Token ids and planned pictures. No picture is resized yet, so an overlong prompt is refused quickly."""
-        row = Row()
+    def fitted_row(self, pieces: list[Piece], index: int, options: BatchOptions) -> Row:
+        """The encoded prompt, cut if the options say so, and within the model's limits."""
+        limit, most_images = self.settings.context_length, self.settings.max_images
+        images = sum(isinstance(piece, ImagePart) and piece.purpose != Purpose.CONDITION for piece in pieces)
+        if images > most_images:
+            raise InputError(f"Row {index} has {images} pictures, but the limit is {most_images} (max_images).")
+        if options.max_length is not None and options.cuts:
+            side = options.truncation_side or self.tokenizer.truncation_side
+            row, is_whole = self.encode_enough(pieces, min(options.max_length, limit or options.max_length), side)
+            is_whole |= len(row.ids) >= options.max_length
+            # Cutting from the left is meant to drop earlier turns, with their answers.
+            needs_answer = any(map(is_answer, pieces)) and (side == "right" or options.return_assistant_tokens_mask)
+            row = truncated(row, options.max_length, side, f"Row {index}", needs_answer)
+        elif limit:
+            characters = sum(len(piece.text) for piece in pieces if isinstance(piece, Text))
+            if characters > limit * MOST_CHARACTERS_PER_TOKEN:
+                raise InputError(f"Row {index} has {characters} characters, but the model's context is {limit} tokens.")
+            row, is_whole = self.encode_enough(pieces, limit, "right")
+        else:
+            return self.encode(pieces)
+        if limit and len(row.ids) > limit:
+            count = len(row.ids) if is_whole else f"more than {len(row.ids)}"
+            raise InputError(f"Row {index} has {count} tokens, but the model's context is {limit}.")
+        return row
+
+    def encode_enough(self, pieces: list[Piece], tokens: int, side: str) -> tuple[Row, bool]:
+        """The prompt, cut from `side` if it is far longer than `tokens`, and whether it is whole."""
+        opened: dict[int, Image.Image] = {}
+        characters = 8 * (tokens + TOKENS_PAST_CUT)
+        while (kept := clipped(pieces, characters, side)) is not None:
+            row = self.encode(kept, opened)
+            if len(row.ids) > tokens + TOKENS_PAST_CUT:
+                return row, False
+            characters *= 4
+        return self.encode(pieces, opened), True
+
+    def encode(self, pieces: list[Piece], opened: dict[int, Image.Image] | None = None) -> Row:
+        """Token ids and planned pictures. `opened` keeps the pictures that were read: some are used twice."""
+        row, vocabulary = Row(), Vocabulary.of(self.tokenizer)
         pending: list[Text | Token] = []
-        opened: dict[int, Image.Image] = {}  # a family may use one picture several times
+        opened = {} if opened is None else opened
         for piece in pieces:
             if not isinstance(piece, ImagePart):
                 pending.append(piece)
                 continue
-            row.extend(pending, self.tokenizer)
+            row.extend(pending, vocabulary)
             pending, start = [], len(row.ids)
             if id(piece.source) not in opened:
                 opened[id(piece.source)] = read_picture(piece.source)
             image = opened[id(piece.source)]
             image = self.shrink(image) if piece.purpose == Purpose.LOOK else image
             geometry = self.plan_image(image.size, piece.purpose)
-            row.extend(self.image_tokens(geometry), self.tokenizer)
+            row.extend(self.image_tokens(geometry), vocabulary)
             row.images.append(PlacedImage(image, geometry, start, len(row.ids)))
-        row.extend(pending, self.tokenizer)
+        row.extend(pending, vocabulary)
         return row
 
 

@@ -1,47 +1,59 @@
 """SmolVLM's prompts and tiles."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
 
 import torch
 from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from ..integrations.tokenizers import opening_tokens
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation
 from ..processing.pieces import ImagePart, Piece, Text, Token
 from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
-from ..processing.settings import Settings
+from ..processing.settings import Nested, Settings
+from ..processing.template_text import READ_TURNS
 from .configuration import MMSmolVLMConfig
 
 AROUND_TILE, OVERVIEW, END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
 LARGEST_EDGE = 4096
+TEMPLATE = """\
+{{- '<|im_start|>' -}}
+{%- for turn in chat.turns -%}
+  {%- set written -%}
+    {{- '' if turn.parts and turn.parts[0] is none else ' ' -}}
+    {%- for part in turn.parts -%}{{- '<image>' if part is none else part -}}{%- endfor -%}
+    {{- '<end_of_utterance>' -}}
+  {%- endset -%}
+  {{- turn.role | capitalize ~ ':' -}}
+  {%- if turn.role == 'assistant' -%}{%- generation -%}{{- written -}}{%- endgeneration -%}
+  {%- else -%}{{- written -}}{%- endif -%}
+  {{- '\\n' -}}
+{%- endfor -%}
+{{- 'Assistant:' if add_generation_prompt else '' -}}
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SmolVLMSettings(Settings):
     """Here `longest_edge` is the size that every picture is given, small ones too."""
 
+    nested_keys = {
+        "size": Nested("longest_edge", ("longest_edge",)),
+        "max_image_size": Nested("tile_size", ("longest_edge",)),
+    }
+    prompt_keys = ("image_seq_len",)
+    own_fields = (*Settings.own_fields, "tile_size")
+
     tile_size: int = 364
     image_seq_len: int = 169  # tokens for one tile
     do_image_splitting: bool = True
     enlarge: bool = True  # False halves longest_edge for as long as the picture still fits, down to one tile
     resample: int = Image.Resampling.LANCZOS.value
-
-    def changed(self, changes: Mapping[str, Any]) -> Self:
-        # The published files, and programs written for transformers' processor, nest these two.
-        nested = {"size": "longest_edge", "max_image_size": "tile_size"}
-        unnested = {ours: changes[theirs]["longest_edge"] for theirs, ours in nested.items() if theirs in changes}
-        return super().changed(unnested | {name: value for name, value in changes.items() if name not in nested})
-
-    @classmethod
-    def names(cls) -> set[str]:
-        return super().names() | {"size", "max_image_size"}
 
 
 class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
@@ -53,6 +65,13 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
     image_token = "<image>"
     control_tokens = (AROUND_TILE, OVERVIEW, END_OF_TURN)
     reserved_tokens = r"<row_\d+_col_\d+>|<\|(endoftext|reserved_special_token_\d+)\|>"
+    published_templates = ("af80b984f1e7c2df",)  # SmolVLM-256M-Instruct
+
+    def format_template(self) -> str:
+        return READ_TURNS + TEMPLATE
+
+    def template_opening(self) -> list[str]:
+        return opening_tokens(self.tokenizer)  # other Idefics3 models have other start tokens, or none
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         pieces: list[Piece] = []

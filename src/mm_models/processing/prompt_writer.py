@@ -1,0 +1,179 @@
+"""Conversations to prompts: in the family's built-in format, or by a chat template that is not the published one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..errors import InputError, cannot_draw, cannot_edit
+from ..integrations.tokenizers import Vocabulary, is_special
+from ..integrations.transformers_processing import template_variables
+from .image_batch import Purpose
+from .messages import Conversation
+from .pieces import ImagePart, Piece, Text, Token, any_of
+from .prompt_format import FamilySettings, PromptFormat, Request, has_image_answer
+from .template_prompt import TemplatePrompt
+from .template_text import fingerprint, split_tools, with_tools
+
+ChatTemplate = str | dict[str, str]  # one, or several by name
+
+
+class PromptWriter(PromptFormat[FamilySettings]):
+    published_template: str | None = None  # the checkpoint's, where the built-in format stands in for it
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        """The checkpoint's own template or an assigned one. Otherwise the built-in format, spelt in Jinja."""
+        template = self.tokenizer.chat_template
+        if not self.is_built_in(template):
+            return template
+        return with_tools(self.format_template(), self.tool_template) if self.tool_template else self.format_template()
+
+    @chat_template.setter
+    def chat_template(self, template: ChatTemplate | None) -> None:
+        self.tokenizer.chat_template = template
+        if isinstance(template, str) and self.is_built_in(template):
+            is_published = fingerprint(template) in self.published_templates
+            self.published_template = template if is_published else split_tools(template)[1]
+        self.tokenizer.chat_template = self.chat_template  # some libraries read the tokenizer's
+
+    @property
+    def tool_template(self) -> str | None:
+        """The published template, if the authors use it for conversations with tools."""
+        template = self.published_template
+        return template if self.publishes_tools and template and "tools" in template else None
+
+    def template_to_save(self) -> ChatTemplate:
+        return self.chat_template
+
+    def is_built_in(self, template: ChatTemplate | None) -> bool:
+        if not isinstance(template, str):
+            return template is None
+        return self.is_format_template(split_tools(template)[0]) or fingerprint(template) in self.published_templates
+
+    def own_template(self, choice: str | None, has_tools: bool) -> str | None:
+        """The template to render, or None for the built-in format. `choice` is a template or the name of one."""
+        template = self.tokenizer.chat_template
+        if isinstance(template, dict):
+            choice = choice or ("tool_use" if has_tools and "tool_use" in template else "default")
+            if choice == "default" and choice not in template:
+                raise InputError(f"There is no default chat template. Pass chat_template= one of {sorted(template)}.")
+            choice = template.get(choice, choice)
+        template = template if choice in (None, "default") else choice
+        return None if self.is_built_in(template) else template
+
+    def template_variables(self, choice: str | None, has_tools: bool) -> frozenset[str]:
+        template = self.own_template(choice, has_tools) or self.tool_template
+        return template_variables(template) if template else frozenset()
+
+    def write(self, conversation: Conversation, request: Request) -> list[Piece]:
+        """The whole prompt, or the reason why this family cannot do what it asks."""
+        self.check(conversation, request)
+        has_tools = "tools" in request.variables or any(message.uses_tools for message in conversation)
+        template = self.own_template(request.template, has_tools)
+        if template is None and (has_tools or request.variables):
+            template = self.tool_template
+            if template is None:
+                unknown = "tools" if has_tools else next(iter(request.variables))
+                raise InputError(f"{self.family}'s prompt format has no {unknown}. Set a chat_template that has.")
+        if template is not None:
+            return self.write_by_template(template, conversation, request)
+        start: list[Piece] = [Token(self.start_token)] if self.start_token else []
+        pieces = list(self.with_taught_tokens(start + self.render(conversation, request)))
+        return left_open(pieces) if request.continue_final_message else pieces
+
+    def check(self, conversation: Conversation, request: Request) -> None:
+        draws = request.draws or has_image_answer(conversation)
+        if draws and not self.can_draw:
+            raise cannot_draw(self.family)
+        if draws and not self.can_edit and any(turn.images for turn in conversation if not turn.is_answer):
+            raise cannot_edit(self.family)
+        if request.think and not self.can_think:
+            raise InputError(f"{self.family} has no think mode. BAGEL has.")
+        if request.continue_final_message and request.add_generation_prompt:
+            raise InputError("Pass either add_generation_prompt or continue_final_message.")
+        if request.continue_final_message and not conversation[-1].is_answer:
+            raise InputError("continue_final_message needs an assistant message at the end.")
+
+    def with_taught_tokens(self, pieces: list[Piece]) -> Iterator[Piece]:
+        """In an answer, the name of a special token that is no control token is that token, so it can be learnt."""
+        vocabulary = Vocabulary.of(self.tokenizer)
+        for piece in pieces:
+            if not isinstance(piece, Text) or not piece.answer:
+                yield piece
+                continue
+            names = [name for name in vocabulary.spelled_in(piece.text) if not self.is_control_token(name)]
+            for index, chunk in enumerate(re.split(f"({any_of(names)})", piece.text)):
+                yield Token(chunk, answer=True) if index % 2 else replace(piece, text=chunk)
+
+    def write_by_template(self, template: str, conversation: Conversation, request: Request) -> list[Piece]:
+        variables = dict(request.variables) | ({"think": True} if request.think else {})
+        if unread := sorted(variables.keys() - template_variables(template)):
+            raise InputError(f"The chat template has no {unread[0]}, so it would be left out of the prompt.")
+        if any(message.extras.get("tool_calls") for message in conversation) and "tool_calls" not in template:
+            raise InputError("The chat template has no tool_calls, so they would be left out of the prompt.")
+        if (request.draws or has_image_answer(conversation)) and self.drawing_token is None:
+            raise InputError(f"{self.family} draws only from its built-in format. Set processor.chat_template = None.")
+        prompt = TemplatePrompt(
+            template,
+            conversation,
+            variables | {"generation_mode": "image" if request.draws else "text"},
+            self.tokenizer.special_tokens_map,
+            Vocabulary.of(self.tokenizer),
+            self.image_token,
+            is_control=lambda name: self.is_control_token(name) or name in template,
+        )
+        labelled = request.labelled or not (request.add_generation_prompt or request.continue_final_message)
+        pieces = prompt.pieces(request.add_generation_prompt, request.continue_final_message, labelled)
+        pieces = self.with_opening(self.with_images(pieces, conversation))
+        return self.with_drawing_token(pieces) if request.draws and request.add_generation_prompt else pieces
+
+    def with_opening(self, pieces: list[Piece]) -> list[Piece]:
+        """As in transformers, a prompt that does not spell the tokenizer's start token gets it when it is tokenised."""
+        opening = self.template_opening()
+        if pieces[: len(opening)] == list(map(Token, opening)):
+            return pieces
+        return [*(Token(name, implied=True) for name in opening), *pieces]
+
+    def with_start(self, pieces: list[Piece]) -> list[Piece]:
+        """The same for a low-level prompt, which in the built-in format always opens with `start_token`."""
+        if not self.start_token or not self.is_built_in(self.tokenizer.chat_template):
+            return self.with_opening(pieces)
+        return pieces if pieces[:1] == [Token(self.start_token)] else [Token(self.start_token), *pieces]
+
+    def with_images(self, pieces: list[Piece], conversation: Conversation) -> list[Piece]:
+        """Put the conversation's pictures, in order, into the places that a template made."""
+        images = [
+            ImagePart(part.source, Purpose.TARGET) if turn.is_answer else part
+            for turn in conversation
+            for part in turn.images
+        ]
+        if (places := sum(isinstance(piece, ImagePart) for piece in pieces)) != len(images):
+            raise InputError(
+                f"The chat template wrote {self.image_token} {places} times for {len(images)} pictures. "
+                "It must write it once for each."
+            )
+        remaining = iter(images)
+        return [next(remaining) if isinstance(piece, ImagePart) else piece for piece in pieces]
+
+    def decode_answer(self, ids: Sequence[int] | Tensor) -> str:
+        """Generated ids as text, not stripped. Control tokens are left out; other special tokens, like tags, stay."""
+        backend, stored = self.tokenizer.backend_tokenizer, self.tokenizer.chat_template
+        template = "".join(stored.values()) if isinstance(stored, dict) else stored or ""
+
+        def is_shown(token_id: int) -> bool:
+            name = backend.id_to_token(token_id)
+            if name is None or self.is_control_token(name):
+                return False
+            return not (name in template and is_special(self.tokenizer, token_id))
+
+        listed = ids.tolist() if isinstance(ids, Tensor) else list(map(int, ids))
+        shown = set(filter(is_shown, set(listed)))
+        return backend.decode([token_id for token_id in listed if token_id in shown], skip_special_tokens=False)
+
+
+def left_open(pieces: list[Piece]) -> list[Piece]:
+    """The prompt without the tokens that close its last answer."""
+    closing = max(index for index, piece in enumerate(pieces) if isinstance(piece, Token) and piece.answer)
+    return pieces[:closing]
