@@ -11,13 +11,13 @@ PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 demo: $(VENV)/with-demo
 	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/cat.png', data.chelsea())"
-	$(BIN)/mm-models ask "Describe this photo in one sentence." $(VENV)/cat.png --longest-edge 512
+	$(BIN)/mm-models ask "Describe this photo in one sentence." $(VENV)/cat.png
 
 test: lint docs
 	$(PYTEST)
 
 test-quick: $(VENV)/with-dev
-	$(PYTEST) tests/conformance tests/processing tests/checkpoint_files tests/layers tests/test_structure.py -m "not slow"
+	$(PYTEST) tests/conformance tests/core tests/processing tests/checkpoint_files tests/layers tests/test_structure.py -m "not slow"
 
 # The kernels and the data readers do not touch transformers.
 test-oldest: $(VENV)/with-dev $(VENV)/transformers-$(OLDEST_TRANSFORMERS)

@@ -6,6 +6,7 @@ validation:
 nav:
   - Quick start: index.md
   - Pictures and messages: inputs.md
+  - What loads from where: loading.md
   - Models:
       - SmolVLM: models/smolvlm.md
       - Janus-Pro: models/janus_pro.md
@@ -15,6 +16,7 @@ nav:
       - Molmo: models/molmo.md
       - What was verified: verification.md
   - Guides:
+      - Many requests at once: engine.md
       - Drawing: drawing.md
       - Fine-tuning: finetuning.md
       - Data formats: data.md

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import mm_models
 from tests.conversations import TALL, WIDE
 
 ROOT = Path(__file__).parents[1]
@@ -48,4 +49,11 @@ def test_the_examples_run(checkpoint, users_files, page):
             code = code.replace(published, str(checkpoint(name))) if published in code else code
         code = code.replace("longest_edge=512", "longest_edge=32")  # one tile of the stand-in
         exec(compile(code, str(page), "exec"), namespace)
-    assert namespace.keys() - {"__builtins__"}
+    promised = re.findall(r'(?:\.save|save_pretrained)\("([^"]+)"', "".join(examples))
+    assert [path for path in promised if not Path(path).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_examples_use_only_public_names(page):
+    code = "".join(code for _, code in EXAMPLE.findall(page.read_text("utf-8")))
+    assert set(re.findall(r"\bmm_models\.(\w+)", code)) <= set(mm_models.__all__)

@@ -26,6 +26,9 @@ LEVELS = [
 ]
 LEVEL = {package: level for level, packages in enumerate(LEVELS) for package in packages}
 FILES = sorted(PACKAGE.glob("*/**/*.py"))
+# Public despite their underscores: NamedTuple's, ctypes', the stages of a pipeline, and the suffix of token keys.
+DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_fields_", "_forward", "_sanitize_parameters"}
+DOCUMENTED |= {"_token", "_token_id"}
 OPTIONAL = ["peft", "trl", "datasets", "matplotlib", "bitsandbytes", "triton", "deepspeed", "pillow_heif", "skimage"]
 
 
@@ -63,6 +66,45 @@ def test_shared_code_never_asks_which_family_it_serves():
         if package_of(file) not in (*NAMES, "hub", "cli"):
             assert not re.search(r"(model_type|\.family) *(==|!=|in )", file.read_text(encoding="utf-8")), file
             assert not any(isinstance(target, Path) and package_of(target) in NAMES for target in imports_of(file))
+
+
+def private_names(source):
+    """The names with a leading underscore that it reads, defines, imports, passes or quotes."""
+    fields = {ast.Attribute: "attr", ast.FunctionDef: "name", ast.alias: "name", ast.ImportFrom: "module"}
+    fields |= {ast.Name: "id", ast.keyword: "arg", ast.Constant: "value"}
+    names = (getattr(node, fields[type(node)]) for node in ast.walk(ast.parse(source)) if type(node) in fields)
+    paths = (name for name in names if isinstance(name, str) and re.fullmatch(r"[\w.]+", name))
+    return {part for path in paths for part in path.split(".") if re.match(r"_[a-zA-Z]", part)} - DOCUMENTED
+
+
+def test_private_names_of_other_libraries_stay_in_integrations():
+    """Our own names have no underscore, so any that has one is foreign."""
+    found = {file: private_names(file.read_text(encoding="utf-8")) for file in FILES}
+    assert {file: names for file, names in found.items() if names and package_of(file) != "integrations"} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "model._hook",
+        "getattr(model, '_hook')",
+        "from torch import _hook",
+        "from torch._hook import x",
+        "import torch._hook",
+        "class Model:\n    _hook = 1",
+        "class Model:\n    def _hook(self): ...",
+        "load(_hook=True)",
+    ],
+)
+def test_a_private_name_is_found_however_it_is_used(source):
+    assert private_names(source) == {"_hook"}
+
+
+def test_every_package_has_its_place():
+    page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    packages = {package_of(file) for file in FILES}
+    assert packages == {*LEVEL, "integrations"} - {"errors"}
+    assert [package for package in packages if f"`{package}`" not in page] == []
 
 
 def test_the_api_reference_lists_the_public_names():

@@ -82,9 +82,8 @@ def eight_bits(bench):
     wanted, found = (m(ids, mask, logits_to_keep=65).logits[:, :-1].log_softmax(-1) for m in (exact, small))
     same = (wanted.argmax(-1) == found.argmax(-1)).float()
     divergence = (wanted.exp() * (wanted - found)).sum(-1).mean()
-    print(
-        f"| 8 bits against float32 | | | | | same next token in {same.mean():.1%} of {same.numel()}; mean KL {divergence:.4f} |"
-    )
+    found = f"same next token in {same.mean():.1%} of {same.numel()}; mean KL {divergence:.4f}"
+    print(f"| 8 bits against float32 | | | | | {found} |")
 
 
 def workload(pictures, count=REQUESTS):

@@ -50,9 +50,10 @@ def peak_for_eight_rows(ours):
     model = mm_models.optimize(load()) if ours else load(transformers.Idefics3ForConditionalGeneration)
     Path("/proc/self/clear_refs").write_text("5")
     with torch.no_grad():
-        through_the_engine(model, processor, requests) if ours else through_transformers(
-            model, processor, requests, BATCH
-        )
+        if ours:
+            through_the_engine(model, processor, requests)
+        else:
+            through_transformers(model, processor, requests, BATCH)
     (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return int(line.split()[1]) * 1024
 

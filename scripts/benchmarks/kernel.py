@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from mm_models.bagel.blocks import arrange
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from mm_models.bagel.blocks import arrange
 from mm_models.layers.attend import triton_attention
 from mm_models.layers.step import Step
 from mm_models.layers.visibility import Visibility

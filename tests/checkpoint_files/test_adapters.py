@@ -204,6 +204,15 @@ def test_anothers_adapter_for_a_shallower_model_is_refused(published, checkpoint
         AutoModelForCausalLM.from_pretrained(folder)
 
 
+@pytest.mark.parametrize(("name", "targets"), [("molmo_o", ["q_proj", "v_proj"]), ("janus_pro", ["fc1"])])
+def test_a_target_passes_over_layers_that_are_only_stored(load, name, targets):
+    model, processor = load(name)
+    stored, plain = list(model.state_dict()), logits(model, processor)
+    adapted = get_peft_model(model, LoraConfig(target_modules=targets, init_lora_weights=False))
+    assert not torch.allclose(logits(adapted, processor), plain, atol=1e-3)
+    assert sorted(adapted.unload().state_dict()) == sorted(stored)
+
+
 def test_only_an_adapter_is_exported_for_peft(checkpoint, tmp_path):
     result = CliRunner().invoke(app, ["export", str(checkpoint("smolvlm")), str(tmp_path / "out"), "--format", "peft"])
     assert "is not an adapter" in str(result.exception) and not (tmp_path / "out").exists()

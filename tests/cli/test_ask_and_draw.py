@@ -1,13 +1,17 @@
 import io
 import sys
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
 
 from mm_models import Chat
+from mm_models.cli.answering import answering_processor
 from mm_models.cli.main import main
+from mm_models.generation.native_step import NativeStep
+from mm_models.hub.loading import Checkpoint
 from tests.checkpoints import FAMILIES
-from tests.conversations import WIDE
+from tests.conversations import ENCODE, WIDE, user
 
 SHORT = ["--max-new-tokens", "5", "--temperature", "0"]
 
@@ -78,3 +82,27 @@ def test_point_prints_pixels_and_marks_them(run, checkpoint, monkeypatch):
 def test_a_mistake_gives_one_line(run, checkpoint, name, arguments, complaint):
     line, printed = run(*arguments, "--model", checkpoint(name))
     assert complaint in line and "\n" not in line and not printed
+
+
+def test_on_a_cpu_a_small_picture_is_not_enlarged_unless_asked(checkpoint, capsys):
+    found, small = Checkpoint.find(checkpoint("smolvlm")), [user(WIDE.resize((30, 20)), "What?")]
+
+    def tiles(longest_edge, device):
+        processor = answering_processor(found, longest_edge, device)
+        return processor.apply_chat_template(small, **ENCODE)["pixel_values"].shape[1], capsys.readouterr().err
+
+    count, said = tiles(None, "cpu")
+    assert count == 1 and "not enlarged" in said
+    assert tiles(64, "cpu") == tiles(None, "cuda") == (5, "")
+
+
+def test_ask_shows_the_towers_progress_and_decodes_natively(run, checkpoint, monkeypatch):
+    bars, bits = [], set()
+    monkeypatch.setattr("mm_models.cli.answering.tqdm", lambda **options: bars.append(Mock(**options)) or bars[-1])
+    record = NativeStep.linears
+    monkeypatch.setattr(
+        NativeStep, "linears", lambda step, x, *layers: bits.add(layers[0].packed.bits) or record(step, x, *layers)
+    )
+    assert run("ask", "What?", "my photo.png", "--model", checkpoint("smolvlm"), "--bits", "8", *SHORT)[0] == 0
+    assert [(bar.total, bar.update.call_count, bar.close.called) for bar in bars] == [(2, 2, True)]
+    assert bits == {8}

@@ -92,7 +92,9 @@ def test_generation_mode_is_honoured_or_refused(tiny, name):
     codes = model.generate(**inputs, generation_mode="image", do_sample=False, guidance_scale=3.0)
     drawn = model.generate_images(**inputs, do_sample=False, guidance_scale=3.0)
     assert torch.equal(codes, drawn.tokens.flatten(1))
-    assert model.decode_image_tokens(codes).shape == (1, *drawn.images[0].size, 3)
+    pixels = model.decode_image_tokens(codes)
+    assert pixels.shape == (1, *drawn.images[0].size, 3)
+    assert processor.postprocess(list(pixels), return_tensors="PIL.Image.Image")["pixel_values"] == drawn.images
 
 
 def test_an_idefics3_with_another_decoder_is_refused_with_the_remedy(checkpoint, tmp_path):

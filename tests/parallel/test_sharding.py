@@ -10,10 +10,10 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 import mm_models
-from tests.checkpoints import DRAWING, SETS, SETS_FOLDER
+from tests.checkpoints import DRAWING, FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import check_chat, check_image, checks_of, load
 from tests.conformance.seeded import picture
-from tests.conversations import ENCODE, GREEDY, ONE_PICTURE, user
+from tests.conversations import ENCODE, GREEDY, MIXED, ONE_PICTURE, user
 from tests.parallel.ranks import Ranks
 
 pytestmark = pytest.mark.slow
@@ -77,6 +77,24 @@ def on_rank_adapter(folder, adapter):
     return [(mm_models.tensor_parallel(it)(**inputs).logits - wanted).abs().max().item() for it in (model, adapter)]
 
 
+def served(model, processor, submits=True):
+    """Greedy and sampled answers that share steps, around a request that is cancelled."""
+    sampling = {"do_sample": True, "temperature": 2.0, "seed": 3, "max_new_tokens": 9}
+    with mm_models.Engine(model, processor, max_batch_size=2) as engine:
+        if not submits:
+            return None
+        answers = [engine.submit(messages, **options) for messages in MIXED for options in (GREEDY, sampling)]
+        engine.submit(ONE_PICTURE, max_new_tokens=40).cancel()
+    return [answer.result().token_ids for answer in answers]
+
+
+def on_rank_engine(folder):
+    """First all ranks submit, as a script does; then only the first, as a server does."""
+    model, processor = load(folder)
+    model = mm_models.tensor_parallel(model)
+    return [served(model, processor), served(model, processor, submits=mm_models.is_main_rank())]
+
+
 def on_rank_dtypes(folder):
     model = mm_models.tensor_parallel(folder, dtype="bfloat16")
     wanted = AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16")
@@ -108,6 +126,7 @@ def ranks(tmp_path_factory, checkpoint):
         return {
             **{f"conformance {name}": (on_rank_conformance, name, checkpoint(name)) for name in SETS},
             **{f"sampling {name}": (on_rank_sampling, checkpoint(name)) for name in DRAWING},
+            **{f"engine {name}": (on_rank_engine, checkpoint(name)) for name in FAMILIES},
             "adapter": (on_rank_adapter, checkpoint("molmo_o"), folder / "adapter"),
             "dtypes": (on_rank_dtypes, checkpoint("bagel")),
             "refusals": (on_rank_refusals, checkpoint("smolvlm"), folder / "halves"),
@@ -133,6 +152,12 @@ def test_ranks_with_different_seeds_sample_what_the_first_would_alone(name, rank
     assert first == second
     for found, wanted in zip(first, sampled(*tiny(name), seed=0), strict=True):
         torch.testing.assert_close(torch.tensor(found), torch.tensor(wanted), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_engine_on_two_ranks_answers_as_on_one(name, ranks, checkpoint):
+    wanted = served(*load(checkpoint(name)))
+    assert ranks.results(f"engine {name}") == [[wanted, wanted], [wanted, None]]
 
 
 def test_adapters_are_split_with_their_layers(ranks):

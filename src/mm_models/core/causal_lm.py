@@ -13,7 +13,7 @@ from ..checkpoints.layout import CheckpointLayout
 from ..checkpoints.source import Source
 from ..errors import InputError
 from ..integrations.transformers_generation import CACHE_NAME
-from ..integrations.transformers_models import declare_causal
+from ..integrations.transformers_models import declare_causal, declare_tied
 from ..layers.loss import IGNORED, next_token_pairs, summed_cross_entropy
 from ..processing.image_batch import Purpose, unpack_images
 from .config import MultimodalConfig
@@ -29,11 +29,11 @@ class MultimodalForCausalLM(Resizable, TextGenerationMixin):
     # The modules, as patterns of their names, that serve drawing more than anything else.
     drawing_modules: ClassVar[tuple[str, ...]] = (r"model\.(.*\.)?generation",)
     accepts_loss_kwargs = True
-    _tied_weights_keys = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         declare_causal(cls)
+        declare_tied(cls, {"lm_head.weight": "model.language_model.embed_tokens.weight"})
 
     def __init__(self, config: MultimodalConfig) -> None:
         super().__init__(config)

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,21 +19,25 @@ JsonSchema = Mapping[str, Any] | str | bytes
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def llguidance() -> Any:
+    """Not an import statement, for which transformers would demand the package of everyone who loads an export."""
+    require_extra("json", "json_schema", "llguidance")
+    return import_module("llguidance")
+
+
 class JsonConstraint:
     """A logits processor for one generation. Each row can only continue a valid value, and ends when that is whole."""
 
     def __init__(self, schema: JsonSchema, tokenizer: Tokenizer, classes: int, stop_tokens: Sequence[int]) -> None:
-        require_extra("json", "json_schema", "llguidance")
-        from llguidance import LLMatcher
-
+        matcher_class = llguidance().LLMatcher
         if not stop_tokens:
             raise InputError("json_schema needs a stop token, but the model's generation settings name none.")
         vocabulary = vocabulary_of(tokenizer, tokenizer.get_vocab_size(), classes, tuple(stop_tokens))
         # Most formats start an answer with a space.
-        grammar = LLMatcher.grammar_from_lark(f'start: " "? value\nvalue: %json {json.dumps(read_schema(schema))}')
-        if fault := LLMatcher.validate_grammar(grammar, vocabulary):
+        grammar = matcher_class.grammar_from_lark(f'start: " "? value\nvalue: %json {json.dumps(read_schema(schema))}')
+        if fault := matcher_class.validate_grammar(grammar, vocabulary):
             raise InputError(f"json_schema cannot be enforced: {' '.join(fault.split())[:300]}")
-        self.fresh = LLMatcher(vocabulary, grammar, log_level=0)
+        self.fresh = matcher_class(vocabulary, grammar, log_level=0)
         self.stop_tokens = list(stop_tokens)
         self.rows: list[Any] = []  # a matcher for each row, or None once it has ended
         self.length = 0
@@ -78,9 +83,7 @@ def read_schema(schema: JsonSchema) -> dict[str, Any]:
 @lru_cache(maxsize=4)
 def vocabulary_of(tokenizer: Tokenizer, size: int, classes: int, stop_tokens: tuple[int, ...]) -> Any:
     """Indexing a vocabulary takes about a second. Its `size` is part of the key, because tokens may be added."""
-    from llguidance import LLTokenizer
-
-    return LLTokenizer(tokenizer.to_str(), n_vocab=max(size, classes), eos_token=list(stop_tokens))
+    return llguidance().LLTokenizer(tokenizer.to_str(), n_vocab=max(size, classes), eos_token=list(stop_tokens))
 
 
 def require_whole(answer: str) -> None:

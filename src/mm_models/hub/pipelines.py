@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from PIL import Image
-from transformers import Pipeline
 
 from ..errors import InputError, cannot_draw
 from ..generation.answers import CAPTION_PROMPT, MODEL_INPUTS, decode_answers, generate_options
 from ..generation.sampling import row_generators
 from ..generation.structured import require_whole
+from ..integrations.transformers_auto import ProcessorPipeline
 from ..processing.images import ImageSource
 from ..processing.messages import as_list, user_message
 
@@ -26,11 +26,8 @@ class Query:
     images: Sequence[ImageSource] = ()
 
 
-class BatchingPipeline(Pipeline):
+class BatchingPipeline(ProcessorPipeline):
     """Its three stages work on whole batches, because only the processor can pad rows with different pictures."""
-
-    _load_processor = True
-    _load_tokenizer = _load_image_processor = _load_feature_extractor = _load_video_processor = False
 
     def get_iterator(self, inputs: Iterable[Any], num_workers: int, batch_size: int, *stages: Options) -> Iterator[Any]:
         if batch_size < 1:

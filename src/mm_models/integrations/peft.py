@@ -9,9 +9,10 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import require_extra
+from ..layers.stored import stored_layers_hidden
 from .bitsandbytes import import_without_download
 from .patching import Patches
 
@@ -79,5 +80,18 @@ def translate_adapters(module: ModuleType) -> None:
     peft_model.load_adapter = translating(peft_model.load_adapter)
 
 
-# It affects only our models, which outlive `unregister()`, so it is never undone.
+def pass_over_stored_layers(module: ModuleType) -> None:
+    """peft refuses a target that is no layer, and a model cannot exclude its own modules."""
+    inject = module.BaseTuner.inject_adapter
+
+    @wraps(inject)
+    def inject_adapter(tuner: Any, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
+        with stored_layers_hidden(model):
+            inject(tuner, model, *arguments, **keywords)
+
+    module.BaseTuner.inject_adapter = inject_adapter
+
+
+# They affect only our models, which outlive `unregister()`, so they are never undone.
 Patches().after_import("peft.peft_model", translate_adapters)
+Patches().after_import("peft.tuners.tuners_utils", pass_over_stored_layers)

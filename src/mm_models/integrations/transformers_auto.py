@@ -7,11 +7,18 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING, AutoProcessor
+from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING, AutoProcessor, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from ..errors import InputError
 from .patching import Patches
+
+
+class ProcessorPipeline(Pipeline):
+    """One for which `pipeline` loads the processor, and not its parts again."""
+
+    _load_processor = True
+    _load_tokenizer = _load_image_processor = _load_feature_extractor = _load_video_processor = False
 
 
 def seat_classes(patches: Patches, config: Any, processor: type, models: Mapping[Any, type]) -> None:

@@ -23,6 +23,11 @@ def declare_causal(model_class: type) -> None:
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_class.__name__] = model_class.__name__
 
 
+def declare_tied(model_class: type[PreTrainedModel], weights: dict[str, str]) -> None:
+    """Under `tie_word_embeddings`, each key shares the weight that its value names."""
+    model_class._tied_weights_keys = weights
+
+
 def resize_head(model: PreTrainedModel, rows: int) -> None:
     """The public method gives the head and the embedding the same size."""
     head = model.get_output_embeddings()

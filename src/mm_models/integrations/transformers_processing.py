@@ -1,5 +1,6 @@
 """transformers' processors and chat templates."""
 
+from collections.abc import Container
 from functools import lru_cache
 
 from jinja2 import Template, TemplateSyntaxError, meta
@@ -24,3 +25,8 @@ def compile_template(source: str) -> Template:
 def template_variables(source: str) -> frozenset[str]:
     """The names that a template reads from its caller."""
     return frozenset(meta.find_undeclared_variables(compile_template(source).environment.parse(source)))
+
+
+def is_from_pipeline(keywords: Container[str]) -> bool:
+    """Whether `pipeline` made this call of `from_pretrained`."""
+    return "_from_pipeline" in keywords

@@ -1,17 +1,19 @@
 """Janus-Pro's prompts and pictures."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from random import Random
 
 from PIL import Image
 from torch import Tensor
+from transformers import BatchFeature
 
 from ..errors import InputError
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation, Message, require_alternation, split_system
 from ..processing.pieces import ImagePart, Piece, Text, Token
-from ..processing.pixels import cover_square, resize_and_crop, to_tensor
+from ..processing.pixels import cover_square, resize_and_crop, to_image, to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import UNCONDITIONAL_RATE, Request, first_target, has_image_answer
 from ..processing.prompt_writer import ChatTemplate
@@ -139,6 +141,12 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
         canvas = Image.new("RGB", (side, side), tuple(int(255 * mean) for mean in self.settings.image_mean))
         canvas.paste(image.resize((width, height), bicubic), ((side - width) // 2, (side - height) // 2))
         return self.settings.normalise(to_tensor(canvas))[None]
+
+    def postprocess(self, images: Iterable[Tensor], return_tensors: str = "PIL.Image.Image") -> BatchFeature:
+        """The last step of transformers' way to draw, after `decode_image_tokens`: each (height, width, 3)."""
+        if return_tensors != "PIL.Image.Image":
+            raise InputError('postprocess gives PIL images. Pass return_tensors="PIL.Image.Image".')
+        return BatchFeature({"pixel_values": [to_image(pixels.movedim(-1, 0)) for pixels in images]})
 
 
 def jinja_format(default_system: bool, plain_roles: bool) -> str:

@@ -1,6 +1,7 @@
 """Room for published tensors that no computation reads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -20,6 +21,20 @@ class StoredOnly(nn.Module):
                 self.register_buffer(name, torch.zeros(shape))
         for child, child_shapes in children.items():
             self.add_module(child, StoredOnly(child_shapes))
+
+
+@contextmanager
+def stored_layers_hidden(model: nn.Module) -> Iterator[None]:
+    """They are named as real layers are, such as `q_proj`, and would mislead whoever picks layers by name."""
+    owners = [module for module in model.modules() if isinstance(module, StoredOnly)]
+    hidden = [(owner, name, child) for owner in owners for name, child in owner.named_children()]
+    for owner, name, _ in hidden:
+        delattr(owner, name)
+    try:
+        yield
+    finally:
+        for owner, name, child in hidden:
+            owner.add_module(name, child)
 
 
 def affine_shapes(**layers: tuple[int, ...]) -> dict[str, tuple[int, ...]]:

@@ -25,7 +25,7 @@ class ImageProcessor:
     model_input_names = ("pixel_values", "image_sizes")
     processor: Owner
 
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Owner) -> None:
         vars(self)["processor"] = processor
 
     def __call__(self, images: Any, **keywords: Any) -> BatchFeature:

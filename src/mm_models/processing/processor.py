@@ -14,6 +14,7 @@ from transformers.utils import get_json_schema
 from ..checkpoints.source import HUB_OPTIONS, Source
 from ..errors import InputError, cannot_draw
 from ..integrations.huggingface_hub import explaining_push
+from ..integrations.transformers_processing import is_from_pipeline
 from .batching import BatchOptions, stack_rows
 from .image_batch import PreparedImage, Purpose, pack_images
 from .image_processor import ImageProcessor
@@ -68,7 +69,7 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
             raise OSError(f"{source.name} has no preprocessor_config.json, so how to prepare pictures is unknown.")
         ignored = (*HUB_OPTIONS, *IGNORED_WHEN_LOADING, *IGNORED_MODEL_KEYWORDS)
         changes = {key: value for key, value in keywords.items() if key not in ignored and not key.startswith("_")}
-        if "_from_pipeline" in keywords:  # it also passes on whatever was meant for the model
+        if is_from_pipeline(keywords):  # it also passes on whatever was meant for the model
             changes = {key: value for key, value in changes.items() if key in cls.settings_class.names()}
         return cls(tokenizer, files, **((cls.model_settings(source) if saved is None else saved) | changes))
 
