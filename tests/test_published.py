@@ -9,14 +9,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from mm_models.integrations.transformers_loading import save_with_layout
-
 REFERENCE = Path(os.environ.get("MM_MODELS_REFERENCE", Path(__file__).parents[2] / "shared" / "conformance"))
 FOLDERS = sorted(path.parent for path in REFERENCE.glob("published/*/shapes.json"))
 
 
 def published_shapes(model):
-    save_with_layout(model, model.layout)
+    model.save_as(model.layout)
     return {name: list(tensor.shape) for name, tensor in revert_weight_conversion(model, model.state_dict()).items()}
 
 
