@@ -136,7 +136,8 @@ class MMBagelConfig(MultimodalConfig):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> None:
         """Also writes the two files that the authors read. Their transformers 4 knows only `rope_theta`."""
-        language = self.llm_config.to_diff_dict() | {"rope_theta": self.llm_config.rope_parameters["rope_theta"]}
+        language = self.llm_config.to_diff_dict()
+        language["rope_theta"] = language["rope_parameters"]["rope_theta"]
         Path(save_directory).mkdir(parents=True, exist_ok=True)
         for file, keys in {"llm_config.json": language, "vit_config.json": self.vit_config.to_diff_dict()}.items():
             Path(save_directory, file).write_text(json.dumps(keys, indent=2, sort_keys=True) + "\n", encoding="utf-8")

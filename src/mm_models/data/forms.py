@@ -162,7 +162,7 @@ def read_edits(fields: Fields) -> list[Turn]:
     images, steps, column = fields.images("image"), fields.nested("instruction_list"), fields.column("instruction_list")
     if not isinstance(steps, list) or not steps or len(images) != len(steps) + 1:
         raise FieldError(column, f"Expected a list with one edit fewer than the row's {len(images)} picture(s).")
-    turns = []
+    turns: list[Turn] = []
     for wordings, result in zip(steps, images[1:], strict=True):
         turns += exchange([*([] if turns else images[:1]), alternatives(wordings, column)[0]], result)
     return turns

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import CheckpointError
 from .patching import Patches
@@ -28,7 +28,7 @@ def import_without_download() -> None:
         import_module("bitsandbytes")
 
 
-def keep_4bit_weights_as_loaded(model: nn.Module) -> None:
+def keep_4bit_weights_as_loaded(model: Any) -> None:
     """On some CPUs bitsandbytes repacks weights at their first use, and fails on widths such as SigLIP's 4304."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -63,6 +63,7 @@ class LoadingHooks(PreTrainedModel):
 
     # In half precision an autoencoder picks other codes, or overflows. It is small, so it stays in float32.
     _keep_in_fp32_modules_strict = ["autoencoder"]
+    _keys_to_ignore_on_load_unexpected: Iterable[str]
 
     @property
     def layout(self) -> CheckpointLayout:
@@ -88,13 +89,13 @@ class LoadingHooks(PreTrainedModel):
         self._weight_conversions = transforms(layout)
 
     @classmethod
-    def from_pretrained(cls, *arguments: Any, use_kernels: bool | None = None, **keywords: Any) -> Self:
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *arguments: Any, **keywords: Any) -> Self:
         """Unless told otherwise, newer releases swap layers on a GPU for code that they download."""
-        if use_kernels is None:
-            use_kernels = keywords.get("kernel_config") is not None
+        if keywords.get("use_kernels") is None:
+            keywords["use_kernels"] = keywords.get("kernel_config") is not None
         earlier = IS_LOADING.set(True)
         try:
-            return super().from_pretrained(*arguments, use_kernels=use_kernels, **keywords)
+            return super().from_pretrained(pretrained_model_name_or_path, *arguments, **keywords)
         finally:
             IS_LOADING.reset(earlier)
 

@@ -48,7 +48,7 @@ def has_images_in_messages(data: Any) -> bool:
     """Of a stream, only the first row is looked at."""
     if isinstance(data, Mapping):
         return any(map(has_images_in_messages, data.values()))
-    first = next(iter(data), {})
+    first: Mapping[str, Any] = next(iter(data), {})
     if "messages" not in first or "images" in first or "image" in first:
         return False
     rows = data if hasattr(data, "__len__") else [first]
