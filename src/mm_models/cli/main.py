@@ -15,6 +15,7 @@ from .evaluate import evaluate
 from .export import export
 from .finetune import finetune
 from .reporting import explanation, one_line, plain_warnings
+from .serve import serve
 
 
 class Command(TyperCommand):
@@ -31,7 +32,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, chat, draw, point, finetune, evaluate, export):
+for command in (ask, chat, draw, point, finetune, evaluate, export, serve):
     app.command(cls=Command)(command)
 
 

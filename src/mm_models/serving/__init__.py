@@ -1,0 +1,1 @@
+"""An engine behind OpenAI's API, and a page in the browser."""

@@ -1,0 +1,110 @@
+"""What every request passes, to the API and to the page alike: the key, its origin, and the size of its body."""
+
+import base64
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .refusals import Refusal
+from .service import Service
+
+COUNTED_ROUTES = ("/v1/chat/completions", "/v1/images/generations", "/v1/images/edits", "/v1/models")
+# The browser itself then sees to it that the page fetches nothing from elsewhere.
+CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self.app, self.settings, self.metrics = app, service.settings, service.metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, send)
+        route, received = route_of(scope), 0
+
+        async def limited_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            self.check_size(received)  # a chunked body states no length
+            return message
+
+        async def marked_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).append("Content-Security-Policy", CONTENT_POLICY)
+                if route in COUNTED_ROUTES:
+                    self.metrics.responses.labels(route, message["status"]).inc()
+            await send(message)
+
+        try:
+            if route != "/health":
+                self.check(HTTPConnection(scope), route)
+        except Refusal as refusal:
+            return await refusal.response()(scope, receive, marked_send)
+        return await self.app(scope, limited_receive, marked_send)
+
+    def check(self, request: HTTPConnection, route: str) -> None:
+        key = self.settings.api_key
+        if key is not None and not secrets.compare_digest(offered_key(request), key.encode()):
+            scheme = "Bearer" if route.startswith("/v1/") else "Basic"  # for which a browser asks its user
+            message = "Give the server's API key: as a bearer token, or in a browser as the password."
+            headers = {"WWW-Authenticate": f'{scheme} realm="mm-models"'}
+            raise Refusal(message, status=401, code="invalid_api_key", headers=headers)
+        if key is None and is_rebound(request):
+            raise Refusal("Without an API key, this server answers only to localhost.", status=403)
+        if request.scope.get("method") not in ("GET", "HEAD") and is_from_another_site(request):
+            raise Refusal("Pages of other sites cannot use this server.", status=403)
+        if (length := request.headers.get("content-length", "")).isdecimal():
+            self.check_size(int(length))
+
+    def check_size(self, size: int) -> None:
+        if size > self.settings.max_body_bytes:
+            raise Refusal(f"The body is over the limit of {self.settings.max_body_mib} MiB.", status=413)
+
+
+def route_of(scope: Scope) -> str:
+    """The path without the prefix under which a proxy has put the app."""
+    return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+
+
+def offered_key(request: HTTPConnection) -> bytes:
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return credentials.strip().encode()
+    try:
+        return base64.b64decode(credentials).partition(b":")[2] if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""
+
+
+def is_from_another_site(request: HTTPConnection) -> bool:
+    """Any page that the user has open may post to loopback. Browsers say so; other clients send neither header."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != request.headers.get("host")
+
+
+def is_rebound(request: HTTPConnection) -> bool:
+    """Whether it came to loopback under a domain's name, which that domain's owner can arrange for a browser."""
+    server = request.scope.get("server")
+    if not server or not is_loopback(server[0]):
+        return False
+    try:
+        host = urlsplit(f"//{request.headers.get('host', 'localhost')}").hostname or ""
+        if host != "localhost" and not host.endswith(".localhost"):
+            ipaddress.ip_address(host)
+    except ValueError:
+        return True
+    return False
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False

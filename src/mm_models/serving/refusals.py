@@ -1,0 +1,48 @@
+"""Errors in OpenAI's form."""
+
+import re
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from ..errors import InputError
+from ..processing.wording import printable
+
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# The library's words for what a client knows by other names.
+API_WORDS = {"max_new_tokens": "max_tokens", "stop_strings": "stop", "Row 0": "The prompt"}
+LIBRARY_WORD = re.compile("|".join(API_WORDS))
+LONGEST_MESSAGE = 1000
+
+
+class Refusal(HTTPException):
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        # Both may quote the client.
+        super().__init__(status, printable(message[:LONGEST_MESSAGE]), headers)
+        self.param, self.code = param and printable(param[:LONGEST_MESSAGE]), code
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.detail, status=error.status_code, headers=dict(error.headers or {}))
+        if isinstance(error, InputError):
+            return cls(LIBRARY_WORD.sub(lambda match: API_WORDS[match[0]], str(error)))
+        return cls(f"The server failed with {type(error).__name__}. Its log has the details.", status=500)
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status_code >= 500 else ERROR_TYPES.get(self.status_code, "invalid_request_error")
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status_code, self.headers)

@@ -1,0 +1,54 @@
+"""What the operator of a server decides. It imports nothing heavy, because `--help` shows these defaults."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from ..errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    api_key: str | None = field(default=None, repr=False)
+    image_hosts: Sequence[str] = ()  # HOST or HOST:PORT, from which pictures may be downloaded
+    page: bool = True
+    points: bool = False  # whether the page offers pointing
+    # These four are for one request.
+    max_body_mib: int = 32
+    max_images: int = 16
+    max_pixels: int = 50_000_000  # of all its pictures together
+    max_tokens: int = 4096  # of an answer
+    max_queue: int = 64  # answers and drawings beyond the engine's batch
+
+    def __post_init__(self) -> None:
+        key = self.api_key
+        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            raise InputError("The API key must be printable ASCII, not empty, and without spaces at its ends.")
+        if min(self.max_body_mib, self.max_pixels, self.max_tokens) < 1 or min(self.max_images, self.max_queue) < 0:
+            raise InputError("The limits on size must be at least 1, and those on pictures and the queue at least 0.")
+        if isinstance(self.image_hosts, str):
+            raise InputError("image_hosts is a list of hosts, not one string.")
+        for host in self.image_hosts:
+            host_and_port(host)
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.max_body_mib * 2**20
+
+    def allows_url(self, url: str) -> bool:
+        address = urlsplit(url)
+        port = address.port or {"http": 80, "https": 443}.get(address.scheme)
+        return any(
+            host_and_port(host) in ((address.hostname, None), (address.hostname, port)) for host in self.image_hosts
+        )
+
+
+def host_and_port(text: str) -> tuple[str, int | None]:
+    """The host as a request spells it: in lower case, and in ASCII."""
+    try:
+        address = urlsplit(f"//{text}")
+        if address.hostname and address.netloc == text and not set("*@, ") & set(text):
+            return address.hostname.encode("idna").decode(), address.port
+    except ValueError:
+        pass
+    raise InputError(f"A picture host looks like example.com or example.com:8080, not {text!r}.")
