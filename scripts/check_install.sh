@@ -15,3 +15,9 @@ for source in ./*.whl "git+file://$root"; do
     PYTHONPATH=$work/site "$python" -c "from importlib.util import find_spec; assert '/site/' in find_spec('mm_models').origin"
     PYTHONPATH=$work/site site/bin/mm-models ask "What is the capital of France?" --max-new-tokens 12 | grep Paris
 done
+
+mkdir photos
+"$python" -c "from skimage import data, io; io.imsave('photos/1.png', data.chelsea()); io.imsave('photos/2.png', data.coffee())"
+PYTHONPATH=$work/site site/bin/mm-models batch photos --output .txt --longest-edge 512 --max-new-tokens 30
+grep -i cat photos/1.txt
+grep -i coffee photos/2.txt

@@ -30,6 +30,7 @@ FILES = sorted(PACKAGE.glob("*/**/*.py"))
 DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_fields_", "_forward", "_sanitize_parameters"}
 DOCUMENTED |= {"_token", "_token_id"}
 OPTIONAL = ["peft", "trl", "datasets", "matplotlib", "bitsandbytes", "triton", "deepspeed", "pillow_heif", "skimage"]
+OPTIONAL += ["pypdfium2", "ray"]
 
 
 def package_of(file):

@@ -1,5 +1,6 @@
 """`ask`, `chat` and `point`."""
 
+import os
 import shlex
 import sys
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
 from .options import (
     Bits,
@@ -33,7 +35,7 @@ CHAT_HELP = "/image PATH... adds pictures to your next message, /reset starts ag
 
 def ask(
     question: str,
-    pictures: Pictures = None,
+    pictures: Annotated[list[str] | None, typer.Argument(help="Paths or URLs of pictures and PDFs.")] = None,
     model: Model = DEFAULT_MODEL,
     system: System = None,
     think: Think = False,
@@ -46,17 +48,24 @@ def ask(
     compile: Compile = False,
     tensor_parallel: TensorParallel = 1,
     json_schema: JsonSchema = None,
+    pages: Annotated[str | None, typer.Option(help="Of each PDF, such as 1,4-6.", show_default="all")] = None,
 ) -> None:
     """Answer one question, about any number of pictures."""
     from ..generation.chat import Chat
     from ..generation.prompt import read_prompt
     from ..hub.loading import Checkpoint
     from ..parallel.commands import sharded_model
-    from ..processing.images import read_picture
     from ..processing.messages import user_message
+    from ..processing.pdf import is_pdf, page_numbers, read_pictures
     from .answering import answer_options, answering_processor, tower_progress
 
-    images = [read_picture(picture) for picture in pictures or []]
+    if folders := [name for name in pictures or [] if os.path.isdir(os.path.expanduser(name))]:  # noqa: PTH111, PTH112
+        command = shlex.join(["mm-models", "batch", folders[0], "--prompt", question, "--output", "answers.csv"])
+        raise InputError(f"{folders[0]} is a folder. To ask about each of its pictures, run: {command}")
+    if pages is not None and not any(map(is_pdf, pictures or [])):
+        raise InputError("--pages is for a PDF, but none was given.")
+    chosen = None if pages is None else page_numbers(pages)
+    images = [image for picture in pictures or [] for image in read_pictures(picture, chosen)]
     checkpoint = Checkpoint.find(model)
     options = answer_options(max_new_tokens, temperature, json_schema)
     processor = answering_processor(checkpoint, longest_edge, device) if images else checkpoint.processor()

@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from .ask import ask, chat, point
+from .batch import batch
 from .draw import draw
 from .evaluate import evaluate
 from .export import export
@@ -32,7 +33,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, chat, draw, point, finetune, evaluate, export, serve):
+for command in (ask, chat, draw, point, batch, finetune, evaluate, export, serve):
     app.command(cls=Command)(command)
 
 

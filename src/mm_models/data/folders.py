@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..processing.images import as_stored
+from .ledger import ledger_of
 from .options import Reading
 from .pictures import FoundPath, is_image_name
 from .records import BadRow, Record
@@ -47,6 +48,8 @@ def identity(file: Path) -> Hashable:
 def data_files(folder: Path, suffixes: Collection[str], reading: Reading) -> list[Path]:
     found = [file for file in walk(folder, reading) if file.suffix.lower() in suffixes]
     found = [file for file in found if not file.name.endswith(SCORES)]
+    if reading.answers == "ignored":  # what earlier batch runs wrote is no input to the next
+        found = [file for file in found if not ledger_of(file).exists()]
     if any(file.suffix.lower() == ".json" for file in found):  # downloaders leave pear.json beside pear.jpg
         stems = {file.with_suffix("") for file in found if file.suffix.lower() == ".json"}
         stems = stems.intersection(file.with_suffix("") for file in walk(folder, reading) if is_image_name(file.name))

@@ -58,6 +58,7 @@ class Reading:
     answers: Literal["required", "optional", "ignored"] = "required"
     ignore: Collection[str | os.PathLike[str]] = ()  # files and folders that are not data
     documents: Collection[str] = ()  # suffixes of files that count as pictures, but that the caller opens
+    only_pictures: bool = False  # whether to pass over a folder's data files
     say: Callable[[str], None] = to_stderr
     sheet_split: str | None = field(default=None, init=False)  # `split`, once a workbook's sheet has answered to it
     doubts: set[str] = field(default_factory=set, init=False)

@@ -95,6 +95,8 @@ def read_folder(folder: Path, reading: Reading) -> Iterator[Record | BadRow]:
     def has(*names: str) -> bool:
         return all((folder / name).is_file() for name in names)
 
+    if reading.only_pictures:
+        return read_pictures(folder, reading)
     if has("dataset_dict.json") or has("state.json", "dataset_info.json"):  # written by save_to_disk
         return read_split(datasets.load_from_disk(str(folder)), reading.split, str(folder), folder)
     found = data_files(folder, READERS, reading)

@@ -88,6 +88,8 @@ def open_image(source: ImageSource, formats: list[str] | None = None) -> Image.I
     except UnidentifiedImageError:
         if content[4:8] == b"ftyp" and content[8:12] in HEIC_BRANDS:
             raise InputError("HEIC pictures need the package pillow-heif (the 'heic' extra)") from None
+        if content.startswith(b"%PDF-"):
+            raise InputError("it is a PDF. The commands ask and batch read the pages of files named .pdf") from None
         raise InputError("it is not a picture in a known format") from None
 
 

@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import numpy as np
+import pypdfium2
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from mm_models import Chat, read_picture
+from mm_models.processing.pdf import page_numbers, read_pictures
+from tests.batch.helpers import table, write_pdf
+from tests.checkpoints import FAMILIES
+from tests.conversations import SMALL, TALL, WIDE
+
+PAGES = [WIDE, TALL, SMALL]
+
+
+def test_pages_keep_their_pixels_and_their_rotation(tmp_path):
+    write_pdf(tmp_path / "scan.pdf", PAGES)
+    for source in (str(tmp_path / "scan.pdf"), (tmp_path / "scan.pdf").read_bytes()):
+        for page, picture in zip(read_pictures(source), PAGES, strict=True):
+            np.testing.assert_array_equal(page, picture.quantize().convert("RGB"))
+    document = pypdfium2.PdfDocument(tmp_path / "scan.pdf")
+    document[0].set_rotation(90)
+    document.new_page(14_000, 7_000)
+    document.save(tmp_path / "turned.PDF")
+    turned, poster = read_pictures(str(tmp_path / "turned.PDF"), [1, 4])
+    assert (turned.size, poster.size, poster.getpixel((5, 5))) == (WIDE.size[::-1], (2400, 1200), (255, 255, 255))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_ask_reads_the_chosen_pages(command, checkpoint, monkeypatch, name):
+    write_pdf("scan.pdf", PAGES)
+    pages, seen, stream = read_pictures("scan.pdf"), [], Chat.stream
+    monkeypatch.setattr(Chat, "stream", lambda *given, **options: seen.append(given[2]) or stream(*given, **options))
+    result = command("ask", "What?", "scan.pdf", "--pages", "3,1", "--model", checkpoint(name), "--max-new-tokens", 3)
+    assert result.code == 0 and seen == [[pages[2], pages[0]]]
+
+
+def test_batch_answers_each_page(batch, alone):
+    write_pdf("photos/scan.pdf", PAGES)
+    Path("photos/torn.pdf").write_bytes(b"%PDF-1.4 and no more")
+    wanted = [alone(page) for page in read_pictures("photos/scan.pdf")]
+    assert "6 new, 1 failed" in batch("photos", "out.parquet").out
+    *_, first, second, third, torn = table("out.parquet")
+    assert [(row["image"], row["page"], row["answer"]) for row in (first, second, third)] == [
+        ("scan.pdf", number, answer) for number, answer in enumerate(wanted, 1)
+    ]
+    assert "Cannot read the PDF" in torn["error"]
+    assert "3 new" in batch("photos/scan.pdf", ".txt").out
+    assert Path("photos/scan.pdf.page-2.txt").read_bytes().decode() == wanted[1] + "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["book.pdf"], "21 pages are too many for one message, which takes 20. Choose --pages"),
+        (["book.pdf", "--pages", "22"], "no page 22"),
+        (["book.pdf", "--pages", "0"], "count from 1"),
+        (["book.pdf", "--pages", "3-1"], "must look like"),
+        (["book.pdf", "--pages", "1-999999999"], "20 at most"),
+        (["photos/a.png", "--pages", "1"], "none was given"),
+        (["absent.pdf"], "absent.pdf: there is no such file"),
+        (["empty.pdf"], "Cannot read the PDF empty.pdf"),
+    ],
+    ids=str,
+)
+def test_a_mistake_is_named(command, arguments, complaint):
+    write_pdf("book.pdf", [Image.new("RGB", (8, 8))] * 21)
+    Path("empty.pdf").touch()
+    assert complaint in command("ask", "What?", *arguments).code
+
+
+def test_a_pdf_given_as_a_picture_is_named(tmp_path):
+    write_pdf(tmp_path / "scan.pdf", PAGES)
+    with pytest.raises(ValueError, match="it is a PDF"):
+        read_picture(tmp_path / "scan.pdf")
+
+
+@given(st.lists(st.tuples(st.integers(1, 500), st.integers(0, 3)), min_size=1, max_size=5))
+def test_page_numbers_are_read_in_their_order(spans):
+    written = ", ".join(f"{first}-{first + more}" if more else str(first) for first, more in spans)
+    assert page_numbers(written) == [first + step for first, more in spans for step in range(more + 1)]
