@@ -73,7 +73,9 @@ def private_names(source):
     """The names with a leading underscore that it reads, defines, imports, passes or quotes."""
     fields = {ast.Attribute: "attr", ast.FunctionDef: "name", ast.alias: "name", ast.ImportFrom: "module"}
     fields |= {ast.Name: "id", ast.keyword: "arg", ast.Constant: "value"}
-    names = (getattr(node, fields[type(node)]) for node in ast.walk(ast.parse(source)) if type(node) in fields)
+    nodes = list(ast.walk(ast.parse(source)))
+    tails = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values[1:]}  # f"{x}_proj"
+    names = (getattr(node, fields[type(node)]) for node in nodes if type(node) in fields and node not in tails)
     paths = (name for name in names if isinstance(name, str) and re.fullmatch(r"[\w.]+", name))
     return {part for path in paths for part in path.split(".") if re.match(r"_[a-zA-Z]", part)} - DOCUMENTED
 

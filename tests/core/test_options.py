@@ -109,3 +109,34 @@ def test_a_million_pictures_are_refused(tiny, name):
     inputs = processor.apply_chat_template(TEXT_ONLY, generation_mode="image", **ENCODE)
     with pytest.raises(ValueError, match="at most"):
         model.generate_images(**inputs, num_images_per_prompt=10**6)
+
+
+@each_family
+def test_attention_maps_get_gradients(tiny, name):
+    model, processor = tiny(name)
+    inputs = processor.apply_chat_template(ONE_PICTURE, **ENCODE)
+    output = model(**inputs, output_attentions=True)
+    assert_close(output.logits, model(**inputs).logits, atol=1e-4, rtol=1e-4)
+    assert all(gradient.any() for gradient in torch.autograd.grad(output.logits[0, -1, 0], output.attentions))
+
+
+@each_family
+def test_a_backend_for_each_section_is_honoured_or_refused(load, name):
+    model, _ = load(name, attn_implementation={"text_config": "eager"})
+    assert model.model.backend == "eager"
+    model.set_attn_implementation({"text_config": "flash_attention_2", "vision_config": "sdpa"})
+    assert model.model.backend == "sdpa"
+    mixed = {"text_config": "sdpa", "vision_config": "eager"}
+    for choose in (model.set_attn_implementation, lambda backends: load(name, attn_implementation=backends)):
+        with pytest.raises(ValueError, match="whole model"):
+            choose(mixed)
+
+
+def test_a_model_that_was_built_without_memory_gets_its_fixed_tables(tiny):
+    family, config = type(tiny("bagel")[0]), tiny("bagel")[0].config
+    empty = family.skeleton(config).to_empty(device="cpu")
+    for table in empty.buffers():
+        table.fill_(7)
+    empty.init_weights()
+    for table in ("model.connector.positions.table", "model.generation.positions.table"):
+        assert torch.equal(empty.get_buffer(table), family(config).get_buffer(table))

@@ -99,3 +99,17 @@ def test_chameleons_low_level_call_ends_the_turn_once(tiny):
     assert prompt("Hi") == prompt("Hi<reserved08706>") == "<s>Hi<reserved08706>"
     assert prompt("Hi", return_for_text_completion=True) == "<s>Hi"
     assert prompt("Hi", add_special_tokens=False) == "Hi"
+
+
+def test_all_named_templates_are_saved_and_read(load, tmp_path):
+    _, processor = load("smolvlm")
+    processor.chat_template = {"default": "a", "rag": "b", "tool_use": "c"}
+    processor.save_pretrained(tmp_path)
+    assert AutoProcessor.from_pretrained(tmp_path).chat_template == processor.chat_template
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_pad_token_can_be_named_when_loading(checkpoint, name):
+    processor = AutoProcessor.from_pretrained(checkpoint(name), pad_token="(PAD)")
+    short = processor(text=["a", "a longer one"], padding=True, return_tensors="pt")["input_ids"][0]
+    assert processor.decode(short[:1]) == "(PAD)"

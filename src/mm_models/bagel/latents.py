@@ -51,10 +51,13 @@ class PositionTable(nn.Module):
 
     def __init__(self, side: int, width: int) -> None:
         super().__init__()
-        self.side = side
-        cells = torch.arange(side * side)
-        column, row = (sinusoids(place, width // 4) for place in (cells % side, cells // side))
-        self.register_buffer("table", torch.cat([*column, *row], dim=1))
+        self.side, self.width = side, width
+        self.register_buffer("table", self.initial_table())
+
+    def initial_table(self) -> Tensor:  # (side * side, width)
+        cells = torch.arange(self.side * self.side)
+        column, row = (sinusoids(place, self.width // 4) for place in (cells % self.side, cells // self.side))
+        return torch.cat([*column, *row], dim=1)
 
     def forward(self, rows: int, columns: int) -> Tensor:  # (rows * columns, width)
         return self.table[grid_positions(rows, columns, self.side, self.table.device)]

@@ -66,6 +66,14 @@ class Source:
     def has(self, file: str) -> bool:
         return self.on_disk(file) is not None if self.hub_files is None else self.in_repository(file) in self.hub_files
 
+    def files_in(self, folder: str) -> list[str]:
+        """The names of a folder's files. Where the Hub does not answer, of those that were downloaded."""
+        if self.hub_files is not None:
+            inside = f"{self.in_repository(folder)}/"
+            return sorted(file.removeprefix(inside) for file in self.hub_files if file.startswith(inside))
+        roots = {path.parent for path in map(self.on_disk, LANDMARKS) if path}
+        return sorted(path.name for root in roots for path in (root / folder).glob("*"))
+
     def path(self, file: str) -> Path | None:
         """Where the file is, downloaded if need be, or None if the checkpoint has none of that name."""
         if self.hub_files is None:

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from ..checkpoints.source import Source
 from ..errors import CheckpointError, InputError
-from ..integrations.transformers_models import NamesItsBackend
+from ..integrations.transformers_models import HasOneBackend, NamesItsBackend
 from ..layers.attention import AttentionSpec
 from ..layers.decoder import DecoderSpec
 from ..layers.rotary import Llama3Scaling, Rotary
@@ -124,7 +124,7 @@ class SiglipSection(Section):
         )
 
 
-class MultimodalConfig(Section):
+class MultimodalConfig(Section, HasOneBackend):
     """A family's config. Its `get_text_config()` is a `DecoderConfig`."""
 
     # What `architectures` says in the published checkpoints, and so in saved ones.

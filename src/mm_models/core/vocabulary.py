@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from ..checkpoints.pretrained import Pretrained
+from ..errors import InputError
 from ..integrations.transformers_models import resize_head
 
 
@@ -21,6 +22,8 @@ class Resizable(Pretrained):
         """The head gets `new_num_tokens` rows. The embedding keeps its further ones, as the published layout needs."""
         if new_num_tokens is None and pad_to_multiple_of is None:
             return self.get_input_embeddings()
+        if not isinstance(pad_to_multiple_of, int | None):
+            raise InputError(f"pad_to_multiple_of must be a whole number, not {pad_to_multiple_of!r}.")
         decoder, before = self.base_model.language_model, self.config.get_text_config().vocab_size
         extra_rows = decoder.spec.embedding_rows - before
         size = new_num_tokens or before

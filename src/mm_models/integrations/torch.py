@@ -13,6 +13,11 @@ def is_observed(module: nn.Module) -> bool:
     return bool(own or modules._global_forward_hooks or modules._global_forward_pre_hooks)
 
 
+def times_written(tensor: Tensor) -> int | None:
+    """The counter that in-place operations raise. Tensors made in inference mode have none."""
+    return None if tensor.is_inference() else tensor._version
+
+
 class StateHooks(nn.Module):
     """For a layer that keeps its weight in another form. `Module.to` has no public hook, and those of the state dict
     would outlive that form."""

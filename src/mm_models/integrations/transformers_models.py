@@ -3,13 +3,11 @@
 from functools import partial
 from typing import Any
 
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging
 
+from ..errors import InputError
 from ..layers.attend import check_backend
 
 logger = logging.get_logger("transformers.mm_models")
@@ -39,6 +37,36 @@ def attention_backend(config: PreTrainedConfig) -> str:
     return config._attn_implementation
 
 
+def our_backend(requested: str | None) -> str:
+    if requested in SERVED_BY_SDPA:
+        logger.warning_once(
+            f'attn_implementation="{requested}" runs as "sdpa", which computes the same and picks a fused kernel.'
+        )
+        return "sdpa"
+    check_backend(requested or "sdpa")
+    return requested or "sdpa"
+
+
+def one_backend(requested: str | dict[str, str]) -> str:
+    """transformers also takes a backend for each section of the config."""
+    backends = set(map(our_backend, requested.values() if isinstance(requested, dict) else [requested]))
+    if len(backends) != 1:
+        raise InputError(f"One attn_implementation serves the whole model. Name one, instead of {requested}.")
+    return backends.pop()
+
+
+class HasOneBackend(PreTrainedConfig):
+    """Loading sets the backend here, by whichever route."""
+
+    @property
+    def _attn_implementation(self) -> str | None:
+        return self._attn_implementation_internal
+
+    @_attn_implementation.setter
+    def _attn_implementation(self, value: Any) -> None:
+        PreTrainedConfig._attn_implementation.fset(self, one_backend(value) if isinstance(value, dict) else value)
+
+
 class NamesItsBackend(PreTrainedConfig):
     """No model is built from a text section, so nothing sets its backend. TRL expects a string there."""
 
@@ -55,20 +83,17 @@ class ModelHooks(PreTrainedModel):
     _supports_sdpa = True
 
     def set_attn_implementation(self, attn_implementation: str | dict[str, str], **_: Any) -> None:
-        """One backend serves the whole model. transformers would check each section against its own list."""
-        if isinstance(attn_implementation, dict):
-            attn_implementation = attn_implementation.get("", attention_backend(self.config))
-        self.config._attn_implementation = self.get_correct_attn_implementation(attn_implementation)
+        """transformers would check each section against its own list."""
+        self.config._attn_implementation = one_backend(attn_implementation)
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
-        backend = requested_attention or "sdpa"
-        if backend in SERVED_BY_SDPA:
-            logger.warning_once(
-                f'attn_implementation="{backend}" runs as "sdpa", which computes the same and picks a fused kernel.'
-            )
-            backend = "sdpa"
-        check_backend(backend)
-        return backend
+        return our_backend(requested_attention)
+
+    def _init_weights(self, module: Any) -> None:
+        """A model that was built on the meta device gets its fixed tables here."""
+        super()._init_weights(module)
+        if hasattr(module, "initial_table"):
+            initialization.copy_(module.table, module.initial_table())
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *_: Any, **__: Any) -> str:
         """transformers would look for the named package, or download a kernel."""

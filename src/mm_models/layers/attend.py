@@ -25,8 +25,11 @@ def attention_weights(query: Tensor, key: Tensor, visibility: Visibility | None)
 
 
 def eager_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
-    value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
-    return attention_weights(query, key, visibility) @ value
+    return weighted_values(attention_weights(query, key, visibility), value)
+
+
+def weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    return weights @ value.repeat_interleave(weights.shape[1] // value.shape[1], dim=1)
 
 
 def triton_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
@@ -61,6 +64,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, step: Step) -> Tensor:
     if step.visibility is not None and key.shape[2] != step.visibility.keys:
         # A static cache also returns the room that it has not filled yet.
         key, value = key[:, :, : step.visibility.keys], value[:, :, : step.visibility.keys]
-    if step.attentions is not None:
+    if step.attentions is None:
+        mixed = BACKENDS[step.backend](query, key, value, step.visibility)
+    else:  # from the very weights that are returned, so that attribution methods find their gradients
         step.attentions.append(attention_weights(query, key, step.visibility))
-    return BACKENDS[step.backend](query, key, value, step.visibility).transpose(1, 2).flatten(2)
+        mixed = weighted_values(step.attentions[-1], value)
+    return mixed.transpose(1, 2).flatten(2)

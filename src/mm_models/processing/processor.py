@@ -31,6 +31,8 @@ from .tokenizer_files import read_tokenizer, save_tokenizer
 IGNORED_WHEN_LOADING = ("trust_remote_code", "code_revision", "use_fast", "backend", "config")
 IGNORED_MODEL_KEYWORDS = ("dtype", "torch_dtype", "device_map")
 TOKENIZER_KEYWORDS = ("padding_side", "truncation_side", "chat_template", "model_max_length")
+# Those that no prompt format uses, so that naming one cannot change a prompt.
+TOKEN_KEYWORDS = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 
 
 class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
@@ -63,6 +65,7 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         tokenizer = keywords.pop("tokenizer", None) or read_tokenizer(source)
         for name in TOKENIZER_KEYWORDS:
             setattr(tokenizer, name, keywords.pop(name, getattr(tokenizer, name)))
+        tokenizer.add_special_tokens({role: keywords.pop(role) for role in TOKEN_KEYWORDS if role in keywords})
         files = ProcessorFiles.read(source)
         saved = read_own_settings(source)
         if saved is None and cls.needs_published_settings and "image_mean" not in files.keys:

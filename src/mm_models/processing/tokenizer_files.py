@@ -14,6 +14,7 @@ from ..checkpoints.source import Source
 # In the order in which transformers gives ids to those that the vocabulary lacks.
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 LISTS = ("additional_special_tokens", "extra_special_tokens")
+NAMED_TEMPLATES = "additional_chat_templates"
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -100,9 +101,12 @@ def as_token(entry: str | dict[str, Any], special: bool = False) -> AddedToken:
 def read_chat_template(source: Source) -> str | dict[str, str] | None:
     """One template, or several by name."""
     if file := source.path("chat_template.jinja"):
-        default = file.read_text(encoding="utf-8")
-        for_tools = source.path("additional_chat_templates/tool_use.jinja")
-        return {"default": default, "tool_use": for_tools.read_text(encoding="utf-8")} if for_tools else default
+        paths = {"default": file}
+        for name in source.files_in(NAMED_TEMPLATES):
+            if name.endswith(".jinja"):
+                paths[name.removesuffix(".jinja")] = source.required_path(f"{NAMED_TEMPLATES}/{name}")
+        templates = {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
+        return templates if len(templates) > 1 else templates["default"]
     for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
         if template := source.json(name).get("chat_template"):
             return {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template

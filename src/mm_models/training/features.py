@@ -16,6 +16,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ..core.model import MultimodalModel
+from ..integrations.torch import times_written
 from ..processing.image_batch import Encode, PreparedImage, Purpose
 
 FORMAT = 1  # raise it whenever a family's `compute_image_features` changes its results
@@ -132,7 +133,7 @@ def is_partitioned(weight: Tensor) -> bool:
 def glance(tower: nn.Module) -> list[Any]:
     """A cheap sign of changed weights. Writes through `.data`, as when LoRA is merged, show only in the values."""
     tensors = [*tower.parameters(), *tower.buffers()]
-    versions = [(t.data_ptr(), t.dtype, None if t.is_inference() else t._version) for t in tensors]
+    versions = [(t.data_ptr(), t.dtype, times_written(t)) for t in tensors]
     samples = [t.detach().flatten()[:: max(1, t.numel() // VALUES_SAMPLED)] for t in tensors]
     return [versions, digest(torch.cat([sample.to(samples[0].device, torch.float32) for sample in samples]))]
 
