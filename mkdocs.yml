@@ -17,6 +17,7 @@ nav:
       - What was verified: verification.md
   - Guides:
       - Many requests at once: engine.md
+      - Serving: serving.md
       - Batch runs: batch.md
       - Drawing: drawing.md
       - Fine-tuning: finetuning.md

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs a wheel, and then the committed tree through git, and runs `mm-models ask` from another folder with each.
-# The argument is a Python that already has the dependencies.
+# Then it tries `batch` and `serve`. The argument is a Python that already has the dependencies.
 set -euo pipefail
 python=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -21,3 +21,25 @@ mkdir photos
 PYTHONPATH=$work/site site/bin/mm-models batch photos --output .txt --longest-edge 512 --max-new-tokens 30
 grep -i cat photos/1.txt
 grep -i coffee photos/2.txt
+
+PYTHONPATH=$work/site site/bin/mm-models serve --port 0 >serve.log &
+server=$!
+trap 'kill "$server" 2>/dev/null || true; rm -rf "$work"' EXIT
+until url=$(grep -o 'http://.*' serve.log); do
+    kill -0 "$server"
+    sleep 1
+done
+"$python" - "$url" <<'PYTHON'
+import sys
+from urllib.request import urlopen
+
+import openai
+
+assert b"Paste or drop pictures here" in urlopen(sys.argv[1]).read()
+client = openai.OpenAI(base_url=f"{sys.argv[1]}/v1", api_key="none")
+messages = [{"role": "user", "content": "What is the capital of France?"}]
+answer = client.chat.completions.create(model=client.models.list().data[0].id, messages=messages, max_tokens=12)
+assert "Paris" in answer.choices[0].message.content
+PYTHON
+kill "$server"
+wait "$server"

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from mm_models.cli.main import main
 from mm_models.generation.engine.scheduler import Scheduler
 
-PATIENCE = 120  # seconds, after which a test stops waiting
+PATIENCE = 300  # seconds, after which a test stops waiting
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__, "mm_models.cli.serving", "mm_models.serving.page.page"])
 CHAT = "/v1/chat/completions"

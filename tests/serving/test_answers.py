@@ -98,7 +98,7 @@ def test_each_choice_takes_the_next_seed(served):
     assert several.usage.prompt_tokens == server.chat(WIDE, "Hi").usage.prompt_tokens
 
 
-@pytest.mark.parametrize("narrow", [{"top_p": 1e-6}, {"top_k": 1}, {"min_p": 1.0}])
+@pytest.mark.parametrize("narrow", [{"top_p": 1e-6}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1.0}])
 def test_sampling_is_narrowed(served, narrow):
     server = served("smolvlm")
     assert texts(server.chat(temperature=2, seed=0, extra_body=narrow)) == texts(server.chat(**GREEDY))

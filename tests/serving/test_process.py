@@ -2,16 +2,18 @@
 
 import os
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch.distributed as dist
 
+from mm_models.serving import gate
 from mm_models.serving.server import warn_if_open
 from tests.conversations import WIDE
 from tests.parallel.ranks import launcher_variables
-from tests.serving.servers import PATIENCE, Server, favouring, until
+from tests.serving.servers import CHAT, PATIENCE, Server, favouring, until
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +50,30 @@ def test_sigterm_lets_running_and_waiting_requests_finish(checkpoint, tiny, tmp_
         assert server.process.exitcode == 0, server.log
 
 
+def be_impatient():
+    gate.STALL_SECONDS = 2
+
+
+def test_a_client_that_falls_silent_does_not_hold_up_sigterm(checkpoint, tiny, tmp_path):
+    with Server(tmp_path, checkpoint("smolvlm"), "--no-page", prepare=be_impatient) as server:
+        with server.braked():  # the limit is on the body, and not on the wait for an answer
+            assert server.chat(logit_bias=favouring(tiny("smolvlm")[1], "a"), max_tokens=12).choices
+        silent = server.send(CHAT, b"{", {"Content-Length": "100"})
+        server.fetch("/health")  # by now the server has read the first request's headers
+        server.process.terminate()
+        assert silent.getresponse().status == 408
+        server.process.join(PATIENCE)
+        assert server.process.exitcode == 0, server.log
+
+
+def hide_gradio():
+    sys.modules["gradio"] = None
+
+
+def test_the_missing_extra_is_named(tmp_path):
+    assert "needs gradio. Install the 'serve' extra" in error_of(Server(tmp_path, "absent", prepare=hide_gradio))
+
+
 def test_a_port_in_use_shows_before_the_model_is_looked_for(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen" in error_of(Server(tmp_path, "absent", "--port", taken.getsockname()[1]))
@@ -64,6 +90,10 @@ def test_ranks_that_would_idle_are_refused(tmp_path):
 def test_listening_beyond_loopback_without_a_key_warns(capsys, address, key, warns):
     warn_if_open(address, key)
     assert ("--api-key" in capsys.readouterr().err) == warns
+
+
+def test_the_command_gives_that_warning_before_it_loads(tmp_path):
+    assert "whoever can reach 0.0.0.0" in error_of(Server(tmp_path, tmp_path, "--host", "0.0.0.0"))
 
 
 def join_ranks(store):

@@ -98,7 +98,7 @@ def with_detail(image: Image.Image, detail: str) -> Image.Image:
 
 
 def engine_options(service: Service, request: ChatRequest, choice: int) -> dict[str, Any]:
-    if request.temperature is not None and request.temperature < COLDEST:
+    if request.top_p == 0 or (request.temperature is not None and request.temperature < COLDEST):
         sampling: dict[str, Any] = {"do_sample": False}
     else:
         sampling = request.model_dump(include={"temperature", "top_p", "top_k", "min_p"})

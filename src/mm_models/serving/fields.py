@@ -14,7 +14,7 @@ MOST_FLOW_STEPS = 200
 Choices = Annotated[int, Field(ge=1, le=MOST_CHOICES)]
 Positive = Annotated[int, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
-TopP = Annotated[float, Field(gt=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 TopK = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Guidance = Annotated[float, Field(ge=0, le=100)]
@@ -142,9 +142,9 @@ class ChatRequest(ModelRequest):
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     temperature: Temperature | None = None
-    top_p: TopP | None = None
+    top_p: Share | None = None
     top_k: TopK | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
@@ -179,7 +179,7 @@ class DrawingSettings(Fields):
     num_inference_steps: Annotated[int, Field(ge=1, le=MOST_FLOW_STEPS)] | None = None
     step_cache: bool = False
     temperature: Annotated[float, Field(ge=0.01, le=2)] | None = None
-    top_p: TopP | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: TopK | None = None
 
 

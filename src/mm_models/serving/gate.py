@@ -1,5 +1,6 @@
 """What every request passes, to the API and to the page alike: the key, its origin, and the size of its body."""
 
+import asyncio
 import base64
 import ipaddress
 import secrets
@@ -13,6 +14,7 @@ from .refusals import Refusal
 from .service import Service
 
 COUNTED_ROUTES = ("/v1/chat/completions", "/v1/images/generations", "/v1/images/edits", "/v1/models")
+STALL_SECONDS = 60  # or a client that falls silent within its body would hold up a shutdown for ever
 # The browser itself then sees to it that the page fetches nothing from elsewhere.
 CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
 
@@ -24,11 +26,12 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        route, received = route_of(scope), 0
+        route, received, has_body = route_of(scope), 0, False
 
         async def limited_receive() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, has_body
+            message = await (receive() if has_body else next_piece(receive))
+            has_body = not message.get("more_body")
             received += len(message.get("body", b""))
             self.check_size(received)  # a chunked body states no length
             return message
@@ -64,6 +67,15 @@ class Gate:
     def check_size(self, size: int) -> None:
         if size > self.settings.max_body_bytes:
             raise Refusal(f"The body is over the limit of {self.settings.max_body_mib} MiB.", status=413)
+
+
+async def next_piece(receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await receive()
+    except TimeoutError:
+        message = f"No more of the body came for {STALL_SECONDS} seconds."
+        raise Refusal(message, status=408, headers={"Connection": "close"}) from None
 
 
 def route_of(scope: Scope) -> str:

@@ -1,5 +1,6 @@
 """A conversation. The browser holds it, and sends all of it at each turn."""
 
+import html
 from collections.abc import AsyncIterator
 from itertools import groupby
 from typing import Any
@@ -20,8 +21,9 @@ REDRAW_SECONDS = 0.1
 
 
 def chat_tab(service: Service) -> None:
-    # Without Markdown, the tags in which a model thinks or points stay visible.
-    log = gr.Chatbot(show_label=False, height="62vh", render_markdown=False, buttons=["copy"], elem_id="conversation")
+    # As plain text, the tags in which a model thinks or points stay visible.
+    plain = {"render_markdown": False, "latex_delimiters": []}
+    log = gr.Chatbot(show_label=False, height="58vh", buttons=[], elem_id="conversation", **plain)
     box = gr.MultimodalTextbox(
         placeholder="Write a message. Paste or drop pictures here.",
         file_count="multiple",
@@ -32,8 +34,8 @@ def chat_tab(service: Service) -> None:
     )
     with gr.Accordion("Settings", open=False), gr.Row():
         system = gr.Textbox(label="System message", scale=2)
-        temperature = gr.Textbox(label="Temperature", placeholder="the authors'; 0 is greedy")
-        max_tokens = gr.Textbox(label="Tokens of an answer", placeholder="512")
+        temperature = gr.Textbox(label="Temperature", placeholder="default")
+        max_tokens = gr.Textbox(label="Tokens of an answer", placeholder="default")
         think = gr.Checkbox(label="Think first", visible=service.engine.processor.can_think)
 
     async def reply(
@@ -80,12 +82,13 @@ def typed_turn(typed: dict[str, Any]) -> Turn:
 
 
 def earlier_turn(turn: Turn) -> Turn:
-    parts = [file_part(part["file"]["path"]) if "file" in part else text_part(part["text"]) for part in turn["content"]]
+    parts = [file_part(part["file"]["path"]) if "file" in part else part for part in turn["content"]]
     return {"role": turn["role"], "content": parts}
 
 
 def text_part(text: str) -> dict[str, Any]:
-    return {"type": "text", "text": text}
+    """Even without Markdown, Gradio would render HTML."""
+    return {"type": "text", "text": html.escape(text)}
 
 
 def file_part(path: str) -> dict[str, Any]:
@@ -97,5 +100,9 @@ def api_messages(turns: list[Turn]) -> list[dict[str, Any]]:
     messages = []
     for role, own in groupby(turns, key=lambda turn: turn["role"]):
         parts = [part for turn in own for part in turn["content"]]
-        messages.append({"role": role, "content": [picture_part(p["path"]) if "path" in p else p for p in parts]})
+        messages.append({"role": role, "content": list(map(api_part, parts))})
     return messages
+
+
+def api_part(part: dict[str, Any]) -> dict[str, Any]:
+    return picture_part(part["path"]) if "path" in part else {"type": "text", "text": html.unescape(part["text"])}

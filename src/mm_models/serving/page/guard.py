@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gradio.utils import get_upload_folder
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...integrations.gradio import upload_folder
 from ..gate import route_of
 from ..refusals import Refusal
 
@@ -61,7 +61,7 @@ def paths_in(value: Any) -> Iterator[Any]:
 
 def require_upload(path: Any) -> None:
     is_local = isinstance(path, str) and "\0" not in path and Path(path).is_absolute()
-    if not (is_local and Path(path).resolve().is_relative_to(Path(get_upload_folder()).resolve())):
+    if not (is_local and Path(path).resolve().is_relative_to(upload_folder())):
         raise Refusal("The page uses only files that were uploaded to it.", status=403)
 
 

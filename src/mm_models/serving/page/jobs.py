@@ -16,6 +16,8 @@ from ..service import Service, Visit
 
 Result = TypeVar("Result")
 
+BUTTONS = ["download", "fullscreen"]  # without "share", which would upload to Hugging Face
+
 
 @contextmanager
 def page_visit(service: Service) -> Iterator[Visit]:
@@ -49,5 +51,5 @@ def picture_part(path: str) -> dict[str, Any]:
 
 
 def picture_box() -> gr.Image:
-    """It leaves the file as it came, for our own reader."""
-    return gr.Image(type="filepath", image_mode=None, sources=["upload", "clipboard"], label="Picture", height=320)
+    """Events take it with `preprocess=False`, which leaves the file as it came, for our own reader."""
+    return gr.Image(sources=["upload", "clipboard"], label="Picture", height=280, buttons=[])

@@ -14,7 +14,11 @@ from .guard import PageGuard
 from .pointing_tab import pointing_tab
 
 HOUR, DAY = 3600, 86400
-STYLE = ".gradio-container { max-width: 1100px !important; width: 100%; margin: auto; } footer { display: none; }"
+STYLE = """
+.gradio-container { max-width: 1100px !important; width: 100%; margin: auto; }
+footer, #conversation [aria-label="Share"] { display: none; }
+#conversation .md { white-space: pre-wrap; }
+"""
 
 
 def mount_page(app: FastAPI, service: Service) -> None:

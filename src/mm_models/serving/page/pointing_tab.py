@@ -14,7 +14,7 @@ from ..fields import ChatRequest
 from ..pictures import read_pictures
 from ..refusals import Refusal
 from ..service import Service, Visit
-from .jobs import page_visit, picture_box, picture_part, ticking, uploaded
+from .jobs import BUTTONS, page_visit, picture_box, picture_part, ticking, uploaded
 
 
 def pointing_tab(service: Service) -> None:
@@ -23,17 +23,19 @@ def pointing_tab(service: Service) -> None:
             picture, what = picture_box(), gr.Textbox(label="Point to", placeholder="the cups")
             start = gr.Button("Point", variant="primary")
         with gr.Column(scale=3):
-            marked = gr.Image(label="Marks", format="png", height="55vh", interactive=False, elem_id="marks")
+            marked = gr.Image(
+                label="Marks", format="png", height="55vh", buttons=BUTTONS, interactive=False, elem_id="marks"
+            )
             found = gr.Textbox(label="Points, in pixels", interactive=False, elem_id="points")
 
-    async def run(path: str | None, what: str) -> AsyncIterator[Any]:
+    async def run(file: dict[str, Any] | None, what: str) -> AsyncIterator[Any]:
         with page_visit(service) as visit:
-            if not (path and what.strip()):
+            if not (file and what.strip()):
                 raise Refusal("Add a picture, and say what to point to.")
-            async for result in ticking(point(visit, path, what)):
+            async for result in ticking(point(visit, file["path"], what)):
                 yield gr.skip() if result is None else result
 
-    gr.on([start.click, what.submit], run, [picture, what], [marked, found])
+    gr.on([start.click, what.submit], run, [picture, what], [marked, found], preprocess=False)
 
 
 async def point(visit: Visit, path: str, what: str) -> tuple[Image.Image, str]:
