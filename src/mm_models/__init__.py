@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .chameleon.modeling import MMChameleonForCausalLM, MMChameleonModel
     from .chameleon.processing import MMChameleonProcessor
     from .checkpoints.layout import CheckpointLayout
+    from .cli.ray_serve import ray_serve_app
     from .core.causal_lm import MultimodalForCausalLM
     from .core.config import DecoderConfig, MultimodalConfig
     from .core.family import Family
@@ -98,6 +99,7 @@ __all__ = [
     "optimize",
     "parse_points",
     "push_to_hub",
+    "ray_serve_app",
     "read_picture",
     "register",
     "register_family",
@@ -146,6 +148,7 @@ _MODULES = {
     "smolvlm.modeling": ["MMSmolVLMForCausalLM", "MMSmolVLMModel"],
     "smolvlm.processing": ["MMSmolVLMProcessor"],
     "training.collator": ["ConversationCollator"],
+    "cli.ray_serve": ["ray_serve_app"],
     "data.load": ["load_conversations"],
     "training.features": ["cache_features"],
     "training.lora": ["lora_config", "train_only"],

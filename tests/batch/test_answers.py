@@ -167,6 +167,15 @@ def test_a_schema_that_cannot_be_enforced_ends_the_run(batch):
     assert batch("photos", "out.csv").code == 0
 
 
+def test_too_many_pictures_are_refused_before_any_is_read_by_every_route(batch, command, checkpoint, tiny):
+    absent, complaint = ["gone.png"] * 300, "300 pictures, but the limit is 256"
+    assert complaint in batch(write_rows(Path("rows.jsonl"), [{"images": absent}]), "out.csv").err
+    assert complaint in command("ask", "What?", *absent, "--model", checkpoint("mllama")).code
+    assert complaint in command("chat", *absent, "--model", checkpoint("mllama")).code
+    with pytest.raises(ValueError, match=complaint):
+        Chat(*tiny("mllama")).ask("What?", absent)
+
+
 def test_ask_on_a_folder_points_to_batch(command, monkeypatch):
     monkeypatch.delattr(Chat, "stream")
     assert "mm-models batch photos --prompt 'What is it?' --output" in command("ask", "What is it?", "photos").code

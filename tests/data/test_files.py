@@ -1,4 +1,5 @@
 import json
+from itertools import combinations
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -29,6 +30,7 @@ def test_answers_read_as_typed(folder, suffix):
         ("a.csv", ",image,question,answer\n0,.\\pear.jpg,What?,A pear.\n"),
         ("a.csv", "Fruit, 2024\nSource;Market\n\nimage;question;answer\npear.jpg;What?;A pear.\n"),
         ("a.csv", "File Name,Question,Answer\n\ufeffFile Name,Question,Answer\npear.jpg,What?,A pear.\n"),
+        ("a.csv", "```csv\nimage,question,answer\npear.jpg,What?,A pear.\n```\n"),
         ("a.json", json.dumps({"version": 1, "data": [qa()]})),
         ("a.jsonl", f"\ufeff\r\n{json.dumps(qa())}\r\n\r\n"),
         ("a.jsonl", json.dumps([qa()], indent=1)),
@@ -139,6 +141,15 @@ def test_a_stray_quote_in_a_tsv_file_is_text(folder, typed, start):
     file = write(folder / "rows.tsv", "image\tprompt\tanswer\n" + "".join(f"{start}\t{cell}\n" for cell in typed))
     with pytest.warns(UserWarning, match="starts with a quote, which is read as text"):
         assert answers(load_conversations(file)) == typed
+
+
+@pytest.mark.parametrize(("opens", "closes"), list(combinations(range(9), 2)))
+def test_two_stray_quotes_in_any_cells_of_a_tsv_file_join_nothing(folder, opens, closes):
+    cells = ['"Open' if index == opens else '12"' if index == closes else f"cell {index}" for index in range(9)]
+    rows = [cells[:3], cells[3:6], cells[6:]]
+    file = write(folder / "rows.tsv", "prompt\tnote\tanswer\n" + "".join("\t".join(row) + "\n" for row in rows))
+    with pytest.warns(UserWarning, match="starts with a quote, which is read as text"):
+        assert [list(row.columns.values()) for row in read_prompts(file)] == rows
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])

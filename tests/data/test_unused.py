@@ -1,7 +1,7 @@
 import pytest
 
 from mm_models.data.load import load_conversations
-from tests.data.helpers import chat, qa, write_rows
+from tests.data.helpers import answers, chat, qa, write_rows
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
@@ -35,3 +35,28 @@ def test_harmless_columns_are_only_listed(folder, capsys):
 def test_a_part_of_the_prompt_that_is_left_out_is_named(folder, column):
     with pytest.warns(UserWarning, match=f"will not see '{column}'"):
         load_conversations(write_rows(folder / "rows.jsonl", [qa(**{column: "pear or fig"})]))
+
+
+def answered_with(folder, **keys):
+    row = chat("Hi", "Hello")
+    row["messages"][0]["weight"] = 0  # a prompt is not learnt in any case
+    row["messages"][1] |= keys
+    return write_rows(folder / "rows.jsonl", [row])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"weight": 0}, {"loss": False}, {"masked": True}, {"tool_calls": [{"name": "f"}]}, {"photo": "pear.jpg"}],
+    ids=str,
+)
+def test_a_messages_key_that_changes_its_meaning_is_refused_until_it_is_waived(folder, keys):
+    (key,) = keys
+    with pytest.raises(ValueError, match=f"'{key}'.*columns="):
+        load_conversations(answered_with(folder, **keys))
+    assert answers(load_conversations(answered_with(folder, **keys), columns={key: None})) == ["Hello"]
+
+
+def test_a_note_in_a_message_is_passed_over_aloud(folder):
+    with pytest.warns(UserWarning, match="'timestamp' is not read") as warned:
+        assert answers(load_conversations(answered_with(folder, timestamp=7, weight=1, tool_calls=[]))) == ["Hello"]
+    assert len(warned) == 1

@@ -56,7 +56,7 @@ def ask(
     from ..hub.loading import Checkpoint
     from ..parallel.commands import sharded_model
     from ..processing.messages import user_message
-    from ..processing.pdf import is_pdf, page_numbers, read_pictures
+    from ..processing.pdf import is_pdf, page_numbers, pictures_in
     from .answering import answer_options, answering_processor, tower_progress
 
     if folders := [name for name in pictures or [] if os.path.isdir(os.path.expanduser(name))]:  # noqa: PTH111, PTH112
@@ -65,10 +65,11 @@ def ask(
     if pages is not None and not any(map(is_pdf, pictures or [])):
         raise InputError("--pages is for a PDF, but none was given.")
     chosen = None if pages is None else page_numbers(pages)
-    images = [image for picture in pictures or [] for image in read_pictures(picture, chosen)]
+    sources = [source for picture in pictures or [] for source in pictures_in(picture, chosen)]
     checkpoint = Checkpoint.find(model)
     options = answer_options(max_new_tokens, temperature, json_schema)
-    processor = answering_processor(checkpoint, longest_edge, device) if images else checkpoint.processor()
+    processor = answering_processor(checkpoint, longest_edge, device) if sources else checkpoint.processor()
+    images = processor.read_images(sources)
     opening = [{"role": "system", "content": system}] if system else []
     read_prompt(processor, [*opening, user_message(question, images)], think)  # refused before the weights load
     loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False, compile=compile)
@@ -92,12 +93,11 @@ def chat(
     """Talk with a model. Pictures may join at any turn."""
     from ..generation.chat import Chat
     from ..hub.loading import Checkpoint
-    from ..processing.images import read_picture
     from .answering import answer_options, answering_processor, tower_progress
 
-    pending = [read_picture(picture) for picture in pictures or []]
     checkpoint = Checkpoint.find(model)
     processor = answering_processor(checkpoint, longest_edge, device)
+    pending = processor.read_images(pictures or [])
     loaded = checkpoint.inference_model(device, dtype, bits, draws=False, compile=compile)
     conversation = Chat(loaded, processor, system, think, **answer_options(max_new_tokens, temperature))
     print(CHAT_HELP, file=sys.stderr)
@@ -106,7 +106,7 @@ def chat(
         try:
             if command == "/image":
                 whole_name = Path(rest).expanduser().is_file()  # as typed, spaces and all
-                pending += [read_picture(name) for name in ([rest] if whole_name else shlex.split(rest))]
+                pending += processor.read_images([rest] if whole_name else shlex.split(rest))
             elif line == "/reset":
                 conversation.reset()
                 pending = []

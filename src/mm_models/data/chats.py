@@ -11,6 +11,7 @@ from .fields import Fields
 from .options import ANSWERS, STAND_INS, folded
 from .pictures import ImageFile
 from .records import FieldError, blame
+from .unused import without_notes
 from .values import as_json, as_rows, as_text, is_blank, is_structure, parsed
 
 MARKER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # LLaVA's line break belongs to the marker
@@ -106,7 +107,7 @@ def read_messages(written: Any, fields: Fields) -> list[Message]:
     written = as_rows(written)
     if not isinstance(written, list | tuple):
         raise InputError(f"Expected a list of messages, but got {written!r:.60}.")
-    typed = [as_typed(message) for message in written]
+    typed = [without_notes(as_typed(message), fields) for message in written]
     if fields.reading.answers != "required" and len(typed) > 1 and is_answer_left_open(typed[-1]):
         typed.pop()
     messages = [read_message(message, f"message {number}") for number, message in enumerate(typed, 1)]
@@ -159,7 +160,8 @@ def with_pictures(messages: list[Message], fields: Fields, name: str) -> list[Tu
     only_provenance = not places and folded(fields.column("image")) in STAND_INS and any(m.images for m in messages)
     images = [] if only_provenance else fields.any_images
     if places != len(images):
-        hint = ' Text that only mentions <image> goes in a {"type": "text"} part.' if places > len(images) else ""
+        hint = ' Text that only mentions <image> goes in a {"type": "text"} part.'
+        hint = hint if places > len(images) else " Put <image> where each picture belongs."
         raise FieldError(
             fields.column("image" if "image" in fields.columns else name),
             f"The conversation has {places} <image> marker(s) or empty image part(s), "

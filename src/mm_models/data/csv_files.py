@@ -5,6 +5,7 @@ cannot say which line a row came from.
 """
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -18,6 +19,7 @@ from .text_files import NOT_TEXT, is_damaged, read_lines
 
 DELIMITERS = ",;\t|"
 LARGEST_CELL = 2**31 - 1  # a cell may hold a whole picture as a data: URL
+FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from a chat
 STRAY_QUOTE = (
     "A cell starts with a quote but does not end with one. "
     'Put the whole cell in quotes and double the quotes inside it: """Hi"" she said".'
@@ -55,7 +57,7 @@ def split_cells(lines: Iterator[str], delimiter: str, path: Path, reading: Readi
             yield line
 
     csv.field_size_limit(LARGEST_CELL)
-    number = 1
+    number, widest = 1, 0
     while True:
         try:
             cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True), None)
@@ -63,7 +65,7 @@ def split_cells(lines: Iterator[str], delimiter: str, path: Path, reading: Readi
             cells = None
         if not taken:
             return
-        if cells is None or are_separate_rows(taken, len(cells), delimiter):
+        if cells is None or are_joined(taken, len(cells), widest, delimiter):
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
             cells = taken[0].split("\t") if delimiter == "\t" else None  # most TSV files know no quoting
@@ -71,16 +73,18 @@ def split_cells(lines: Iterator[str], delimiter: str, path: Path, reading: Readi
                 reading.warn("quote", f"{path}, line {number}: A cell starts with a quote, which is read as text.")
         if cells is None or any(map(is_damaged, taken)):
             yield BadRow(f"{path}, line {number}", STRAY_QUOTE if cells is None else NOT_TEXT)
-        else:
+        elif not FENCE.fullmatch(taken[0]):
+            widest = max(widest, len(cells))
             yield Line(number, [cell.strip() for cell in cells])
         number += len(taken)
         taken.clear()
 
 
-def are_separate_rows(lines: list[str], columns: int, delimiter: str) -> bool:
-    """Whether the lines of what parsed as one row are rows themselves, which two stray quotes have joined."""
+def are_joined(lines: list[str], parsed: int, widest: int, delimiter: str) -> bool:
+    """Whether two stray quotes have joined cells or rows. `parsed` counts the cells, and `widest` earlier rows'."""
     if len(lines) == 1:
-        return False
+        return delimiter == "\t" and parsed < widest == lines[0].count("\t") + 1
+    columns = parsed if 1 < parsed <= widest else widest or parsed
     rows = [line.split(delimiter) for line in lines if line.strip()]
     if len(rows) == 1 or columns == 1 or any(len(row) < columns for row in rows):
         return False

@@ -1,9 +1,12 @@
-"""Columns that the row's form does not read, but that change what the row means."""
+"""Columns and keys that the row's form does not read, but that may change what the row means."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from ..errors import InputError
+from ..processing.messages import MESSAGE_KEYS
 from .fields import Fields, mapping_hint, unread_hint
-from .options import ANSWERS, PROMPTS
+from .options import ANSWERS, PROMPTS, folded
 from .pictures import looks_like_picture
 from .records import FieldError
 from .splits import split_named
@@ -18,6 +21,12 @@ UNSUPPORTED = {
 # The values that mark an answer as bad, in KTO's data and the like.
 VERDICTS = {"label": "false", "kto_tag": "false", "rejected": "true"}
 PROMPT_PARTS = ("input", "history", "context", "hint", "choices", "options", "objects")
+# Keys of a message with which other trainers leave it out of the loss, and the values that leave it in.
+LEARNT_IF = {
+    **dict.fromkeys(("weight", "loss", "loss_scale", "train", "training"), ("1", "1.0", "true")),
+    **dict.fromkeys(("mask", "masked"), ("0", "false")),
+}
+MESSAGE_PARTS = ("image", "images", "tool_calls", "function_call", "function_calls", *UNSUPPORTED)
 
 
 def check_unused(fields: Fields, has_picture: bool) -> None:
@@ -40,6 +49,25 @@ def check_unused(fields: Fields, has_picture: bool) -> None:
             fields.reading.warn(
                 name, f"{fields.record.where} belongs to the split {value!r}, but all rows are read. Choose a `split`."
             )
+
+
+def without_notes(message: Any, fields: Fields) -> Any:
+    """The message without keys such as `id` or `timestamp`. A key that changes its meaning is refused."""
+    if not isinstance(message, Mapping) or message.keys() <= set(MESSAGE_KEYS):
+        return message
+    reading = fields.reading
+    is_learnt = message.get("role") == "assistant" and reading.answers != "ignored"
+    for key, value in message.items():
+        name = folded(str(key))
+        if key in MESSAGE_KEYS or name in reading.unread or is_nothing(value):
+            continue
+        if name in MESSAGE_PARTS or looks_like_picture(value):
+            raise InputError(f"A message's {key!r} cannot be read: all of it belongs in 'content'. {unread_hint(key)}")
+        if name not in LEARNT_IF:
+            reading.warn(f"key {name}", f"{fields.record.where}: A message's {key!r} is not read. {unread_hint(key)}")
+        elif is_learnt and str(value).lower() not in LEARNT_IF[name]:
+            raise InputError(f"An answer has {key!r} {value!s:.20}, but all are learnt alike. {unread_hint(key)}")
+    return {key: value for key, value in message.items() if key in MESSAGE_KEYS}
 
 
 def is_nothing(value: Any) -> bool:

@@ -14,7 +14,6 @@ from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
 from ..integrations.transformers_generation import CACHE_NAME
 from ..processing.image_batch import PreparedImage, pack_images
-from ..processing.images import read_picture
 from ..processing.messages import as_list, user_message
 from ..processing.processor import MultimodalProcessor
 from .answer_text import AnswerText
@@ -51,7 +50,7 @@ class Chat:
         options = self.options | options
         if options.get("num_beams", 1) > 1 or options.get("num_return_sequences", 1) > 1:
             raise InputError("A chat continues one sequence. For beams or several answers, use model.generate.")
-        question = user_message(text, map(read_picture, as_list(images)))
+        question = user_message(text, self.processor.read_images(as_list(images)))
         prompt = read_prompt(self.processor, [*self.messages, question], self.think)
         cache = self.reuse.resume(prompt)
         unseen = [

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ..errors import InputError, require_extra
-from .images import ImageSource, as_stored, describe, local_path, read_bytes, read_picture
+from .images import ImageSource, as_stored, describe, local_path, read_bytes
 
 PIXELS_PER_POINT = 2  # 144 dpi
 LONGEST_EDGE = 2400  # scanners and plotters declare pages of any size
@@ -46,12 +46,12 @@ def page_count(pdf: str | bytes) -> int:
         return len(document)
 
 
-def read_pictures(source: ImageSource | Page, pages: Sequence[int] | None = None) -> list[Image.Image]:
-    """A picture alone, or these pages of a PDF: by default, all."""
+def pictures_in(source: ImageSource | Page, pages: Sequence[int] | None = None) -> list[ImageSource]:
+    """These pages of a PDF, or by default all. Any other source comes back alone, and unread."""
     if isinstance(source, Page):
         source, pages = source.pdf, [source.number]
     elif not is_pdf(source):
-        return [read_picture(source)]
+        return [source]
     with opened(source) as document:
         pages = pages or range(1, len(document) + 1)
         if len(pages) > MOST_PAGES:

@@ -1,7 +1,7 @@
 """What a family says about its prompts and pictures. The processor does everything else."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, Generic, TypeVar
@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..integrations.tokenizers import Vocabulary
 from .batching import BatchOptions
 from .image_batch import ImageGeometry, Purpose
-from .images import read_picture
+from .images import ImageSource, read_picture
 from .messages import Conversation
 from .pieces import ImagePart, Piece, PlacedImage, Row, Text, Token, any_of, is_answer
 from .settings import Settings
@@ -142,6 +142,12 @@ class PromptFormat(Generic[FamilySettings]):
             for index, chunk in enumerate(chunks)
             if chunk
         ]
+
+    def read_images(self, sources: Sequence[ImageSource]) -> list[Image.Image]:
+        """The pictures of one message, for a caller that keeps them. Too many are refused before any is read."""
+        if len(sources) > (most := self.settings.max_images):
+            raise InputError(f"The message has {len(sources)} pictures, but the limit is {most} (max_images).")
+        return [read_picture(source) for source in sources]
 
     def fitted_row(self, pieces: list[Piece], index: int, options: BatchOptions) -> Row:
         """The encoded prompt, cut if the options say so, and within the model's limits."""

@@ -11,7 +11,7 @@ from ...generation.engine.request import Answer
 from ...generation.prompt import read_prompt
 from ...generation.structured import require_whole
 from ...processing.messages import user_message
-from ...processing.pdf import read_pictures
+from ...processing.pdf import pictures_in
 from ..answering import answering_processor
 from .jobs import ROW_FAULTS, Loading, Outcome
 from .rows import Row, with_pictures
@@ -64,7 +64,7 @@ class Answerer:
 
     def submit(self, row: Row) -> Future[Answer]:
         try:
-            messages = with_pictures(row.messages, read_pictures)
+            messages = with_pictures(row.messages, pictures_in)
             return self.engine.submit(messages, seed=self.job.seed + row.number - 1, **self.job.options)
         except ROW_FAULTS as error:
             refused: Future[Answer] = Future()

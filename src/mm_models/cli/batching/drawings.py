@@ -12,7 +12,7 @@ from ...errors import InputError
 from ...generation.answers import MODEL_INPUTS
 from ...generation.png_record import DrawingRecord, SourceImage, save_png
 from ...processing.messages import user_message
-from ...processing.pdf import is_pdf, read_pictures
+from ...processing.pdf import pictures_in
 from ..drawing_job import DrawingJob, local_path
 from .jobs import ROW_FAULTS, Loading, Outcome
 from .rows import Row
@@ -85,12 +85,10 @@ class Drawer:
         *others, last = row.messages[0]["content"]
         if len(row.messages) > 1 or "text" not in last or len(others) != len(row.pictures):
             raise InputError("A row to draw has one message: any pictures to edit, and then one text.")
-        images, sources = [], []
-        for source in row.pictures:
-            path = local_path(source) if isinstance(source, str) and not is_pdf(source) else None
-            for image in read_pictures(source):
-                images.append(image)
-                sources.append(SourceImage.of(image, path))
+        given = [picture for source in row.pictures for picture in pictures_in(source)]
+        images = self.processor.read_images(given)
+        paths = [local_path(source) if isinstance(source, str) else None for source in given]
+        sources = list(map(SourceImage.of, images, paths))
         shared = self.job.record
         record = replace(shared, prompt=last["text"], seed=shared.seed + row.number - 1, sources=sources)
         return record, user_message(record.prompt, images)
