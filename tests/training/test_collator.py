@@ -5,8 +5,8 @@ from mm_models import ConversationCollator
 from mm_models.layers.loss import IGNORED
 from mm_models.processing.image_batch import Purpose, unpack_images
 from mm_models.processing.messages import read_conversation
+from mm_models.training.evaluation.examples import NUMBER
 from mm_models.training.repeatable import HELD_OUT, RunCollator
-from mm_models.training.rows import NUMBER
 from tests.checkpoints import DRAWING, FAMILIES
 from tests.conversations import assistant, user
 from tests.training.helpers import DRAWING_ROWS, EDITING_ROW, RED, TEXT_ROWS, cheap
