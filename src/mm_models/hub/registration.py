@@ -13,6 +13,7 @@ from transformers import (
 
 from ..checkpoints.source import Source
 from ..core.family import Family
+from ..integrations.deepspeed import import_only_when_used
 from ..integrations.patching import Patches
 from ..integrations.transformers_auto import (
     announce_to_server,
@@ -59,6 +60,7 @@ def register() -> None:
     }
     seat_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
     adapt_trl(patches)
+    import_only_when_used(patches)
 
 
 def unregister() -> None:

@@ -1,17 +1,34 @@
 """DeepSpeed. It is imported only where a model is sharded."""
 
 import os
+import sys
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .patching import Patches
+
+
+def import_only_when_used(patches: Patches) -> None:
+    """To unwrap any model, accelerate imports DeepSpeed if it is installed, which takes seconds and prints a warning.
+
+    It only wants the engine's class, and no model can be such an engine before someone has imported DeepSpeed.
+    """
+
+    def adapt(module: ModuleType) -> None:
+        is_installed = module.is_deepspeed_available
+        patches.set_attribute(module, "is_deepspeed_available", lambda: "deepspeed" in sys.modules and is_installed())
+
+    patches.after_import("accelerate.utils.other", adapt)
+
 
 def quieten() -> None:
-    """Other libraries import DeepSpeed wherever it is installed. Without an accelerator it then prints a warning."""
+    """Left to find out for itself that there is no accelerator, DeepSpeed prints a warning."""
     if not torch.accelerator.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
