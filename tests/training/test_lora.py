@@ -1,5 +1,6 @@
 """LoRA from training to every way of using its result."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -169,12 +170,28 @@ def test_bagels_sample_moves_toward_its_target(load, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_an_adapter_reaches_exactly_the_chosen_part(name, tiny):
-    plain = tiny(name)[0]
-    for part in present_parts(plain):
-        with torch.device("meta"):
-            model = with_lora(type(plain)(plain.config), part)
-        assert {part_of(plain, target) for target in model.targeted_module_names} == {part}
+def test_an_adapter_changes_the_work_that_its_part_does_and_no_other(name, tiny):
+    plain, processor = tiny(name)
+    rows = {"text": TEXT_ROWS[2], "looking": TEXT_ROWS[0]} | ({"drawing": DRAWING_ROWS[0]} if name in DRAWING else {})
+    batches = {work: ConversationCollator(cheap(processor))([row]) for work, row in rows.items()}
+
+    @torch.no_grad()
+    def losses(model):
+        torch.manual_seed(0)
+        return {work: model(**batch).loss for work, batch in batches.items()}
+
+    # Chameleon has one set of weights: it looks through its autoencoder, and its head both writes and draws.
+    one_head = name == "chameleon_anole"
+    reach = {"language": set(rows), "drawing": set(rows) if one_head else {"drawing"}}
+    reach |= {} if one_head else {"vision": {"looking"}, "connector": {"looking"}}
+    parts = [part for part in reach if part != "drawing" or name in DRAWING]
+    assert sorted(present_parts(plain)) == sorted(parts)
+    before, targets = losses(plain), []
+    for part in parts:
+        model = with_lora(copy.deepcopy(plain), part, init_lora_weights=False).eval()
+        assert {work for work, loss in losses(model).items() if loss != before[work]} == reach[part], part
+        targets += model.targeted_module_names
+    assert len(targets) == len(set(targets)) and not any("autoencoder" in target for target in targets)
 
 
 def test_parts_that_a_model_lacks_are_refused(tiny):

@@ -2,18 +2,23 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError, cannot_draw, require_extra
+from ..integrations.peft import peft
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 SHARED_PARTS = {"language": "model.language_model", "vision": "model.vision_model", "connector": "model.connector"}
 PARTS = (*SHARED_PARTS, "drawing")
 RANK = 16
 
 
-def part_of(model: Any, name: str) -> str | None:
+def part_of(model: MultimodalForCausalLM, name: str) -> str | None:
     """The part that a module or parameter belongs to. Autoencoders belong to none."""
     if any(re.match(rf"{pattern}(\.|$)", name) for pattern in model.drawing_modules):
         return "drawing"
@@ -22,12 +27,12 @@ def part_of(model: Any, name: str) -> str | None:
     return next((part for part, root in SHARED_PARTS.items() if f"{name}.".startswith(f"{root}.")), None)
 
 
-def present_parts(model: Any) -> list[str]:
+def present_parts(model: MultimodalForCausalLM) -> list[str]:
     present = {part_of(model, name) for name, _ in model.named_parameters()}
     return [part for part in PARTS if part in present]
 
 
-def chosen_parts(model: Any, parts: str | Iterable[str]) -> set[str]:
+def chosen_parts(model: MultimodalForCausalLM, parts: str | Iterable[str]) -> set[str]:
     chosen = {parts} if isinstance(parts, str) else set(parts)
     if not chosen or chosen - set(PARTS):
         raise InputError(f"Choose parts from {', '.join(PARTS)}, not {sorted(chosen - set(PARTS))}.")
@@ -39,21 +44,19 @@ def chosen_parts(model: Any, parts: str | Iterable[str]) -> set[str]:
     return chosen
 
 
-def default_parts(model: Any) -> list[str]:
+def default_parts(model: MultimodalForCausalLM) -> list[str]:
     """The decoder, with the weights that only drawing uses. TRL refuses an adapted text head, so that is no default."""
     present = {part_of(model, name) for name, _ in model.named_parameters() if not name.startswith("lm_head.")}
     return [part for part in ("language", "drawing") if part in present]
 
 
-def lora_config(model: Any, parts: str | Iterable[str] | None = None, **options: Any) -> Any:
+def lora_config(model: MultimodalForCausalLM, parts: str | Iterable[str] | None = None, **options: Any) -> "LoraConfig":
     """A peft `LoraConfig` for the linear layers of these parts. `options` are its other arguments."""
     require_extra("train", "LoRA", "peft")
-    from peft import LoraConfig
-
     chosen = chosen_parts(model, default_parts(model) if parts is None else parts)
     pattern = pattern_of({n: adaptable(n, module, part_of(model, n), chosen) for n, module in model.named_modules()})
     rank = options.get("r", RANK)
-    return LoraConfig(
+    return peft().LoraConfig(
         **({"r": rank, "lora_alpha": 2 * rank, "task_type": "CAUSAL_LM", "target_modules": pattern} | options)
     )
 
@@ -74,7 +77,7 @@ def adaptable(name: str, module: nn.Module, part: str | None, chosen: set[str]) 
     return isinstance(module, nn.Linear) and name != "lm_head"
 
 
-def train_only(model: Any, parts: str | Iterable[str]) -> None:
+def train_only(model: MultimodalForCausalLM, parts: str | Iterable[str]) -> None:
     """For full fine-tuning: freeze everything but these parts."""
     chosen = chosen_parts(model, parts)
     for name, parameter in model.named_parameters():
