@@ -1,3 +1,4 @@
+import ast
 import shutil
 from pathlib import Path
 
@@ -109,13 +110,17 @@ def test_a_users_text_stays_text(tmp_path_factory, text):
     folder = tmp_path_factory.getbasetemp()
 
     def history(text):
-        return History(text, [text], {text: text}, {text: {text: [text]}})
+        example = dict.fromkeys(("prompt", "has_image", "expected", "answer", "drawing_prompt"), text)
+        results = {"before": {text: text}, "after": {text: text}}
+        return History(text, [text], {text: {text: [text]}}, results, {}, {"source": text, "rows": 1}, example)
 
-    harmless = structure(ModelCard.load(save_card(folder, history("word"), False)))
-    card = ModelCard.load(save_card(folder, history(text), False))
+    harmless = structure(ModelCard.load(save_card(folder, history("word"), True)))
+    card = ModelCard.load(save_card(folder, history(text), True))
     assert structure(card) == harmless
     assert card.data.to_dict().keys() == {"library_name", "pipeline_tag", "tags", "mm_models"}
     assert History(**card.data.mm_models) == history(text)
+    (code,) = [token.content for token in MarkdownIt().parse(card.text) if token.type == "fence"]
+    assert [node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)].count(text) >= 2
 
 
 def test_an_export_carries_over_what_the_adapters_card_recorded(load, tmp_path):

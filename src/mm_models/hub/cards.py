@@ -13,12 +13,13 @@ from huggingface_hub.utils import yaml_dump
 from yaml import YAMLError
 
 from ..checkpoints.source import Source
-from .card_text import listing, literal, section, usage
+from .card_text import example_lines, listing, literal, results_lines, section, usage
 from .entry import ENTRY
 
 CARD_FILE = "README.md"
 HISTORY_KEY = "mm_models"  # in the metadata, from where an export reads it back
-RECORDED = ("base_model", "datasets", "training", "results")
+RECORDED = ("base_model", "datasets", "training", "results", "held_out", "example")
+SAMPLES_FILE = "samples.png"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -32,6 +33,9 @@ class History:
     training: dict[str, Any] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
     licence: dict[str, Any] = field(default_factory=dict)  # the base model's, as its card's metadata has it
+    held_out: dict[str, Any] = field(default_factory=dict)  # "source" and "rows" of what the results were measured on
+    # With any of "prompt", "has_image", "expected", "answer" and "drawing_prompt".
+    example: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, base_model: str | os.PathLike[str]) -> "History":
@@ -67,6 +71,9 @@ def write_card(
     training: Mapping[str, Any] | None = None,
     results: Mapping[str, Any] | None = None,
     draws: bool = False,
+    *,
+    held_out: Mapping[str, Any] | None = None,
+    example: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write the README.md of a saved adapter or model. Call it last: peft's `save_pretrained` edits that file.
 
@@ -75,7 +82,7 @@ def write_card(
     settings, figures = (json.loads(json.dumps(dict(given or {}), default=plain)) for given in (training, results))
     names = list(map(public_name, datasets))
     history = replace(History.of(base_model), datasets=names, training=settings, results=figures)
-    return save_card(Path(folder), history, draws)
+    return save_card(Path(folder), replace(history, held_out=dict(held_out or {}), example=dict(example or {})), draws)
 
 
 def save_card(folder: Path, history: History, draws: bool) -> Path:
@@ -90,15 +97,18 @@ def save_card(folder: Path, history: History, draws: bool) -> Path:
         **history.licence,
     )
     metadata[HISTORY_KEY] = {key: getattr(history, key) for key in RECORDED}
+    has_samples = (folder / SAMPLES_FILE).is_file()
     kind = "An adapter" if is_adapter else "A model"
     base = f" based on {literal(history.base_model)}" if history.base_model else ""
     blocks = [
         f"# {kind}{base}",
         f"It answers questions about pictures{', and draws' * draws}. It was made with mm_models.",
-        usage(is_export, is_adapter, draws),
+        usage(is_export, is_adapter, draws, history.example),
+        section("Example", example_lines(history.example)),
+        section("Measured results", results_lines(history.results, history.held_out)),
+        section("Samples", [f"![The same prompts and seeds, drawn as training went on]({SAMPLES_FILE})"] * has_samples),
         section("Training data", [f"- {literal(name)}" for name in history.datasets]),
         section("Training settings", listing(history.training)),
-        section("Measured results", listing(history.results)),
         section("Licence", [licence_sentence(history.licence)]),
     ]
     card = ModelCard("---\n{}\n---\n\n" + "\n\n".join(filter(None, blocks)) + "\n")

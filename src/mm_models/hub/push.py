@@ -12,8 +12,17 @@ from ..integrations.huggingface_hub import LOG_IN, explaining_push
 from .card_text import CHECKPOINT_LINE
 from .cards import CARD_FILE
 
-# Hidden files, Python's caches, and the Trainer's checkpoints and logs.
-NOT_UPLOADED = [".*", "*/.*", "*__pycache__/*", "checkpoint-*/*", "runs/*"]
+# Hidden files, Python's caches, the Trainer's checkpoints and logs, and evaluations, which hold the user's data.
+NOT_UPLOADED = [
+    ".*",
+    "*/.*",
+    "*__pycache__/*",
+    "checkpoint-*/*",
+    "runs/*",
+    "evaluation*.html",
+    "*.scores.json",
+    "completions/*",
+]
 # Left over from an earlier push, these would be loaded instead of a new model, or on top of it.
 REPLACED_BY_A_MODEL = ["model.safetensors*", "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*"]
 
