@@ -21,6 +21,8 @@ nav:
       - Batch runs: batch.md
       - Drawing: drawing.md
       - Fine-tuning: finetuning.md
+      - Preferences and rewards: preferences.md
+      - Evaluation: evaluation.md
       - Data formats: data.md
       - Performance: performance.md
       - Several GPUs: multi-gpu.md

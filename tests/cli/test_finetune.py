@@ -7,12 +7,12 @@ import sys
 import datasets
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from PIL import Image
-from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 from tests.training import killed
-from tests.training.helpers import command, write_data
+from tests.training.helpers import command, saved, write_data
 
 pytestmark = pytest.mark.slow
 
@@ -39,11 +39,6 @@ def finetune(checkpoint, tmp_path):
     return finetune
 
 
-def saved(folder):
-    (file,) = folder.glob("*model.safetensors")
-    return load_file(file)
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -64,6 +59,13 @@ def test_held_out_results_are_what_evaluate_measures_on_the_saved_adapter(finetu
     results = finetune("--eval-data", "data.jsonl", "--learning-rate", 1e-2, "--longest-edge", 32)["results"]
     assert (results["before"]["exact_match"], results["after"]["exact_match"]) == (0, 1)
     assert AutoProcessor.from_pretrained("out").settings.longest_edge == 32
+    before, after = json.loads((tmp_path / "out" / "evaluation.scores.json").read_text())["models"]
+    assert [row["answer"] for row in after["rows"]] == ["A pear.", "Two figs.", "Plum"]
+    assert (before["results"], after["results"]) == (results["before"], results["after"])
+    assert "<th>before</th><th>after</th>" in (tmp_path / "out" / "evaluation.html").read_text(encoding="utf-8")
+    card = ModelCard.load("out/README.md").text
+    assert "| `exact match` | `0.0%` | `100.0%` |" in card and "- This model's answer: `A pear.`" in card
+    assert "`learning_rate`: `0.01`" in card and "ddp_find_unused" not in card and "`None`" not in card
     capsys.readouterr()
     command("evaluate", "data.jsonl", "--model", "out")
     assert f"loss {results['after']['loss']:.4f}, exact match 100.0% (3 of 3)" in capsys.readouterr().out
@@ -142,6 +144,15 @@ def test_an_existing_output_is_replaced_only_when_asked_and_when_the_new_run_can
         (("--learning-rate", "nan"), "positive"),
         (("--column", "photo"), "image=photo"),
         (("--resume", "--overwrite"), "either"),
+        (("--metric", "bleu"), "Unknown metric 'bleu'"),
+        (("--metric", "anls"), "held-out rows"),
+        (("--metric", "points", "--held-out", 1), "needs rows with a picture, and points"),
+        (("--reward", "points"), "Row 1: The reward points needs"),
+        (("--reward", "anls", "--pack"), "GRPO, which cannot be combined with --pack"),
+        (("--sample-prompt", "a pear"), "cannot draw"),
+        (("--samples", 2), "held-out rows with picture answers"),
+        (("--feature-cache", "f", "--no-feature-cache"), "either"),
+        (("--device", "meta"), "cannot train on meta"),
     ],
 )
 def test_a_mistake_is_named_and_writes_nothing(finetune, tmp_path, options, message):
@@ -177,6 +188,7 @@ def killed_runs(checkpoint, tmp_path_factory):
     (folder / "arguments.yaml").write_text(KILLED_ARGUMENTS)
     data = write_data(folder, questions=1, captions=6)
     shared = ["finetune", data, "--held-out", 1, "--longest-edge", 32, "--arguments", folder / "arguments.yaml"]
+    shared += ["--samples", 0, "--max-new-tokens", 4]
     kinds = {
         "bagel": [*shared, "--model", checkpoint("bagel"), "--task", "draw"],
         "full": [*shared, "--model", checkpoint("molmo_o"), "--task", "caption", "--full"],

@@ -4,10 +4,12 @@ import json
 
 import torch
 from peft import get_peft_model
+from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
 from mm_models import ConversationCollator, format_points, lora_config
 from mm_models.cli.main import app
+from mm_models.training.evaluation.predictions import Prediction, Predictor
 from tests.conformance.seeded import picture
 from tests.conversations import assistant, user
 
@@ -76,6 +78,24 @@ def write_data(folder, questions=3, captions=0):
         picture(f"row{index}:40x40").save(folder / row["image"])
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return folder / "data.jsonl"
+
+
+def write_rows(file, *rows):
+    """A data file in which every row has a picture of 80x40 pixels."""
+    picture("rows:80x40").save(file.parent / "picture.png")
+    file.write_text("\n".join(json.dumps({"image": "picture.png", **row}) for row in rows))
+    return file
+
+
+def answer_with(monkeypatch, answers):
+    """Evaluation gets these answers in turn, in place of a random model's noise."""
+    remaining = iter(answers)
+    monkeypatch.setattr(Predictor, "answers", lambda _, examples, __: [Prediction(next(remaining)) for _ in examples])
+
+
+def saved(folder):
+    (file,) = folder.glob("*model.safetensors")
+    return load_file(file)
 
 
 def command(*words):

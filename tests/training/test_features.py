@@ -137,3 +137,11 @@ def test_nothing_is_written_once_half_of_the_free_space_is_gone(cached, tmp_path
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=usage.free // 3))
     assert encodes(row=TEXT_ROWS[1]) and len(files(tmp_path)) == 1
+
+
+def test_the_features_of_earlier_runs_count_toward_the_half(cached, tmp_path, monkeypatch):
+    model, encodes = cached
+    size, usage = files(tmp_path)[0].stat().st_size, shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=(2 - len(files(tmp_path))) * size))
+    cache_features(model, tmp_path)
+    assert encodes(row=TEXT_ROWS[1]) and len(files(tmp_path)) == 1

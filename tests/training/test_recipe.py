@@ -1,12 +1,18 @@
 """The choices that a run makes, and what it accepts in a YAML file."""
 
 import pytest
+import torch
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from transformers import Trainer, TrainingArguments
 
-from mm_models.training.recipe import Recipe, fitted_arguments, read_arguments
+from mm_models.integrations.transformers_trainer import use_one_device
+from mm_models.training.argument_files import read_arguments
+from mm_models.training.arguments import base_arguments, build_arguments, fitted_arguments
+from mm_models.training.objective import Objective
+from mm_models.training.recipe import Recipe
 from mm_models.training.rows import hold_out, sufficient_edge
 from tests.conversations import assistant, user
 
@@ -43,7 +49,8 @@ def test_a_bad_yaml_file_is_explained(tmp_path, text, message):
 
 @given(st.integers(1, 10**6), st.sampled_from([1, 2, 4]), st.integers(1, 8))
 def test_a_default_run_has_at_least_thirty_steps_of_four_rows_a_process(rows, batch, processes):
-    chosen = fitted_arguments(Recipe(model="m", data="d"), rows, batch, processes, False, 1)
+    chosen = fitted_arguments(Objective(Recipe(model="m", data="d"), None), rows, 2048 // batch, processes, False, 1)
+    assert chosen["per_device_train_batch_size"] == batch
     assert chosen["per_device_train_batch_size"] * chosen["gradient_accumulation_steps"] == 4
     assert chosen["num_train_epochs"] >= 3 and chosen["num_train_epochs"] * -(-rows // (4 * processes)) >= 30
     assert 1 <= chosen["logging_steps"] <= chosen["save_steps"] <= 500
@@ -60,3 +67,44 @@ def test_each_row_is_either_trained_on_or_held_out(rows, held):
 def test_the_edge_is_lowered_only_while_no_picture_shrinks(side, edge):
     rows = [{"messages": [user(Image.new("L", (size, 4))), assistant("x")]} for size in (8, side, 8)]
     assert sufficient_edge(2048, rows) == edge
+
+
+@pytest.mark.parametrize(
+    ("given", "evaluates", "message"),
+    [
+        ({"load_best_model_at_end": True}, False, "no rows are held out"),
+        ({"save_strategy": "best", "eval_strategy": "no"}, True, "may be 'no'"),
+        ({"metric_for_best_model": "accuracy"}, True, "must be one of loss"),
+        ({"beta": 0.1}, True, "supervised fine-tuning, which has no argument beta"),
+    ],
+)
+def test_arguments_that_cannot_be_honoured_are_refused(given, evaluates, message):
+    with pytest.raises(ValueError, match=message):
+        fitted_arguments(Objective(Recipe(model="m", data="d", arguments=given), None), 10, 10, 1, evaluates, 1)
+
+
+def test_a_gpu_gets_workers_and_a_cpu_none(monkeypatch):
+    for module in (torch.cuda, torch.accelerator):
+        monkeypatch.setattr(module, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    assert base_arguments(Recipe(model="m", data="d"))["dataloader_num_workers"] >= 1
+    on_cpu = base_arguments(Recipe(model="m", data="d", device="cpu"))
+    assert on_cpu["use_cpu"] and not on_cpu.keys() & {"dataloader_num_workers", "bf16"}
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it counts pretended GPUs")
+def test_without_a_launcher_several_gpus_do_not_multiply_the_batch(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    arguments = {"per_device_train_batch_size": 2}
+    assert TrainingArguments(str(tmp_path), **arguments).train_batch_size == 6
+    args = build_arguments(TrainingArguments, tmp_path, arguments, None)
+    assert (args.n_gpu, args.train_batch_size) == (1, 2)
+
+
+def test_the_trainer_and_its_accelerator_take_the_chosen_device(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    args, other = TrainingArguments(str(tmp_path), use_cpu=True), torch.device("meta")
+    use_one_device(args, other)
+    trainer = Trainer(torch.nn.Linear(1, 1), args)
+    assert trainer.args.device == trainer.accelerator.device == trainer.model.weight.device == other
+    TrainingArguments(str(tmp_path), use_cpu=True)  # resets accelerate's state, which the whole process shares

@@ -5,16 +5,16 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from ..core.config import MultimodalConfig
 from ..core.model import MultimodalModel
 from ..integrations.torch import times_written
 from ..processing.image_batch import Encode, PreparedImage, Purpose
@@ -29,10 +29,15 @@ def cache_features(model: nn.Module, folder: str | os.PathLike[str] | None) -> N
     A tower that trains or has an adapter is always run. Processes may share the folder, and it may be deleted at
     any time.
     """
+    base = base_model(model)
+    base.feature_store = None if folder is None else FeatureStore(base, Path(folder).absolute())
+
+
+def base_model(model: nn.Module) -> MultimodalModel:
     base = next((module for module in model.modules() if isinstance(module, MultimodalModel)), None)
     if base is None:
         raise TypeError(f"cache_features needs a model of mm_models, not {type(model).__name__}.")
-    base.feature_store = None if folder is None else FeatureStore(base, Path(folder).absolute())
+    return base
 
 
 class FeatureStore:
@@ -40,8 +45,11 @@ class FeatureStore:
         folder.mkdir(parents=True, exist_ok=True)
         self.model, self.folder = model, folder
         self.config = config_text(model.config)
-        self.reserve = shutil.disk_usage(folder).free // 2  # features are large, and checkpoints need room too
-        self.digests: dict[str, tuple[list[Any], str]] = {}  # for each tower: a glance at its weights, and their hash
+        # Features are large, and checkpoints need room too. Those of earlier runs count toward their half.
+        stored = sum(file.stat().st_size for file in folder.glob("*/*.safetensors"))
+        self.reserve = (shutil.disk_usage(folder).free + stored) // 2
+        # For each tower: a glance at its weights, and their hash.
+        self.digests: dict[str, tuple[list[object], str]] = {}
 
     def __call__(self, images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
         towers = [self.tower_of(image) for image in images]
@@ -73,8 +81,7 @@ class FeatureStore:
         """Prepared pixels stand for both the picture and its preprocessing."""
         if weights is None or image.pixels.requires_grad:
             return None
-        device = image.pixels.device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        device, autocast = image.pixels.device.type, autocast_dtype(image)
         key = digest(FORMAT, weights, device, autocast, self.model.backend, image.geometry, image.pixels)
         return self.folder / key[:2] / f"{key}.safetensors"
 
@@ -97,21 +104,34 @@ class FeatureStore:
                 draft.replace(path)
 
 
-class LastImages:
-    """A store in memory for one batch, which evaluation reads twice: for its loss, and for its answers."""
+@contextmanager
+def remembering_features(model: nn.Module) -> Iterator[None]:
+    """Features stay in memory for this block. Evaluation reads each picture twice: for the loss, and to answer."""
+    base, known = base_model(model), dict[str, Tensor]()
+    store = base.feature_store
 
-    def __init__(self) -> None:
-        self.known: dict[str, Tensor] = {}
-
-    def __call__(self, images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
+    def remembered(images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
         keys = [digest(image.geometry, image.pixels) for image in images]
-        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in self.known}:
-            self.known |= zip(new, encode(list(new.values())), strict=True)
-        self.known = {key: self.known[key] for key in keys}
-        return [self.known[key] for key in keys]
+        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in known}:
+            unknown = list(new.values())
+            # A trainer's autocast does not reach the engine's thread, and features computed without it suit both.
+            with torch.autocast(unknown[0].pixels.device.type, enabled=False):
+                known.update(zip(new, store(unknown, encode) if store else encode(unknown), strict=True))
+        return [known[key] for key in keys]
+
+    base.feature_store = remembered
+    try:
+        yield
+    finally:
+        base.feature_store = store
 
 
-def config_text(config: Any) -> str:
+def autocast_dtype(image: PreparedImage) -> torch.dtype | None:
+    device = image.pixels.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def config_text(config: MultimodalConfig) -> str:
     """Without the keys that trainers rewrite and no tower reads."""
     keys = json.loads(config.to_json_string())
     return json.dumps({key: value for key, value in keys.items() if not key.endswith(("use_cache", "_token_id"))})
@@ -130,7 +150,7 @@ def is_partitioned(weight: Tensor) -> bool:
     return hasattr(weight, "ds_id") or hasattr(weight, "placements") or not weight.numel()
 
 
-def glance(tower: nn.Module) -> list[Any]:
+def glance(tower: nn.Module) -> list[object]:
     """A cheap sign of changed weights. Writes through `.data`, as when LoRA is merged, show only in the values."""
     tensors = [*tower.parameters(), *tower.buffers()]
     versions = [(t.data_ptr(), t.dtype, times_written(t)) for t in tensors]
@@ -138,7 +158,7 @@ def glance(tower: nn.Module) -> list[Any]:
     return [versions, digest(torch.cat([sample.to(samples[0].device, torch.float32) for sample in samples]))]
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
     hashed = hashlib.sha256()
     for value in values:
         if isinstance(value, Tensor):

@@ -1,218 +1,211 @@
-"""One fine-tuning run on the stock `Trainer`, from the check of the data to the saved weights."""
+"""One fine-tuning run, from the check of the data to the saved weights and their reports."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+import math
+import shlex
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, ProgressCallback, Trainer, TrainingArguments, set_seed
 
-from ..data.load import load_conversations
-from ..errors import InputError, require_extra
-from ..hub.cards import write_card
+from ..checkpoints.weight_files import follow_umask
 from ..hub.loading import Checkpoint
+from ..hub.registration import register
+from ..integrations.deepspeed import whole_shape
 from ..parallel.training import deepspeed_config
-from ..processing.processor import MultimodalProcessor
-from .collator import ConversationCollator
-from .evaluation import evaluate_rows
+from .aliases import Say
+from .arguments import build_arguments, early_arguments
+from .callbacks import AfterSaving, BeforeTraining, StopOnDivergence
+from .evaluation.predictions import Predictor
+from .evaluation.scores import Evaluation
+from .evaluation.sheet import write_reports
 from .features import cache_features
-from .output import FEATURES, HARMLESS, PLOT, RunFolder
-from .progress import LossBar, loss_curve, marked_example, plot_loss
-from .recipe import Recipe, base_arguments, fitted_arguments
-from .repeatable import HELD_OUT, Reseed, RunCollator
-from .rows import checked_rows, hold_out, sufficient_edge
-from .trainable import base_name, trainable_model, weight_settings
-
-Say = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A recipe with every choice made and every row checked. No weight has been read."""
-
-    checkpoint: Checkpoint
-    processor: MultimodalProcessor[Any]
-    training: Any
-    held_out: Any | None
-    draws: bool
-    summary: dict[str, Any]
+from .measuring import HeldOut
+from .output import FEATURES, PLOT, SHEET, RunFolder, is_finished
+from .plan import Plan, make_plan
+from .progress import LossBar, curve, plot_curves
+from .recipe import Recipe
+from .repeatable import Reseed
+from .resuming import check_same_run
+from .run_card import write_run_card
+from .samples import DrawSamples
+from .trainable import base_name, trainable_model
 
 
 def run_finetuning(
     recipe: Recipe, output: Path, resume: bool = False, overwrite: bool = False, say: Say = print
 ) -> dict[str, Any]:
-    """Returns what finetune.json holds: "base_model", "data", "settings" and "results". Every rank calls this."""
-    require_extra("train", "Fine-tuning", "datasets", "matplotlib", "peft")
+    """Returns what finetune.json holds. Every rank calls this."""
+    register()  # the command starts without it, but the trainers need its patches and its Auto classes
     folder = RunFolder(output)
     for model in (recipe.model, base_name(recipe.model)):
-        folder.check(model, resume, overwrite)
+        folder.check_apart_from(model, recipe.data)
+    folder.check(resume, overwrite)
     parallel = deepspeed_arguments(recipe, Checkpoint.find(recipe.model).config())
-    early = TrainingArguments(str(output), **base_arguments(recipe) | parallel)  # joins the ranks; finds mistakes
+    early = build_arguments(TrainingArguments, output, early_arguments(recipe) | parallel, recipe.device)
     say = say if early.process_index == 0 else lambda _: None
+    if early.device.type == "cuda" and early.world_size == 1 and not recipe.device and torch.cuda.device_count() > 1:
+        say(launcher_advice(torch.cuda.device_count()))
     plan = make_plan(recipe, early, say)
-    summary, start = plan.summary, None
-    if resume and (earlier := folder.summary()):
-        folder.check_same_run(summary)
-        if "steps" in earlier["results"]:
-            say(f"The run in {output} has already finished.")
-            return earlier
-        summary["results"], start = earlier["results"], folder.last_whole_checkpoint()
-        say(f"Resuming from {start}." if start else "There is no whole checkpoint yet, so the run starts again.")
+    # Mistakes show before any weight is read. ZeRO-3 also partitions weights as they load only while these live.
+    early = run_arguments(plan, output, parallel)
 
-    trainer = make_trainer(recipe, plan, early, say)
-    writes, results = trainer.args.should_save, summary["results"]
-    trainer.accelerator.wait_for_everyone()  # each rank has now seen the folder as it was
-    if writes:
-        folder.remove_broken_checkpoints() if start else folder.clear()
-        folder.write_summary(summary)
-    trainer.accelerator.wait_for_everyone()
-    cache_features(trainer.model, recipe.feature_cache or output / FEATURES)
-
-    def measure(when: str) -> None:
-        if plan.held_out is not None and when not in results:
-            size, bar = trainer.args.per_device_eval_batch_size, writes and not trainer.args.disable_tqdm
-            with trainer.accelerator.autocast():
-                measured = evaluate_rows(trainer.model, plan.processor, plan.held_out, size, recipe.max_length, bar)
-            results[when] = measured.results()
-            say(f"Held-out rows {when} training: {measured}")
-        if writes:
-            folder.write_summary(summary)
-
-    trainer.add_callback(BeforeTraining(partial(measure, "before")))
-    train(trainer, start)
-    trainer.save_model()
-    if writes:
-        plan.processor.save_pretrained(output)
-        plot_loss(trainer.state.log_history, output / PLOT)
-    measure("after")
-    losses = list(loss_curve(trainer.state.log_history, "loss").values())
-    results |= {
-        "steps": trainer.state.global_step,
-        "training_loss": losses[-1] if losses else None,
-    }
-    trainer.accelerator.wait_for_everyone()
-    if writes:
-        folder.remove_features()
-        write_run_card(output, summary, plan.draws)
-        folder.write_summary(summary)
+    with folder.locked() if early.process_index == 0 else nullcontext():
+        folder.check(resume, overwrite)  # another run may have begun while the rows were checked
+        earlier, start = folder.summary() if resume else {}, None
+        if earlier:
+            check_same_run(earlier, plan.summary, plan.first_fingerprint, output)
+            if is_finished(earlier):
+                say(f"The run in {output} has already finished.")
+                return earlier
+            plan.summary["results"], start = earlier["results"], folder.last_whole_checkpoint()
+            say(f"Resuming from {start}." if start else "There is no whole checkpoint yet, so the run starts again.")
+        run = Run(plan, make_trainer(plan, early, say), folder, say)
+        run.begin(resumes=bool(earlier))
+        run.train(start)
+        run.finish()
     say(f"Saved to {output}. Use it with --model {output}")
-    return summary
+    return plan.summary
 
 
-def write_run_card(output: Path, summary: dict[str, Any], draws: bool) -> None:
-    data, settings = summary["data"], summary["settings"]
-    sources = list(dict.fromkeys(filter(None, (data["source"], data["held_out_source"]))))
-    arguments = {name: value for name, value in settings["arguments"].items() if not name.startswith(HARMLESS)}
-    training = {"rows": data["rows"], "held_out_rows": data["held_out_rows"], **settings, "arguments": arguments}
-    write_card(output, summary["base_model"], sources, training, summary["results"], draws)
+def launcher_advice(gpus: int) -> str:
+    command = shlex.join(["torchrun", "--nproc-per-node", str(gpus), "-m", "mm_models", *sys.argv[1:]])
+    return f"This run uses one of the {gpus} GPUs. To use them all:\n  {command}"
 
 
-def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
-    checkpoint = Checkpoint.find(recipe.model)
-    processor, skeleton = checkpoint.processor(longest_edge=recipe.longest_edge), checkpoint.skeleton()
-    weight_settings(recipe, skeleton, draws=False)  # a misspelt part is refused before the data is read
-    sources = [(recipe.data, load_conversations(recipe.data, **recipe.reading))]
-    if recipe.eval_data or recipe.eval_split:
-        name = recipe.eval_data or recipe.data
-        sources.append((name, load_conversations(name, **{**recipe.reading, "split": recipe.eval_split})))
-    if recipe.longest_edge is None and (edge := processor.settings.longest_edge):
-        processor = processor.changed({"longest_edge": sufficient_edge(edge, *(data for _, data in sources))})
-        if processor.settings.longest_edge != edge:
-            say(f"No picture needs more, so --longest-edge is {processor.settings.longest_edge} instead of {edge}.")
-    checked = [checked_rows(data, name, processor, recipe.max_length) for name, data in sources]
-    rows, longest = checked[0], max(checked, key=lambda rows: rows.longest)
-    training, held_out = (
-        (rows.data, checked[1].data) if checked[1:] else hold_out(rows.data, recipe.held_out, args.seed)
-    )
-    held_out_rows = 0 if held_out is None else len(held_out)
-    say(f"Rows: {len(training)} to train on, {held_out_rows} held out. The longest has {longest.longest} tokens.")
-    replicas = args.world_size // recipe.tensor_parallel
-    arguments = fitted_arguments(
-        recipe, len(training), longest.batch_size, replicas, held_out is not None, skeleton.num_parameters()
-    )
-    summary = {
-        "base_model": base_name(recipe.model),
-        "data": {
-            "source": recipe.data,
-            "rows": len(training),
-            "held_out_source": sources[-1][0] if held_out_rows else None,
-            "held_out_rows": held_out_rows,
-            "fingerprint": rows.fingerprint,
-        },
-        "settings": {
-            **weight_settings(recipe, skeleton, rows.draws),
-            "dtype": recipe.dtype,
-            "longest_edge": processor.settings.longest_edge,
-            "max_length": recipe.max_length,
-            "processes": args.world_size,
-            "tensor_parallel": recipe.tensor_parallel,
-            "zero": recipe.zero,
-            "arguments": arguments,
-        },
-        "results": {},
-    }
-    return Plan(checkpoint, processor, training, held_out, any(rows.draws for rows in checked), summary)
-
-
-def deepspeed_arguments(recipe: Recipe, model: Any) -> dict[str, Any]:
+def deepspeed_arguments(recipe: Recipe, model: nn.Module | PreTrainedConfig) -> dict[str, Any]:
     if recipe.tensor_parallel == 1 and not recipe.zero:
         return {}
     return {"deepspeed": deepspeed_config(model, recipe.tensor_parallel, recipe.zero)}
 
 
-def make_trainer(recipe: Recipe, plan: Plan, early: TrainingArguments, say: Say) -> Trainer:
-    settings = plan.summary["settings"]
+def run_arguments(plan: Plan, output: Path, parallel: dict[str, Any]) -> TrainingArguments:
+    arguments = plan.summary["settings"]["arguments"] | parallel
+    return build_arguments(plan.objective.arguments_class(), output, arguments, plan.recipe.device)
+
+
+def make_trainer(plan: Plan, early: TrainingArguments, say: Say) -> Trainer:
+    recipe, settings = plan.recipe, plan.summary["settings"]
     set_seed(early.seed)  # for the adapter's first values
     model = trainable_model(recipe, plan.checkpoint, settings["parts"], plan.draws, early.device)
-    # Under ZeRO-3, `ds_numel` is the size that a weight had before it was partitioned.
-    sizes = [(getattr(weight, "ds_numel", weight.numel()), weight.requires_grad) for weight in model.parameters()]
-    args = TrainingArguments(early.output_dir, **settings["arguments"] | deepspeed_arguments(recipe, model))
-    collator = RunCollator(plan.processor, recipe.max_length, args.seed)
-    held_out = None if plan.held_out is None else plan.held_out.add_column(HELD_OUT, [True] * len(plan.held_out))
-    trainer = Trainer(model, args, data_collator=collator, train_dataset=plan.training, eval_dataset=held_out)
-    trainer.add_callback(Reseed(collator, args.process_index // trainer.get_tp_size()))
-    trainer.add_callback(SaveProcessor(plan.processor))
-    if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(LossBar())
-
-    method = "all weights" if recipe.full else f"LoRA of rank {settings['rank']}"
-    parts = ", ".join(settings["parts"] or [recipe.model])
+    sizes = [(math.prod(whole_shape(weight)), weight.requires_grad) for weight in model.parameters()]
     trainable, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
     plan.summary["results"]["trainable_parameters"] = trainable
+    method = "all weights" if recipe.full else f"LoRA of rank {settings['rank']}"
+    parts = ", ".join(settings["parts"] or [recipe.model])
     say(f"Trainable: {trainable:,} of {total:,} parameters ({trainable / total:.2%}), {method} in {parts}.")
-    example = ConversationCollator(plan.processor, recipe.max_length)([plan.training[0]])
-    say(f"An example, with its labelled part in [[ ]]:\n  {marked_example(plan.processor.tokenizer, example)}")
-    return trainer
+    say(f"Objective: {plan.objective.title}. {plan.objective.show(plan.training[0])}")
+    args = run_arguments(plan, Path(early.output_dir), deepspeed_arguments(recipe, model))
+    return plan.objective.trainer(model, args, plan.training, plan.held_out)
 
 
-def train(trainer: Trainer, start: Path | None) -> None:
-    state = json.loads((start / "trainer_state.json").read_bytes()) if start else None
-    if state and state["global_step"] >= state["max_steps"]:
-        # Only load it. In the middle of an epoch, Trainer would take one more step before it noticed.
-        trainer.args.max_steps, trainer.args.num_train_epochs = -1, 0
-    trainer.train(resume_from_checkpoint=start and str(start))
-    if not all(weight.isfinite().all() for weight in trainer.model.parameters() if weight.requires_grad):
-        raise InputError("Training diverged: some weights are no longer finite. Try a lower --learning-rate.")
+class Run:
+    """Every rank takes each step, and one writes."""
+
+    def __init__(self, plan: Plan, trainer: Trainer, folder: RunFolder, say: Say) -> None:
+        self.plan, self.trainer, self.folder, self.say = plan, trainer, folder, say
+        self.writes, self.results = trainer.args.should_save, plan.summary["results"]
+        batch_size = plan.objective.prediction_batch_size(trainer.args, plan.longest)
+        shows_bar = self.writes and not trainer.args.disable_tqdm
+        self.predictor = Predictor(trainer.model, plan.processor, batch_size, plan.recipe.max_length, shows_bar)
+        self.held_out = HeldOut(plan, self.predictor, folder)
+        self.before: Evaluation | None = None
+
+    def begin(self, resumes: bool) -> None:
+        plan, trainer = self.plan, self.trainer
+        trainer.accelerator.wait_for_everyone()  # each rank has now seen the folder as it was
+        if self.writes:
+            self.folder.begin(plan.summary, resumes)
+            for checkpoint in self.folder.checkpoints():  # a kill may have come before this
+                self.complete(checkpoint)
+        trainer.accelerator.wait_for_everyone()
+        cache_features(trainer.model, feature_folder(plan, trainer.args))
+        self.before = self.held_out.kept("before")
+        trainer.add_callback(Reseed(trainer.args.process_index // trainer.get_tp_size()))
+        trainer.add_callback(StopOnDivergence(trainer.model, self.folder))
+        trainer.add_callback(BeforeTraining(self.measure_before))
+        trainer.add_callback(AfterSaving(self.complete))
+        if plan.sample_prompts:
+            trainer.add_callback(DrawSamples(plan.sample_prompts, self.predictor, self.folder))
+        if trainer.pop_callback(ProgressCallback):
+            trainer.add_callback(LossBar(plan.objective.figure))
+        trainer.accelerator.wait_for_everyone()  # all agree on what is left to measure and to draw
+
+    def train(self, start: Path | None) -> None:
+        args = self.trainer.args
+        if start:
+            args.eval_on_start = False
+            state = json.loads((start / "trainer_state.json").read_bytes())
+            if state["global_step"] >= state["max_steps"]:
+                # Only load it. In the middle of an epoch, Trainer would take one more step before it noticed.
+                args.max_steps, args.num_train_epochs = -1, 0
+        self.trainer.train(resume_from_checkpoint=start and str(start))
+
+    def finish(self) -> None:
+        """The weights are saved first, so that nothing which fails later can lose them."""
+        plan, state, output = self.plan, self.trainer.state, self.folder.path
+        with self.folder.writing_files() if self.writes else nullcontext():
+            self.trainer.save_model()
+            if self.writes:
+                self.complete(output)
+                before = plan.objective.figure_before(self.results.get("before", {}))
+                plot_curves(state.log_history, plan.objective.figure, before, output / PLOT)
+        if self.trainer.args.load_best_model_at_end and state.best_model_checkpoint:
+            self.results["best_step"] = state.best_global_step
+            self.say(f"The result is the best checkpoint, that of step {state.best_global_step}.")
+        after = self.measure("after")
+        losses = list(curve(state.log_history, "loss").values())
+        self.results |= {"steps": state.global_step, "training_loss": losses[-1] if losses else None}
+        self.trainer.accelerator.wait_for_everyone()
+        if self.writes:
+            self.report(after)
+
+    def complete(self, saved: Path) -> None:
+        """Makes a checkpoint usable as a model. Given the processor, `Trainer` would rewrite the model's token ids."""
+        self.plan.processor.save_pretrained(saved)
+        self.plan.objective.tidy(saved)
+        follow_umask(saved)
+
+    def measure(self, when: str) -> Evaluation | None:
+        if self.plan.held_out is None:
+            return None
+        with self.trainer.accelerator.autocast():
+            evaluation = self.held_out.measure(when)
+        self.results[when] = evaluation.results()
+        self.say(f"Held-out rows {when} training: {evaluation}")
+        return evaluation
+
+    def measure_before(self) -> None:
+        self.before = self.before or self.measure("before")
+        if self.before and self.writes:
+            self.folder.write_summary(self.plan.summary)
+            self.held_out.keep(self.before)
+
+    def report(self, after: Evaluation | None) -> None:
+        plan, output = self.plan, self.folder.path
+        with self.folder.writing_files():
+            if after:
+                evaluations = [self.before, after] if self.before else [after]
+                write_reports(
+                    output / SHEET, plan.summary["data"]["held_out_source"], self.held_out.examples, evaluations
+                )
+                self.say(f"Sheet: {output / SHEET}")
+            write_run_card(output, plan, self.held_out.examples, after)
+        if plan.recipe.feature_cache is None:
+            self.folder.remove_features()
+        self.folder.write_summary(plan.summary)  # last, since it says that the run has finished
 
 
-class BeforeTraining(TrainerCallback):
-    """Only now has DeepSpeed put the model on its devices."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.action()
-
-
-class SaveProcessor(TrainerCallback):
-    """Makes each checkpoint usable as a model. Given the processor, `Trainer` would rewrite the model's token ids."""
-
-    def __init__(self, processor: MultimodalProcessor[Any]) -> None:
-        self.processor = processor
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.should_save:
-            self.processor.save_pretrained(Path(args.output_dir) / f"checkpoint-{state.global_step}")
+def feature_folder(plan: Plan, args: TrainingArguments) -> Path | None:
+    """By default only on a CPU, and only if pictures recur. A GPU is likely to compute faster than a disk reads."""
+    recipe = plan.recipe
+    if recipe.feature_cache or recipe.no_feature_cache:
+        return recipe.feature_cache
+    rows_seen = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    repeats = rows_seen > len(plan.training) if args.max_steps > 0 else args.num_train_epochs > 1
+    recurs = repeats or args.eval_strategy != "no" or plan.objective.rereads_rows
+    return Path(args.output_dir) / FEATURES if args.device.type == "cpu" and recurs else None

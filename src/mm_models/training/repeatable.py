@@ -8,11 +8,11 @@ from random import Random
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from ..processing.processor import MultimodalProcessor
+from .aliases import Processor
 from .collator import ConversationCollator
-from .rows import NUMBER
+from .evaluation.examples import NUMBER
 
 HELD_OUT = "held_out"  # a column that only the evaluation rows have
 
@@ -20,9 +20,9 @@ HELD_OUT = "held_out"  # a column that only the evaluation rows have
 class RunCollator(ConversationCollator):
     """Drops conditioning by seed, epoch and rows, and never in held-out rows. `Trainer` has one collator for both."""
 
-    def __init__(self, processor: MultimodalProcessor[Any], max_length: int | None, seed: int) -> None:
-        super().__init__(processor, max_length, drop_conditioning=True)
-        self.whole = ConversationCollator(processor, max_length)
+    def __init__(self, processor: Processor, max_length: int | None, seed: int, pack: bool = False) -> None:
+        super().__init__(processor, max_length, drop_conditioning=True, pack=pack)
+        self.whole = ConversationCollator(processor, max_length, pack=pack)
         self.seed = seed
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # persistent workers see it change
 
@@ -35,14 +35,19 @@ class RunCollator(ConversationCollator):
         return Random(repr((self.seed, int(self.epoch), [row[NUMBER] for row in rows])))
 
 
+class TellEpoch(TrainerCallback):
+    def __init__(self, collator: RunCollator) -> None:
+        self.collator = collator
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        self.collator.epoch.fill_(int(state.epoch or 0))
+
+
 class Reseed(TrainerCallback):
     """`replica` counts the copies of the model: ranks that share one must draw the same noise."""
 
-    def __init__(self, collator: RunCollator, replica: int) -> None:
-        self.collator, self.replica = collator, replica
+    def __init__(self, replica: int) -> None:
+        self.replica = replica
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.collator.epoch.fill_(int(state.epoch or 0))
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         torch.manual_seed(Random(repr((args.seed, state.global_step, self.replica))).getrandbits(63))

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from ..checkpoints.source import Source
+from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
 from ..hub.loading import Checkpoint
 from ..parallel.commands import model_to_shard
+from .aliases import Model
 from .lora import RANK, chosen_parts, default_parts, lora_config, present_parts, train_only
 from .recipe import Recipe
 
@@ -24,7 +26,7 @@ def is_adapter(model: str) -> bool:
     return Source.of(model).base().name != model
 
 
-def weight_settings(recipe: Recipe, skeleton: Any, draws: bool) -> dict[str, Any]:
+def weight_settings(recipe: Recipe, skeleton: MultimodalForCausalLM, draws: bool) -> dict[str, Any]:
     """Which weights train. `draws` says whether the data has picture answers."""
     if is_adapter(recipe.model) and not recipe.full:
         if recipe.parts or recipe.rank:
@@ -39,7 +41,7 @@ def weight_settings(recipe: Recipe, skeleton: Any, draws: bool) -> dict[str, Any
 
 def trainable_model(
     recipe: Recipe, checkpoint: Checkpoint, parts: list[str] | None, draws: bool, device: torch.device
-) -> Any:
+) -> Model:
     from peft import PeftModel, get_peft_model
 
     whole = draws or recipe.full or parts is None or "drawing" in parts

@@ -1,0 +1,38 @@
+"""What a run needs of `Trainer`, and of TRL's subclasses of it, that their arguments do not offer."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+REFERENCE_ADAPTER = "ref"  # TRL's frozen copy of the adapter that it trains
+
+
+def use_one_device(args: TrainingArguments, device: torch.device) -> None:
+    """Without a launcher, `Trainer` takes the first GPU, and with several it falls into `nn.DataParallel`.
+
+    The public remedy, CUDA_VISIBLE_DEVICES, has no effect once CUDA has been initialised.
+    """
+    args._n_gpu = min(args.n_gpu, 1)
+    if device != args.device:
+        torch.accelerator.set_device_index(device)
+        args._setup_devices = args.distributed_state.device = device  # the first is a cached property
+
+
+def write_no_card(trainer: Trainer) -> None:
+    """TRL's trainers overwrite the output's README.md at every checkpoint."""
+    trainer.create_model_card = lambda *_, **__: None
+
+
+def drop_reference_adapter(model: nn.Module) -> None:
+    """TRL then takes the model with its adapters switched off as the reference."""
+    if REFERENCE_ADAPTER in getattr(model, "peft_config", {}):
+        model.delete_adapter(REFERENCE_ADAPTER)  # type: ignore[operator]
+
+
+def remove_saved_reference(folder: Path) -> None:
+    """peft saves that copy in a subfolder. On resuming, transformers 5.17 then loads it in place of the trained one."""
+    if (folder / REFERENCE_ADAPTER / "adapter_config.json").exists():
+        shutil.rmtree(folder / REFERENCE_ADAPTER)

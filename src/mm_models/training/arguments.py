@@ -1,0 +1,115 @@
+"""The `TrainingArguments` that follow from a recipe, its data and the machine."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from ..errors import InputError
+from ..integrations.transformers_trainer import use_one_device
+from .argument_files import defaults_of
+from .objective import Objective
+from .recipe import Recipe
+
+EPOCHS, FEWEST_STEPS, SHORT_RUN_STEPS = 3, 30, 100
+CHECKPOINTING_FROM = 10**9  # parameters
+MOST_WORKERS = 4
+
+
+def base_arguments(recipe: Recipe) -> dict[str, Any]:
+    """The arguments that do not depend on the data."""
+    if recipe.device is None:
+        on_cpu = bool(recipe.arguments.get("use_cpu")) or not torch.accelerator.is_available()
+    else:
+        on_cpu = torch.device(recipe.device).type == "cpu"
+    on_cuda = not on_cpu and torch.cuda.is_available()
+    defaults = {
+        "warmup_steps": 0.05,
+        "save_total_limit": 2,
+        "report_to": "none",
+        "logging_first_step": True,
+        "logging_nan_inf_filter": False,
+        "dataloader_pin_memory": on_cuda,
+        "ddp_find_unused_parameters": False,  # the models give every weight a gradient on every rank
+    }
+    if on_cuda:
+        # A GPU would wait for pictures to be decoded and resized. On a CPU, workers only take cores from the model.
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        defaults["dataloader_num_workers"] = min(MOST_WORKERS, (os.cpu_count() or 1) // ranks)
+    if on_cuda and not recipe.arguments.keys() & {"bf16", "fp16"}:
+        defaults["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
+    # Without use_cpu, CPU ranks each believe that they are alone.
+    return defaults | dict(recipe.arguments) | {"use_cpu": on_cpu, "remove_unused_columns": False}
+
+
+def early_arguments(recipe: Recipe) -> dict[str, Any]:
+    """Those that can be checked before the data is read, since they do not depend on held-out rows or on TRL."""
+    known = defaults_of(TrainingArguments).keys() - {"load_best_model_at_end", "save_strategy"}
+    return {name: value for name, value in base_arguments(recipe).items() if name in known}
+
+
+def fitted_arguments(
+    objective: Objective, rows: int, longest: int, processes: int, evaluates: bool, parameters: int
+) -> dict[str, Any]:
+    """All arguments, for this many training rows of at most `longest` tokens."""
+    recipe = objective.recipe
+    given = objective.defaults() | base_arguments(recipe)
+    batch, accumulation, rows_per_step = objective.step_size(longest, processes)
+    steps_per_epoch = math.ceil(rows / rows_per_step)
+    epochs = given.get("num_train_epochs", max(EPOCHS, math.ceil(FEWEST_STEPS / steps_per_epoch)))
+    steps = given["max_steps"] if given.get("max_steps", 0) > 0 else math.ceil(epochs * steps_per_epoch)
+    interval, rates = min(500, math.ceil(steps / 10)), objective.learning_rates
+    defaults = {
+        "learning_rate": rates.full if recipe.full else rates.short_lora if steps < SHORT_RUN_STEPS else rates.lora,
+        "per_device_train_batch_size": batch,
+        "per_device_eval_batch_size": batch,
+        "gradient_accumulation_steps": accumulation,
+        "num_train_epochs": epochs,
+        "logging_steps": math.ceil(interval / 10),
+        "save_steps": given.get("eval_steps", interval),
+        "eval_steps": given.get("save_steps", interval),
+        "data_seed": given.get("seed", TrainingArguments.seed),
+    }
+    if parameters >= CHECKPOINTING_FROM:
+        defaults["gradient_checkpointing"] = True
+    return objective.completed(defaults | evaluation_arguments(objective, given, evaluates) | given, steps)
+
+
+def evaluation_arguments(objective: Objective, given: Mapping[str, Any], evaluates: bool) -> dict[str, Any]:
+    """When `Trainer` evaluates, and how it tells the best checkpoint."""
+    saves = given.get("save_strategy", "steps")
+    needs_best = saves == "best" or given.get("load_best_model_at_end") or "metric_for_best_model" in given
+    usual = evaluates and (needs_best or objective.evaluates_while_training)
+    strategy = given.get("eval_strategy", ("steps" if saves == "best" else saves) if usual else "no")
+    if not evaluates and (needs_best or strategy != "no" or given.get("eval_on_start")):
+        raise InputError("The YAML file asks for evaluation, but no rows are held out. Pass --held-out or --eval-data.")
+    if not needs_best:
+        return {"eval_strategy": strategy}
+    if "no" in (strategy, saves):
+        raise InputError("To find the best checkpoint, neither eval_strategy nor save_strategy may be 'no'.")
+    figures = (objective.figure, *objective.other_figures)
+    if (figure := given.get("metric_for_best_model", objective.figure)).removeprefix("eval_") not in figures:
+        raise InputError(f"metric_for_best_model must be one of {', '.join(figures)}, not {figure!r}.")
+    return {"eval_strategy": strategy, "metric_for_best_model": figure}
+
+
+def build_arguments(
+    arguments_class: type[TrainingArguments], output: Path, arguments: Mapping[str, Any], device: str | None
+) -> TrainingArguments:
+    """This also joins the launcher's other ranks."""
+    try:
+        args = arguments_class(str(output), **arguments)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The training arguments cannot be used: {error}") from None
+    wanted = torch.device(device or args.device)
+    if wanted.type != args.device.type:
+        raise InputError(f"Trainer cannot train on {device} here. Pass --device cpu or --device {args.device.type}.")
+    if args.world_size == 1:
+        use_one_device(args, args.device if wanted.index is None or wanted.type == "cpu" else wanted)
+    elif device and wanted.index is not None:
+        raise InputError("Under a launcher each process has its own device. Choose them with CUDA_VISIBLE_DEVICES.")
+    return args

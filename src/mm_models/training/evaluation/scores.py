@@ -1,0 +1,112 @@
+"""One model's predictions with their scores, and the figures that sum them up."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .examples import Example
+from .json_metric import FIELD_ACCURACY
+from .judgement import Judgement, Metric, Tally
+from .metrics import judge
+from .predictions import Predictions
+
+SHARES = ("exact_match", "valid_json", FIELD_ACCURACY, "point_precision", "point_recall", "preference_accuracy")
+FIELDS_PRINTED = 20
+SCORES_SUFFIX = ".scores.json"  # folders of data skip such files
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str  # of the model
+    predictions: Predictions
+    judgements: list[dict[str, Judgement]]  # for each row, by the name of the metric
+
+    @classmethod
+    def of(
+        cls, name: str, predictions: Predictions, examples: Sequence[Example], metrics: Sequence[Metric]
+    ) -> "Evaluation":
+        pairs = zip(predictions.rows, examples, strict=True)
+        judgements = [{} if row.answer is None else judge(row.answer, example, metrics) for row, example in pairs]
+        return cls(name, predictions, judgements)
+
+    def tallies(self) -> dict[str, Tally]:
+        """Summed over the rows. Exact match comes first, and the single fields last."""
+        each = [item for row in self.judgements for judgement in row.values() for item in judgement.tallies.items()]
+        preferences = [row.prefers_chosen for row in self.predictions.rows if row.prefers_chosen is not None]
+        each += [("preference_accuracy", Tally(int(prefers))) for prefers in preferences]
+        sums: dict[str, Tally] = {}
+        for name, tally in sorted(each, key=lambda item: (item[0] != "exact_match", is_field(item[0]))):
+            amount, total = sums.get(name, (0, 0))
+            sums[name] = Tally(amount + tally.amount, total + tally.total)
+        return sums
+
+    def results(self) -> dict[str, float | None]:
+        """None where there is nothing to divide by, as for the precision of no points."""
+        figures = {name: amount / total if total else None for name, (amount, total) in self.tallies().items()}
+        return {"loss": self.predictions.loss, "exact_match": None} | figures
+
+    def figures(self) -> dict[str, str]:
+        """The results as text."""
+        texts = {} if self.predictions.loss is None else {"loss": f"{self.predictions.loss:.4f}"}
+        for name, (amount, total) in self.tallies().items():
+            texts[name] = figure_text(name, amount / total if total else None)
+            if is_share(name):
+                texts[name] += f" ({amount:.0f} of {total:.0f})"
+        return texts
+
+    def __str__(self) -> str:
+        figures = self.figures()
+        lines = [", ".join(f"{label(name)} {text}" for name, text in figures.items() if not is_field(name))]
+        lines += [f"  {label(name)}: {text}" for name, text in figures.items() if is_field(name)][:FIELDS_PRINTED]
+        if cut := sum(row.is_cut for row in self.predictions.rows):
+            lines.append(f"  Answers cut at their limit: {cut}. --max-new-tokens sets another.")
+        return "\n".join(lines)
+
+
+def is_field(figure: str) -> bool:
+    return figure.startswith(f"{FIELD_ACCURACY}.")
+
+
+def is_share(figure: str) -> bool:
+    return figure in SHARES or is_field(figure)
+
+
+def label(figure: str) -> str:
+    if is_field(figure):
+        return f"field {figure.partition('.')[2]}"
+    words = figure.replace("_", " ") if figure in SHARES else figure
+    return {"anls": "ANLS", "cer": "CER", "valid json": "valid JSON"}.get(words, words)
+
+
+def figure_text(figure: str, value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.1%}" if is_share(figure) else f"{value:.4f}"
+
+
+def write_scores(path: Path, data_name: str, examples: Sequence[Example], evaluations: Sequence[Evaluation]) -> None:
+    models = [
+        {"model": evaluation.name, "results": evaluation.results(), "rows": row_records(examples, evaluation)}
+        for evaluation in evaluations
+    ]
+    text = json.dumps({"data": data_name, "models": models}, indent=2, ensure_ascii=False)
+    path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def row_records(examples: Sequence[Example], evaluation: Evaluation) -> list[dict[str, Any]]:
+    return [
+        {
+            "row": example.number,
+            "prompt": example.question,
+            "expected": example.expected,
+            "answer": prediction.answer,
+            "cut": prediction.is_cut,
+            **({} if prediction.prefers_chosen is None else {"prefers_chosen": prediction.prefers_chosen}),
+            "scores": {name: judgement.score for name, judgement in judgements.items()},
+        }
+        for example, prediction, judgements in zip(
+            examples, evaluation.predictions.rows, evaluation.judgements, strict=True
+        )
+    ]
