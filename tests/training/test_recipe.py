@@ -83,6 +83,13 @@ def test_arguments_that_cannot_be_honoured_are_refused(given, evaluates, message
         fitted_arguments(Objective(Recipe(model="m", data="d", arguments=given), None), 10, 10, 1, evaluates, 1)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("wanted", [True, False])
+def test_checkpointing_is_passed_by_the_name_that_this_release_prefers(wanted, tmp_path):
+    arguments = {"gradient_checkpointing": wanted, "use_cpu": True}
+    assert build_arguments(TrainingArguments, tmp_path, arguments, None).gradient_checkpointing is wanted
+
+
 def test_a_gpu_gets_workers_and_a_cpu_none(monkeypatch):
     for module in (torch.cuda, torch.accelerator):
         monkeypatch.setattr(module, "is_available", lambda: True)

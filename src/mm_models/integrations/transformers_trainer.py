@@ -1,13 +1,23 @@
 """What a run needs of `Trainer`, and of TRL's subclasses of it, that their arguments do not offer."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
 REFERENCE_ADAPTER = "ref"  # TRL's frozen copy of the adapter that it trains
+
+
+def under_current_names(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5.23 renamed gradient checkpointing, and warns of the old name. If both are given, the new wins."""
+    renamed = dict(arguments)
+    if hasattr(TrainingArguments, "activation_checkpointing") and "gradient_checkpointing" in renamed:
+        renamed.setdefault("activation_checkpointing", renamed.pop("gradient_checkpointing"))
+    return renamed
 
 
 def use_one_device(args: TrainingArguments, device: torch.device) -> None:

@@ -10,7 +10,7 @@ import torch
 from transformers import TrainingArguments
 
 from ..errors import InputError
-from ..integrations.transformers_trainer import use_one_device
+from ..integrations.transformers_trainer import under_current_names, use_one_device
 from .argument_files import defaults_of
 from .objective import Objective
 from .recipe import Recipe
@@ -102,7 +102,7 @@ def build_arguments(
 ) -> TrainingArguments:
     """This also joins the launcher's other ranks."""
     try:
-        args = arguments_class(str(output), **arguments)
+        args = arguments_class(str(output), **under_current_names(arguments))
     except (ValueError, TypeError) as error:
         raise InputError(f"The training arguments cannot be used: {error}") from None
     wanted = torch.device(device or args.device)
