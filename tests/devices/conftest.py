@@ -1,0 +1,22 @@
+import pytest
+
+from tests.devices.pretend.install import install
+from tests.devices.pretend.ledger import ledger
+
+install()
+
+
+@pytest.fixture(autouse=True)
+def fresh_ledger():
+    ledger.clear()
+
+
+@pytest.fixture(scope="session")
+def on_gpu(load):
+    """name, keywords of from_pretrained -> a new (model, processor), by default not on a thread's first GPU."""
+
+    def on_gpu(name, **keywords):
+        model, processor = load(name, **{"device_map": "cuda:1"} | keywords)
+        return model, processor.changed({"max_crops": 1}) if name.startswith("molmo") else processor
+
+    return on_gpu
