@@ -1,7 +1,7 @@
-"""Everything that needs a GPU, in one command: the kernel's tests, the conformance cases, and the GPU benchmarks.
+"""Everything that needs a GPU, in one command: the conformance cases on each path, the engine, and the benchmarks.
 
-It needs pytest and hypothesis, but no network, no installation and nothing outside the repository. The checks run side
-by side; the benchmarks then have the GPU to themselves.
+It needs pytest and hypothesis, but no network, no installation and nothing outside the repository. Each stage has a
+process of its own, since a CUDA error spoils one. The checks run side by side; the benchmarks then have the GPU alone.
 """
 
 import argparse
@@ -10,78 +10,143 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
-import torch
-
 ROOT = Path(__file__).parents[1]
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT / "src", ROOT))), "HF_HUB_OFFLINE": "1"}
-PATHS = ("sdpa", "triton", "optimize")
-SECONDS = 570
+CHECKS = ("sdpa", "graphs", "triton")
+SECONDS = 570  # for the whole run
+TINY_SETS = {"sdpa": "bagel", "graphs": "janus_pro_hf", "triton": "molmo_e"}
 
 
-def conformance(path, device, sets):
+def check_engine(model, processor, chats):
+    """All the chats of a set at once, in a batch that requests must leave and join."""
     import mm_models
-    from tests.checkpoints import SETS, SETS_FOLDER, build
+    from tests.conformance.checks import GREEDY, assert_greedy, messages_of
+
+    with mm_models.Engine(model, processor, max_batch_size=2) as engine:
+        answers = list(engine.map([messages_of(case) for case, _ in chats], **GREEDY))
+    for answer, (_, expected) in zip(answers, chats, strict=True):
+        assert_greedy(model, answer.token_ids, expected["greedy"])
+
+
+def cases_of(stage, name, tiny):
+    from tests.checkpoints import SETS_FOLDER
     from tests.conformance import checks
 
-    warnings.filterwarnings("ignore", "The model was trained at")
+    cases = list(checks.checks_of(SETS_FOLDER / name))
+    if stage != "sdpa":
+        cases = [case for case in cases if case[1] in (checks.check_chat, checks.check_image, checks.check_batch)]
+    if stage == "graphs":
+        cases.append(("engine", check_engine, cases[-1][2]))
+    if tiny:  # one case of each kind; Triton's interpreter has time for the first alone
+        cases = cases[:1] if stage == "triton" else list({case[1]: case for case in cases}.values())
+    return cases
+
+
+def conformance(stage, tiny):
+    """Whether every case passed."""
+    import torch
+
+    import mm_models
+    from tests.checkpoints import SETS, build
+    from tests.conformance.checks import load
+
     torch.backends.cudnn.conv.fp32_precision = "ieee"  # the references' patch embeddings had no TF32
-    failed = 0
-    for name in sets or SETS:
+    passed, failed = [], []
+    for name in [TINY_SETS[stage]] if tiny else SETS:
         with tempfile.TemporaryDirectory() as folder:
-            model, processor = checks.load(build(name, folder))
-            model.to(device).set_attn_implementation("triton" if path == "triton" else "sdpa")
-            model = mm_models.optimize(model) if path == "optimize" else model
-            for case, check, arguments in checks.checks_of(SETS_FOLDER / name):
+            model, processor = load(build(name, folder))
+            model.to("cuda").set_attn_implementation("triton" if stage == "triton" else "sdpa")
+            model = mm_models.optimize(model) if stage == "graphs" else model
+            for case, check, arguments in cases_of(stage, name, tiny):
                 try:
-                    if path == "sdpa" or check in (checks.check_chat, checks.check_image):
-                        check(model, processor, *arguments)
-                except Exception as error:
-                    failed += 1
-                    print(f"FAILED {name}/{case}: {error!r:.300}", flush=True)
-    return bool(failed)
+                    check(model, processor, *arguments)
+                    passed.append(case)
+                except Exception:
+                    failed.append(case)
+                    print(f"FAILED {name}/{case}: {traceback.format_exc(limit=-2)}", flush=True)
+    print(f"{len(passed)} cases passed, {passed.count('engine')} of them on the engine. {len(failed)} failed.")
+    return not failed
 
 
-def run_together(commands, deadline):
-    """Each command's verdict, printed with its output."""
+def triton(tiny):
+    import pytest
+
+    chosen = ["-k", "test_a_cuda_graph or test_attend"] if tiny else []
+    files = ["tests/kernels/test_fused_attention.py", "tests/layers/test_attention.py"]
+    return all([conformance("triton", tiny), pytest.main(["-q", "--tb=short", *files, *chosen]) == 0])
+
+
+def benchmarks(tiny):
+    from benchmarks import gpu
+
+    gpu.run(tiny)
+    return True
+
+
+STAGES = {
+    "sdpa": partial(conformance, "sdpa"),
+    "graphs": partial(conformance, "graphs"),
+    "triton": triton,
+    "benchmarks": benchmarks,
+}
+
+
+def run_stage(stage, pretend):
+    if pretend:
+        from tests.devices.pretend.install import install
+
+        install()
+    import torch
+    import transformers
+
+    if not torch.cuda.is_available():
+        return "This check needs a CUDA GPU, and torch finds none. --pretend tries it without one."
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", "The model was trained at")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    return 0 if STAGES[stage](tiny=pretend) else 1
+
+
+def run_together(stages, pretend, deadline):
+    """Each stage's verdict, printed with its output."""
     running = {}
-    for name, arguments in commands.items():
+    for stage in stages:
         log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        running[name] = (
-            log,
-            subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=ENVIRONMENT, stdout=log, stderr=log),
-        )
-    for name, (log, process) in running.items():
+        command = [sys.executable, __file__, "--only", stage, *["--pretend"] * pretend]
+        running[stage] = log, subprocess.Popen(command, stdout=log, stderr=log)
+    for stage, (log, process) in running.items():
         try:
             verdict = "FAIL" if process.wait(max(1, deadline - time.monotonic())) else "pass"
         except subprocess.TimeoutExpired:
             process.kill()
             verdict = "OUT OF TIME"
-        log.seek(0)
-        print(f"== {verdict}: {name}\n{log.read()[-3000:]}", flush=True)
+        with log:
+            log.seek(0)
+            print(f"== {verdict}: {stage}\n{log.read()[-4000:]}", flush=True)
         yield verdict == "pass"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PATHS, help="run just the conformance cases, on this path")
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("sets", nargs="*")
+    parser.add_argument("--only", choices=STAGES, help="run just this stage, with no limit of time")
+    parser.add_argument("--pretend", action="store_true", help="tiny sizes on pretend GPUs, to try this script")
     args = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if args.pretend:
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     if args.only:
-        return conformance(args.only, args.device, args.sets)
-    if not torch.cuda.is_available():
-        return "This check needs a CUDA GPU, and torch finds none."
+        os.chdir(ROOT)
+        sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
+        return run_stage(args.only, args.pretend)
     start = time.monotonic()
-    checks = {f"conformance with {path}": [__file__, "--only", path] for path in PATHS}
-    checks["kernel tests"] = ["-m", "pytest", "-q", "tests/kernels/test_fused_attention.py", "tests/layers"]
-    passed = list(run_together(checks, start + SECONDS / 2))
-    passed += run_together(
-        {"benchmarks": ["scripts/benchmark.py", "kernel", "janus_large", "--layers", "0"]}, start + SECONDS
-    )
-    return not all(passed)
+    passed = list(run_together(CHECKS, args.pretend, start + SECONDS * 0.6))
+    passed += run_together(["benchmarks"], args.pretend, start + SECONDS)
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

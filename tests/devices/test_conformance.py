@@ -26,7 +26,9 @@ def device_map(model, places):
     """The embeddings on the first place, the decoder's layers in turn, and all the rest further on."""
     decoder = "model.language_model"
     layers = {f"{decoder}.layers.{i}": places[(i + 1) % 3] for i in range(len(model.model.language_model.layers))}
-    own = {f"{decoder}.{name}": places[2] for name, _ in model.model.language_model.named_children() if name != "layers"}
+    own = {
+        f"{decoder}.{name}": places[2] for name, _ in model.model.language_model.named_children() if name != "layers"
+    }
     parts = [f"model.{name}" for name, _ in model.model.named_children() if name != "language_model"]
     rest = {name: places[(i + 1) % 3] for i, name in enumerate(parts)}
     return own | layers | rest | {f"{decoder}.embed_tokens": places[0], "lm_head": places[2]}

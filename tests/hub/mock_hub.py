@@ -113,7 +113,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self, name):
         repository = self.visible(name)
-        files = [{"rfilename": file} for file in repository.files]
+        files = [{"rfilename": file, "size": len(data)} for file, data in repository.files.items()]
         return {"id": name, "sha": repository.sha, "private": repository.private, "siblings": files}
 
     def tree(self, name, folder):

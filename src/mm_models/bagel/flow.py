@@ -106,34 +106,46 @@ class PackedContexts(NamedTuple):
         return torch.cat(all_keys, dim=1)[None], torch.cat(all_values, dim=1)[None]
 
 
-def decode_blocks(model: "MMBagelModel", blocks: Sequence[Tensor], contexts: Sequence[Context]) -> list[Tensor]:
-    """The last layer's output for each block of latents (patches, width) after its context, in one unpadded pass."""
-    device = blocks[0].device
-    marker_ids = [model.config.token_id(name) for name in ("block_start_token_id", "block_end_token_id")]
-    markers = model.get_input_embeddings()(torch.tensor([marker_ids], device=device))[0].to(device)
-    # A block has one position and sees all of itself, so both markers may as well come first.
-    embeds = torch.cat([part for block in blocks for part in (markers, block)])[None]
-    is_latent = torch.cat([torch.arange(2 + len(block), device=device) >= 2 for block in blocks])[None]
-    lengths = [2 + len(block) for block in blocks]
+class BlockDecoder:
+    """Passes blocks of latents through the decoder, each after its context, in one unpadded row.
 
-    def for_each_token(values: Tensor) -> Tensor:  # (blocks,) to (1, tokens)
-        return values.repeat_interleave(torch.tensor(lengths))[None].to(device)
+    Laying out a row waits for the device, so each layout is kept for the later steps.
+    """
 
-    spans = torch.tensor([context.length for context in contexts]) + torch.tensor(lengths)
-    stop = spans.cumsum(0)
-    step = MoTStep(
-        backend=model.backend,
-        visibility=Visibility.spans(for_each_token(stop - spans), for_each_token(stop), int(stop[-1])),
-        positions=for_each_token(torch.tensor([context.position for context in contexts])),
-        cache=PackedContexts(contexts, lengths),
-        routing=Routing.of(is_latent),
-    )
-    hidden = model.language_model(embeds, step, normalize=False)[0]
-    return [block[2:] for block in hidden.split(lengths)]
+    def __init__(self, model: "MMBagelModel") -> None:
+        self.model = model
+        marker_ids = [model.config.token_id(name) for name in ("block_start_token_id", "block_end_token_id")]
+        self.markers = model.get_input_embeddings()(torch.tensor([marker_ids], device=model.device))[0]
+        self.steps: dict[tuple[int, ...], MoTStep] = {}
+
+    def __call__(self, blocks: Sequence[Tensor], contexts: Sequence[Context]) -> list[Tensor]:
+        """The last layer's output for each block (patches, width)."""
+        # A block has one position and sees all of itself, so both markers may as well come first.
+        embeds = torch.cat([part for block in blocks for part in (self.markers.to(block.device), block)])[None]
+        lengths = [2 + len(block) for block in blocks]
+        if (layout := (*lengths, *map(id, contexts))) not in self.steps:
+            self.steps[layout] = self.lay_out(lengths, contexts, embeds.device)
+        hidden = self.model.language_model(embeds, self.steps[layout], normalize=False)[0]
+        return [block[2:] for block in hidden.split(lengths)]
+
+    def lay_out(self, lengths: list[int], contexts: Sequence[Context], device: torch.device) -> MoTStep:
+        def for_each_token(values: Tensor) -> Tensor:  # (blocks,) to (1, tokens)
+            return values.repeat_interleave(torch.tensor(lengths))[None].to(device)
+
+        spans = torch.tensor([context.length for context in contexts]) + torch.tensor(lengths)
+        stop = spans.cumsum(0)
+        return MoTStep(
+            backend=self.model.backend,
+            visibility=Visibility.spans(for_each_token(stop - spans), for_each_token(stop), int(stop[-1])),
+            positions=for_each_token(torch.tensor([context.position for context in contexts])),
+            cache=PackedContexts(contexts, lengths),
+            routing=Routing.of(torch.cat([torch.arange(length, device=device) >= 2 for length in lengths])[None]),
+        )
 
 
-def velocities(model: "MMBagelModel", canvases: Sequence[Canvas], time: Tensor) -> list[list[Tensor]]:
+def velocities(decode_blocks: BlockDecoder, canvases: Sequence[Canvas], time: Tensor) -> list[list[Tensor]]:
     """For each canvas, its velocity (patches, features) under each context that its guidance needs at this time."""
+    model = decode_blocks.model
     needed = [canvas.guidance.needed(canvas.contexts, time) for canvas in canvases]
     blocks, contexts, series = [], [], []
     for canvas, own_contexts in zip(canvases, needed, strict=True):
@@ -143,7 +155,7 @@ def velocities(model: "MMBagelModel", canvases: Sequence[Canvas], time: Tensor) 
             if series[-1].must_compute:  # as a new one always must
                 blocks.append(embedded)
                 contexts.append(context)
-    computed = iter(decode_blocks(model, blocks, contexts) if blocks else [])
+    computed = iter(decode_blocks(blocks, contexts) if blocks else [])
     outputs = [own.record(next(computed)) if own.must_compute else own.extrapolate() for own in series]
 
     assert isinstance(model.language_model, MoTDecoder)
@@ -155,7 +167,8 @@ def velocities(model: "MMBagelModel", canvases: Sequence[Canvas], time: Tensor) 
 def denoise(model: "MMBagelModel", canvases: Sequence[Canvas], steps: int, shift: float, progress: bool) -> None:
     """Move every canvas from time 1, which is noise, to time 0."""
     times = shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
+    decode_blocks = BlockDecoder(model)
     for time, next_time in with_progress(list(pairwise(times)), progress):
-        for canvas, predicted in zip(canvases, velocities(model, canvases, time), strict=True):
+        for canvas, predicted in zip(canvases, velocities(decode_blocks, canvases, time), strict=True):
             velocity = canvas.guidance(*predicted).to(canvas.latents.device)
             canvas.latents = canvas.latents - (time - next_time) * velocity.view_as(canvas.latents)

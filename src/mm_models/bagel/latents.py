@@ -75,7 +75,8 @@ class LatentInterface(nn.Module):
         """A grid (rows, columns, features) at a time in 0..1 to embeddings (rows * columns, width)."""
         # DeepSpeed's mixed precision casts parameters but no buffers. A bias is never quantised.
         positions = self.positions(*grid.shape[:2]).to(self.latent_proj.bias.dtype)
-        sines, cosines = sinusoids(time.reshape(1), TIME_FEATURES // 2)
+        times = torch.ones(1, device=grid.device) * time  # unlike a copy to the device, this does not wait for it
+        sines, cosines = sinusoids(times, TIME_FEATURES // 2)
         clock = self.time(torch.cat([cosines, sines], dim=1).to(positions))
         return self.latent_proj(grid.flatten(0, 1).to(positions)) + clock + positions
 

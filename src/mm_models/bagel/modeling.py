@@ -14,6 +14,7 @@ from ..checkpoints.source import Source
 from ..core.causal_lm import divisor
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
 from ..core.request_state import RequestState, attach_state
+from ..core.workload import Workload
 from ..errors import InputError
 from ..generation.drawing import DrawingForCausalLM, grid_shape
 from ..generation.sampling import RowGenerators, normal
@@ -92,6 +93,15 @@ class MMBagelModel(MultimodalModel):
         if not self.config.visual_gen or any(Path(file).name == VAE_FILE for file in files):
             return []
         return [str(path)] if (path := source.path(VAE_FILE)) else []
+
+    @property
+    def workload(self) -> Workload:
+        """Drawing is sized for an edit, which has three branches and sees its source twice."""
+        patches = (self.config.vit_limits.longest // self.config.vit_limits.stride) ** 2 * 3 // 4
+        if not self.config.visual_gen:
+            return Workload(patches, patches)
+        latents = self.config.latent_table_side**2
+        return Workload(patches, patches, self.config.latent_limits.longest, patches + latents, 3 * latents)
 
     def image_token_count(self, geometry: ImageGeometry) -> int:
         stride = (self.config.vit_limits if geometry.purpose == Purpose.LOOK else self.config.latent_limits).stride

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..checkpoints.layout import CheckpointLayout
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
 from ..core.text_generation import Constraint
+from ..core.workload import Workload
 from ..errors import InputError
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options
 from ..generation.guided import Branch, CodeHead, sample_codes
@@ -58,6 +59,12 @@ class MMChameleonModel(MultimodalModel):
     @cached_property
     def code_token_ids(self) -> Tensor:
         return torch.tensor(self.config.code_token_ids())
+
+    @property
+    def workload(self) -> Workload:
+        side = self.config.vq_config.resolution
+        codes = (side // self.autoencoder.spec.stride) ** 2
+        return Workload(0, codes, side, drawing_keys=2 * codes)
 
     def image_token_count(self, geometry: ImageGeometry) -> int:
         stride = self.autoencoder.spec.stride

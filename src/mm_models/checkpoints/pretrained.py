@@ -19,6 +19,7 @@ from ..integrations.transformers_models import ModelHooks
 from .adapter_names import with_our_names
 from .adapters import Adapter, check_adapter_keys, check_after_loading
 from .layout import CheckpointLayout
+from .placement import AUTOMATIC_MAPS, room_for_weights
 from .quantized import for_quantizer, with_our_skips
 from .source import HUB_OPTIONS, Source
 from .weight_files import DAMAGE, check_weight_files, follow_umask
@@ -77,6 +78,7 @@ class Pretrained(LoadingHooks, ModelHooks):
         source = None if name is None else Source.of(name, keywords).base()
         keywords = cls.with_config(source, keywords)
         cls.translate_quantization(source, keywords)
+        cls.leave_room_to_work(keywords)
         try:
             loaded = super().from_pretrained(name, *arguments, **keywords)
         except DAMAGE:  # the readers do not say which file they could not read
@@ -108,6 +110,13 @@ class Pretrained(LoadingHooks, ModelHooks):
             else:
                 setattr(config, key, keywords.pop(key))
         return keywords | {"config": config}
+
+    @classmethod
+    def leave_room_to_work(cls, keywords: dict[str, Any]) -> None:
+        is_ours_to_say = keywords.get("device_map") in AUTOMATIC_MAPS and keywords.get("max_memory") is None
+        if is_ours_to_say and torch.cuda.is_available():
+            width = 4 if keywords.get("dtype") in (torch.float32, "float32") else 2
+            keywords["max_memory"] = room_for_weights(cls.skeleton(keywords["config"]).base_model.working_memory(width))
 
     @classmethod
     def translate_quantization(cls, source: Source | None, keywords: dict[str, Any]) -> None:

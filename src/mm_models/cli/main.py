@@ -15,6 +15,7 @@ from .draw import draw
 from .evaluate import evaluate
 from .export import export
 from .finetune import finetune
+from .info import info
 from .reporting import explanation, one_line, plain_warnings
 from .serve import serve
 
@@ -33,7 +34,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, chat, draw, point, batch, finetune, evaluate, export, serve):
+for command in (ask, chat, draw, point, batch, finetune, evaluate, export, serve, info):
     app.command(cls=Command)(command)
 
 
@@ -45,7 +46,7 @@ def main() -> None:
         with plain_warnings(flags), redirect_stdout(sys.stdout if os.environ.get("RANK", "0") == "0" else StringIO()):
             app(arguments, prog_name="mm-models")
     except Exception as error:
-        if os.environ.get("MM_MODELS_TRACEBACK") or (message := explanation(error)) is None:
+        if os.environ.get("MM_MODELS_TRACEBACK") or (message := explanation(error, flags)) is None:
             raise
         sys.exit(f"Error: {one_line(message, flags)}")
 

@@ -19,6 +19,23 @@ FULL_DISK = re.compile(
     r"No space left|Disk quota exceeded|not enough space on the disk|inline_container.*unexpected pos"
 )
 
+# What CUDA, Apple's MPS and the CPU's allocator say, and transformers when weights fit nowhere.
+NO_MEMORY = re.compile(
+    r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory|not enough memory"
+    r"|Some modules are dispatched on the CPU|provide an `offload_folder`"
+)
+# The parameters that save memory, and how to set each.
+SAVINGS = {
+    "batch_size": "a smaller {}",
+    "max_batch_size": "a smaller {}",
+    "count": "a smaller {}",
+    "size": "a smaller {}",
+    "longest_edge": "a smaller {}",
+    "max_length": "a smaller {}",
+    "bits": "{} 8 or 4",
+    "tensor_parallel": "{} on several GPUs",
+}
+
 # The keywords that the commands' parameters call by another name.
 PARAMETERS = {
     "columns": "column",
@@ -57,7 +74,18 @@ def one_line(message: object, flags: Mapping[str, str]) -> str:
     return with_flags(printable(" ".join(str(message).split())), flags)
 
 
-def explanation(error: Exception) -> str | None:
+def without_memory(error: BaseException, flags: Mapping[str, str]) -> str:
+    """It names only the options that the running command has."""
+    savings = [advice.format(flags[name]) for name, advice in SAVINGS.items() if name in flags]
+    tried = re.search(r"tried to allocate:? ([\d.]+ \w+)", str(error), re.IGNORECASE)
+    return (
+        f"Out of memory{f' while asking for {tried[1]}' if tried else ''}. "
+        f"Try {', '.join([*savings, 'closing other programs'])}, or a smaller model. "
+        "`mm-models info MODEL` shows what fits."
+    )
+
+
+def explanation(error: Exception, flags: Mapping[str, str] | None = None) -> str | None:
     """What to tell the user, or None if the error is our own fault."""
     from huggingface_hub.utils import httpx
 
@@ -66,6 +94,9 @@ def explanation(error: Exception) -> str | None:
             return f"The disk seems full. Make room, or write elsewhere. ({cause})"
     if isinstance(error, MISTAKES):
         return str(error)
+    for cause in causes(error):
+        if isinstance(cause, MemoryError) or NO_MEMORY.search(str(cause)):
+            return without_memory(cause, flags or {})
     if isinstance(error, httpx.TransportError):
         return f"A download or an upload was cut off. Run the command again. ({error!r})"
     if isinstance(error, RecursionError) and "while decoding a JSON" in str(error):

@@ -28,6 +28,7 @@ from .config import MultimodalConfig
 from .placeholders import Claim, assign_placeholders, refuse_unfilled
 from .request_state import RequestState
 from .vocabulary import Resizable
+from .workload import Workload, answering_memory, drawing_memory
 
 
 class Tokens(NamedTuple):
@@ -77,6 +78,14 @@ class MultimodalModel(Resizable):
     @property
     def backend(self) -> str:
         return attention_backend(self.config)
+
+    @property
+    def workload(self) -> Workload:
+        """Only the estimates of memory read it."""
+        return Workload()
+
+    def working_memory(self, width: int) -> int:
+        return max(answering_memory(self, width), drawing_memory(self, width))
 
     def image_token_count(self, geometry: ImageGeometry) -> int:
         """How many placeholders such a picture fills."""

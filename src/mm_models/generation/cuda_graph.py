@@ -24,6 +24,7 @@ class CudaGraph:
         self.given = tensors_in(arguments)
         own = map_tensors(arguments, Tensor.clone)
         self.inputs = tensors_in(own)
+        self.input_bytes = sum(tensor.nbytes for tensor in self.inputs)
         with RECORDING, torch.cuda.device(self.inputs[0].device):
             # The libraries' first calls cannot be recorded, so they happen before, on another stream.
             stream = torch.cuda.Stream()

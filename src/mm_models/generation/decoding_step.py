@@ -19,6 +19,7 @@ from .kv_buffers import KVBuffers
 from .native_step import NativeStep
 
 MOST_GRAPHS = 32
+MOST_INPUT_BYTES = 2**28  # of the graphs not in use. Each has its own copy of Mllama's image keys
 FEWEST_RECORDED_KEYS = 256
 
 
@@ -75,7 +76,9 @@ class DecodingStep:
     def replay(self, *arguments: Tensor | Step) -> Tensor:
         shapes = (type(arguments[1]), *(tensor.shape for tensor in tensors_in(arguments)))
         if shapes not in self.graphs:
-            if len(self.graphs) == MOST_GRAPHS:
+            while (
+                len(self.graphs) == MOST_GRAPHS or sum(g.input_bytes for g in self.graphs.values()) > MOST_INPUT_BYTES
+            ):
                 self.graphs.popitem(last=False)
             self.graphs[shapes] = CudaGraph(self.plain, *arguments)
         self.graphs.move_to_end(shapes)

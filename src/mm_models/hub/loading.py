@@ -16,7 +16,10 @@ from ..errors import InputError, require_extra
 from ..generation.optimize import optimize
 from ..kernels.cpu_build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
+from .estimate import Estimate, Job, Precision
 from .families import FAMILIES, add_installed_families, family_of
+from .fit import Fit, emulates_bfloat16
+from .machine import Room, best_device
 
 SHARE_FOR_WEIGHTS = 0.7  # of the free memory
 
@@ -60,17 +63,21 @@ class Checkpoint:
         dtype: str | None = None,
         bits: int | None = None,
         draws: bool = True,
+        job: Job | None = None,
         **keywords: Any,
     ) -> MultimodalForCausalLM:
+        """Warns first if the `job` will not fit. By default that is to draw, where the model does, or to answer."""
         config = self.needed_config(draws)
         device = device or best_device()
         precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
-        if device == "auto" and torch.cuda.is_available():
-            size = self.size(config, bits or 8 * precision.itemsize)
-            # Left to itself, transformers would spread even a small model over every GPU.
-            device = "cuda:0" if size <= torch.cuda.mem_get_info(0)[0] * SHARE_FOR_WEIGHTS else "auto"
+        fit = self.fit(config, device)
+        job = job or (Job.DRAW if draws and self.family.processor.can_draw else Job.ANSWER)
+        loaded_as = Precision(precision, fit.estimate.stored_bits or bits)
         if bits is not None:
             keywords["quantization_config"] = quantization(bits, precision)
+        fit.warn(self.name, job, loaded_as)
+        if device == "auto" and torch.cuda.is_available() and fit.fits_one_device(job, loaded_as):
+            device = "cuda:0"  # left to itself, transformers would spread even a small model over every GPU
         return self.family.model.from_pretrained(
             self.name, config=config, device_map=device, dtype=precision, **keywords
         )
@@ -95,23 +102,19 @@ class Checkpoint:
         with torch.device("meta"):
             return self.family.model(config or self.config())
 
+    def fit(self, config: MultimodalConfig, device: str) -> Fit:
+        on_cpu = device == "cpu" or (device == "auto" and best_device() == "cpu")
+        return Fit(Estimate(self.family.model.skeleton(config), on_cpu), Room.on(device))
+
     def best_dtype(self, config: MultimodalConfig, device: str, bits: int | None) -> torch.dtype:
         """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
         if device != "cpu":
-            emulated = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
-            return torch.float16 if emulated else torch.bfloat16
+            return torch.float16 if emulates_bfloat16() else torch.bfloat16
         fits = self.size(config, bits or 32) <= psutil.virtual_memory().available * SHARE_FOR_WEIGHTS
         return torch.float32 if fits else torch.bfloat16
 
     def size(self, config: MultimodalConfig, bits: int) -> float:  # in bytes
         return self.skeleton(config).num_parameters() * bits / 8
-
-
-def best_device() -> str:
-    if torch.cuda.is_available():
-        return "auto"
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator.type if accelerator else "cpu"
 
 
 def quantization(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:

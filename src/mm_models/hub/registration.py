@@ -13,6 +13,7 @@ from transformers import (
 
 from ..checkpoints.source import Source
 from ..core.family import Family
+from ..integrations.accelerate import adapt_fsdp
 from ..integrations.deepspeed import import_only_when_used
 from ..integrations.patching import Patches
 from ..integrations.transformers_auto import (
@@ -60,6 +61,7 @@ def register() -> None:
     }
     seat_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
     adapt_trl(patches)
+    adapt_fsdp(patches)
     import_only_when_used(patches)
 
 

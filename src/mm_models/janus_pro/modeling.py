@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import divisor
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
+from ..core.workload import Workload
 from ..errors import InputError, cannot_edit
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options, grid_shape, warn_untrained
 from ..generation.guided import Branch, CodeHead, sample_codes
@@ -93,6 +94,11 @@ class MMJanusProModel(MultimodalModel):
     @property
     def layout(self) -> CheckpointLayout:
         return original_layout(self.spec) if isinstance(self.config, MMJanusProConfig) else CONVERTED_LAYOUT
+
+    @property
+    def workload(self) -> Workload:
+        grid = self.spec.vit.grid_side
+        return Workload(grid**2, grid**2, grid * self.spec.conv.stride, drawing_keys=2 * grid**2)
 
     def image_token_count(self, geometry: ImageGeometry) -> int:
         stride = self.spec.vit.patch_size if geometry.purpose == Purpose.LOOK else self.spec.conv.stride

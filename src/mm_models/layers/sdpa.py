@@ -1,6 +1,7 @@
 """Attention through torch's fused kernels, without a mask wherever the visibility allows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ Run = tuple[int, int, int, int, int]  # row, first query, end of the queries, fi
 
 # A call for each run beats one masked call if the runs are few and not single queries, or else if they are long.
 FEW_RUNS, SHORTEST_MEAN_RUN, LONG_RUN = 32, 4, 256
+FEW_QUERIES = 128  # up to here, repeating the mask takes less memory than repeating the keys and values
 
 
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
@@ -100,11 +102,29 @@ def run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: list[Run]) -> Te
 def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
     batch, heads, queries, head_dim = query.shape
     groups = heads // key.shape[1]
-    if groups > 1 and queries == 1 and not causal:
-        # Heads that share keys become the queries of one head, so the cache is read once.
-        grouped = query.reshape(batch, -1, groups, head_dim)
-        return F.scaled_dot_product_attention(grouped, key, value, mask).reshape(query.shape)
-    if groups > 1 and mask is not None and not query.is_cpu:
-        # With grouped heads and a mask, GPUs fall back to the kernel that stores every score.
-        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, enable_gqa=groups > 1)
+    if groups > 1 and not causal and queries <= (1 if query.is_cpu else FEW_QUERIES):
+        # Heads that share keys become the queries of one head, so the cache is read once and never copied.
+        if mask is not None and mask.shape[2] > 1:
+            mask = mask.repeat(1, 1, groups, 1)
+        return fused(query.reshape(batch, -1, groups * queries, head_dim), key, value, mask).reshape(query.shape)
+    if query.is_cpu:
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, enable_gqa=groups > 1)
+    if groups > 1:
+        # Grouped heads fall to the kernel that stores every score: with a mask, in float32, and on a T4 or V100.
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    with without_cudnn():
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN plans anew for each shape and thread, and ours follow every text and picture. A caller can still insist."""
+    kernels = torch.backends.cuda
+    is_avoidable = kernels.cudnn_sdp_enabled() and kernels.mem_efficient_sdp_enabled()
+    if is_avoidable:
+        kernels.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if is_avoidable:  # the switch serves all threads, so only the one that turned it off turns it on
+            kernels.enable_cudnn_sdp(True)

@@ -11,6 +11,7 @@ from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import Embedded, MultimodalModel, Tokens
 from ..core.request_state import RequestState, attach_state
+from ..core.workload import Workload
 from ..layers.attention import Attention
 from ..layers.decoder import Decoder
 from ..layers.step import Step
@@ -47,6 +48,11 @@ class MMMllamaModel(MultimodalModel):
     @property
     def layout(self) -> CheckpointLayout:
         return LAYOUT
+
+    @property
+    def workload(self) -> Workload:
+        vision = self.config.vision_config
+        return Workload(vision.max_num_tiles * vision.vit_spec().grid_side ** 2, photo_tokens=1)
 
     def image_token_count(self, geometry: ImageGeometry) -> int:
         return 1

@@ -65,6 +65,8 @@ class Experts(nn.Module):
         plain = all(type(layer) is nn.Linear for layers in self.projections() for layer in layers)
         return not plain or self.first.up_proj.weight.is_meta or has_process_group()
 
+    @torch.inference_mode(False)  # or the weights could never train again
+    @torch.no_grad()
     def stacked_weights(self) -> list[Tensor]:
         """The experts' weights become views of three stacks, which so take no further memory."""
         if not self.stacks or self.stacks[0].data_ptr() != self.first.gate_proj.weight.data_ptr():

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import Embedded, MultimodalModel, Tokens
+from ..core.workload import Workload
 from ..layers.attention import Attention
 from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.norms import AcrossHeadsRMSNorm
@@ -46,6 +47,11 @@ class MMMolmoModel(MultimodalModel):
     @property
     def layout(self) -> CheckpointLayout:
         return molmo_layout(self.config)
+
+    @property
+    def workload(self) -> Workload:
+        patches = 13 * self.config.vision_backbone.vit_spec().grid_side ** 2  # 4 x 3 crops and the overview
+        return Workload(patches, patches // 6)  # four make a cell, and the crops overlap
 
     def image_token_count(self, geometry: ImageGeometry) -> int:
         tiling = Tiling(*geometry.details)

@@ -57,6 +57,7 @@ class MolmoSettings(Settings):
 
 class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
     family = "Molmo"
+    can_point = True
     config_class = MMMolmoConfig
     settings_class = MolmoSettings
     start_token = pad_token = END_OF_TEXT

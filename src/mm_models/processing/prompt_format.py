@@ -48,6 +48,7 @@ class PromptFormat(Generic[FamilySettings]):
     can_draw: ClassVar[bool] = False
     can_edit: ClassVar[bool] = False
     can_think: ClassVar[bool] = False
+    can_point: ClassVar[bool] = False
     start_token: ClassVar[str | None] = None  # opens every prompt
     pad_token: ClassVar[str]
     image_token: ClassVar[str]  # stands for one picture in a prompt that is written as a string

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import MultimodalModel
+from ..core.workload import Workload
 from ..layers.decoder import Decoder
 from ..layers.vit import SiglipTower
 from ..processing.image_batch import ImageGeometry, PreparedImage
@@ -30,6 +31,11 @@ class MMSmolVLMModel(MultimodalModel):
     @property
     def layout(self) -> CheckpointLayout:
         return LAYOUT
+
+    @property
+    def workload(self) -> Workload:
+        patches = 13 * self.vision_model.spec.grid_side**2  # 4 x 3 tiles and the overview
+        return Workload(patches, patches // self.config.scale_factor**2)
 
     def image_token_count(self, geometry: ImageGeometry) -> int:
         stride = self.vision_model.spec.patch_size * self.config.scale_factor

@@ -38,8 +38,8 @@ def install():
 
 
 def allow_backward():
-    """Autograd asks the driver for the accelerator's streams. An outside backend, if there is one, takes that role."""
-    backend_registration._setup_privateuseone_for_python_backend("unused")
+    """Autograd asks the driver for the accelerator's streams. An outside backend takes that role from CUDA."""
+    backend_registration._setup_privateuseone_for_python_backend("outside_backend")
     torch.autograd.set_multithreading_enabled(False)
 
 

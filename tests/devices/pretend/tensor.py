@@ -1,11 +1,13 @@
 """CPU memory that says it is on a GPU. Each operator is checked against the rules, then run by the CPU's kernel."""
 
+import sys
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.devices.pretend.hardware import allocate
 from tests.devices.pretend.ledger import thread, wait
-from tests.devices.pretend.rules import CPU, result_device
+from tests.devices.pretend.rules import CPU, place_of, result_device
 
 ASK_DEVICE = torch.ops.prim.device.default
 
@@ -36,6 +38,18 @@ class GpuTensor(torch.Tensor):
     def data(self, value):
         torch.Tensor.data.__set__(self, value)
         self.memory, self.place = value.memory, value.place
+
+    @property
+    def grad(self):
+        """The backward pass ignores devices, so a gradient is put beside its tensor here."""
+        grad = torch.Tensor.grad.__get__(self)
+        if grad is not None and place_of(grad) != self.place:
+            self.grad = grad = GpuTensor(memory_of(grad), self.place)
+        return grad
+
+    @grad.setter
+    def grad(self, value):
+        torch.Tensor.grad.__set__(self, value)
 
     def tolist(self):
         wait("tolist")
@@ -68,13 +82,19 @@ class Factories(TorchDispatchMode):
 
 
 def run(operator, args, kwargs):
+    # Autograd's engine would ask the driver about a GPU's streams, so it is told that everything is on the CPU. Only
+    # torch's own derivatives run unchecked: whatever Python calls meanwhile, such as a recomputed layer, is checked.
+    from_autograd = sys._getframe(2).f_code.co_name == "_engine_run_backward"
     if operator is ASK_DEVICE:
-        return args[0].place
+        return CPU if from_autograd else args[0].place
     tensors = tensors_in(*args, *kwargs.values())
     asks_for_gpu = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda"
     if not asks_for_gpu and not any(isinstance(tensor, GpuTensor) for tensor in tensors):
         return operator(*args, **kwargs | ({"pin_memory": False} if kwargs.get("pin_memory") else {}))
-    place = result_device(operator, args, kwargs, tensors)
+    if from_autograd:
+        place = torch.device(kwargs["device"]) if asks_for_gpu else max(map(place_of, tensors), key=str)
+    else:
+        place = result_device(operator, args, kwargs, tensors)
     args, kwargs = memory_of(args), {name: memory_of(value) for name, value in kwargs.items()}
     if asks_for_gpu:
         kwargs["device"] = CPU

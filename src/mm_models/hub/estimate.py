@@ -1,0 +1,116 @@
+"""The memory that each job takes, told from a model without weights. `scripts/check_memory.py` measures it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..checkpoints.placement import WORKSPACES
+from ..core.causal_lm import MultimodalForCausalLM
+from ..core.workload import answering_memory, drawing_memory, looking_memory, saved_numbers
+
+PYTHON = 500 * 10**6  # the process with its libraries, before it loads a model
+TRAINING_LIBRARIES = 200 * 10**6
+BYTES_PER_WEIGHT = {8: 1.0, 4: 0.5 + 4 / 64}  # 4 bits come with a float32 scale for every 64
+# As `finetune` chooses by itself.
+RANK, RECOMPUTING_FROM, TOKENS_PER_BATCH = 16, 10**9, 2048
+ROW_TEXT_TOKENS = 64
+
+
+class Job(StrEnum):
+    ANSWER = "answer"
+    DRAW = "draw"
+    LORA = "fine-tune with LoRA"
+    FULL = "fine-tune with --full"
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    bits: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.bits} bits" if self.bits else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def flag(self) -> str:
+        return f"--bits {self.bits}" if self.bits else f"--dtype {self}"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """All sizes are in bytes."""
+
+    skeleton: MultimodalForCausalLM
+    on_cpu: bool
+
+    def peak(self, job: Job, precision: Precision, mapped: int = 0) -> int:
+        """On a CPU, the system also counts the pages of the `mapped` weight files, which it can drop at any time."""
+        weights, working = self.weights(precision), self.working(job, precision)
+        if not self.on_cpu:
+            return WORKSPACES + weights + working
+        if job in (Job.LORA, Job.FULL):
+            return PYTHON + TRAINING_LIBRARIES + weights + max(working, mapped)
+        if precision.bits == 4 or self.stored_bits:
+            return PYTHON + weights + max(working, mapped)
+        # The native kernels pack a model once it is loaded whole: into 16 bits without loss, or into 8.
+        loaded = self.weights(Precision(precision.dtype))
+        packed = self.linear_weights * (1 if precision.bits else 2)
+        if precision.dtype == torch.bfloat16 and mapped:  # the loaded weights are the files' pages, and stay counted
+            return PYTHON + mapped + packed + working
+        return PYTHON + max(loaded + mapped, loaded - self.linear_weights * precision.dtype.itemsize + packed + working)
+
+    def weights(self, precision: Precision) -> int:
+        width = precision.dtype.itemsize
+        total = self.numbers * width + self.autoencoder_weights * (4 - width)
+        if precision.bits:
+            quantised = self.linear_weights - self.skeleton.lm_head.weight.numel()
+            total -= int(quantised * (width - BYTES_PER_WEIGHT[precision.bits]))
+        return total
+
+    def working(self, job: Job, precision: Precision) -> int:
+        base, width = self.skeleton.model, precision.dtype.itemsize
+        if job in (Job.ANSWER, Job.DRAW):
+            return (answering_memory if job == Job.ANSWER else drawing_memory)(base, width)
+        length = base.workload.photo_tokens + ROW_TEXT_TOKENS
+        rows = next(rows for rows in (4, 2, 1) if rows == 1 or rows * length <= TOKENS_PER_BATCH)
+        logits = 3 * rows * ROW_TEXT_TOKENS * self.skeleton.lm_head.out_features * 4
+        activations = self.kept_for_backward(base.language_model, rows * length) * width + logits
+        if job == Job.LORA:  # in float32: the adapter, its gradients and AdamW's two moments
+            adapter = RANK * sum(layer.in_features + layer.out_features for layer in linears(base.language_model))
+            return 4 * adapter * 4 + max(activations, rows * looking_memory(base, width))
+        if hasattr(base, "vision_model"):
+            activations += self.kept_for_backward(base.vision_model, rows * base.workload.patches) * width
+        return 3 * (self.numbers - self.autoencoder_weights) * width + activations
+
+    def kept_for_backward(self, stack: nn.Module, tokens: int) -> int:
+        """A large model keeps only each block's input, and computes the rest again, one block at a time."""
+        blocks = [module for module in stack.modules() if hasattr(module, "gradient_checkpointing")]
+        if self.numbers < RECOMPUTING_FROM or not blocks:
+            return tokens * len(blocks) * saved_numbers(stack)
+        return tokens * (len(blocks) * linears(blocks[0])[0].in_features + 2 * saved_numbers(stack))
+
+    @property
+    def stored_bits(self) -> int | None:
+        """Of a checkpoint that bitsandbytes has quantised."""
+        stored = getattr(self.skeleton.config, "quantization_config", None) or {}
+        return next((bits for bits in BYTES_PER_WEIGHT if stored.get(f"load_in_{bits}bit")), None)
+
+    @cached_property
+    def numbers(self) -> int:
+        return sum(tensor.numel() for tensor in (*self.skeleton.parameters(), *self.skeleton.buffers()))
+
+    @cached_property
+    def linear_weights(self) -> int:
+        return sum(layer.weight.numel() for layer in linears(self.skeleton))
+
+    @cached_property
+    def autoencoder_weights(self) -> int:
+        """They stay in float32."""
+        return sum(weight.numel() for weight in getattr(self.skeleton.model, "autoencoder", nn.Module()).parameters())
+
+
+def linears(module: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]

@@ -1,0 +1,15 @@
+"""The script for a real GPU must not go stale while there is none."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
+
+
+def test_it_runs_to_its_end():
+    run = subprocess.run([sys.executable, SCRIPT, "--pretend"], capture_output=True, text=True)
+    verdicts = [line for line in run.stdout.splitlines() if line.startswith("== ")]
+    assert verdicts == [f"== pass: {stage}" for stage in ("sdpa", "graphs", "triton", "benchmarks")], run.stdout
+    assert "1 of them on the engine" in run.stdout and "requests on the engine" in run.stdout
+    assert run.returncode == 0
