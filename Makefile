@@ -3,11 +3,13 @@ VENV ?= .venv
 # The release that the figures in docs/ were measured with. Any from 2.11 on should do.
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS = 5.17.0
+# The pretend GPUs need a CUDA build of torch, but no driver.
+CUDA_TORCH = 2.14.1
 
 BIN = $(VENV)/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-quick test-oldest test-install lint docs
+.PHONY: demo test test-quick test-oldest test-devices test-install lint docs
 
 demo: $(VENV)/with-demo
 	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/cat.png', data.chelsea())"
@@ -23,6 +25,9 @@ test-quick: $(VENV)/with-dev
 test-oldest: $(VENV)/with-dev $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 	PYTHONPATH=$(abspath $(VENV))/transformers-$(OLDEST_TRANSFORMERS) $(PYTEST) -m "not real_weights" \
 		--ignore tests/kernels --ignore tests/data --ignore tests/serving
+
+test-devices: $(VENV)/with-dev $(VENV)/torch-$(CUDA_TORCH)
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(abspath $(VENV))/torch-$(CUDA_TORCH) $(PYTEST) tests/devices
 
 test-install: $(VENV)/with-dev
 	scripts/check_install.sh $(BIN)/python
@@ -45,3 +50,6 @@ $(VENV)/with-%: pyproject.toml | $(BIN)/python
 
 $(VENV)/transformers-%: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ "transformers==$*"
+
+$(VENV)/torch-%: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ "torch==$*"

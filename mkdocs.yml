@@ -25,6 +25,7 @@ nav:
       - Evaluation: evaluation.md
       - Data formats: data.md
       - Performance: performance.md
+      - GPUs and memory: gpus.md
       - Several GPUs: multi-gpu.md
       - Sharing: sharing.md
   - API reference: api.md

@@ -1,7 +1,7 @@
 """Holds the estimates of `mm-models info` against the commands' peak resident memory, on a Linux CPU.
 
 python scripts/check_memory.py smolvlm   # the real SmolVLM-256M
-python scripts/check_memory.py janus     # Janus-Pro-1B at its real size, with seeded weights. It takes 14 GB
+python scripts/check_memory.py janus     # Janus-Pro-1B at its real size, with seeded weights. It takes 14 GiB
 """
 
 import argparse
@@ -95,11 +95,11 @@ def main():
         write_inputs(folder)
         if args.model == "janus":
             elsewhere(write_janus, model := str(folder / "janus"))
-        print("| Job | Estimate, GB | Measured, GB | Error |", "| --- " * 4 + "|", sep="\n")
+        print("| Job | Estimate, GiB | Measured, GiB | Error |", "| --- " * 4 + "|", sep="\n")
         for case, estimate in zip(cases, elsewhere(estimates, model, cases), strict=True):
             peak = measured(model, case, folder)
             errors.append(estimate / peak - 1)
-            print(f"| {case.lower()} | {estimate / 1e9:.2f} | {peak / 1e9:.2f} | {errors[-1]:+.0%} |", flush=True)
+            print(f"| {case.lower()} | {estimate / 2**30:.2f} | {peak / 2**30:.2f} | {errors[-1]:+.0%} |", flush=True)
     return int(max(map(abs, errors)) > TOLERANCE)
 
 

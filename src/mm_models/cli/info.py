@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..hub.fit import Fit
     from ..hub.loading import Checkpoint
 
-JOB_COLUMN, SIZE_COLUMN = 23, 11  # characters
+JOB_COLUMN, SIZE_COLUMN = 23, 12  # characters
 
 
 def info(
@@ -25,7 +25,7 @@ def info(
     from ..hub.download import Download
     from ..hub.estimate import Job
     from ..hub.loading import Checkpoint
-    from ..hub.machine import best_device, gigabytes
+    from ..hub.machine import best_device, gibibytes
     from ..processing.wording import printable
 
     checkpoint, download = Checkpoint.find(model), Download.of(model)
@@ -37,14 +37,14 @@ def info(
     print(f"Size: {whole.estimate.numbers / 1e9:.2f} billion parameters")
     print(f"Context: {skeleton.config.context_length:,} tokens")
     print(f"Can: {', '.join(abilities(checkpoint, Job.DRAW in fits))}")
-    state = f"{gigabytes(download.missing)} of it not yet here" if download.missing else "already here"
-    print(f"Download: {gigabytes(download.total)}, {state}" if download.total else "Download: no weights were found")
+    state = f"{gibibytes(download.missing)} of it not yet here" if download.missing else "already here"
+    print(f"Download: {gibibytes(download.total)}, {state}" if download.total else "Download: no weights were found")
     print(f"This machine: {whole.room}\n")
     print("Estimated memory, for one large photo or one drawn picture. * does not fit here.")
     mapped = download.total if whole.estimate.on_cpu else 0
     print(*memory_table(fits, mapped), sep="\n", end="\n\n")
     if mapped:
-        print(f"Up to {gigabytes(mapped)} of each is the weights' files, which the system can drop when short.")
+        print(f"Up to {gibibytes(mapped)} of each is the weights' files, which the system can drop when short.")
     for job, fit in fits.items():
         flags = [precision.flag for precision in fit.precisions(job) if fit.fits(job, precision)]
         print(f"To {job} here: {', '.join(flags) or 'nothing fits'}")
@@ -77,13 +77,13 @@ def abilities(checkpoint: "Checkpoint", draws: bool) -> Iterator[str]:
 
 
 def memory_table(fits: "dict[Job, Fit]", mapped: int) -> Iterator[str]:
-    from ..hub.machine import gigabytes
+    from ..hub.machine import gibibytes
 
     first_job, first_fit = next(iter(fits.items()))
     yield " " * JOB_COLUMN + "".join(f"{column} ".rjust(SIZE_COLUMN) for column in first_fit.precisions(first_job))
     for job, fit in fits.items():
         cells = (
-            gigabytes(fit.estimate.peak(job, precision, mapped)) + (" " if fit.fits(job, precision) else "*")
+            gibibytes(fit.estimate.peak(job, precision, mapped)) + (" " if fit.fits(job, precision) else "*")
             for precision in fit.precisions(job)
         )
         yield job.ljust(JOB_COLUMN) + "".join(cell.rjust(SIZE_COLUMN) for cell in cells)

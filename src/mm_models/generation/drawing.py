@@ -47,7 +47,7 @@ class DrawingForCausalLM(MultimodalForCausalLM):
     @torch.no_grad()
     def decode_images(self, grids: Iterable[Tensor]) -> list[Image.Image]:
         self.require_autoencoder(decoding=True)
-        # One at a time: the feature maps of a single large picture take gigabytes.
+        # One at a time: the feature maps of a single large picture take gibibytes.
         return [to_image(self.model.autoencoder.decode(grid[None].to(self.device))[0]) for grid in grids]
 
     def require_autoencoder(self, decoding: bool) -> None:

@@ -7,9 +7,9 @@ import torch
 
 from .download import Download, free_in_the_cache
 from .estimate import Estimate, Job, Precision
-from .machine import Room, gigabytes
+from .machine import Room, gibibytes
 
-LONG_DOWNLOAD = 2 * 10**9  # bytes
+LONG_DOWNLOAD = 2 * 2**30  # bytes
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Fit:
     def remedy(self, job: Job) -> str:
         for precision in self.precisions(job):
             if self.fits(job, precision):
-                return f"With {precision.flag} it takes about {gigabytes(self.estimate.peak(job, precision))}."
+                return f"With {precision.flag} it takes about {gibibytes(self.estimate.peak(job, precision))}."
         if job == Job.FULL and any(self.fits(Job.LORA, precision) for precision in self.precisions(Job.LORA)):
             return "Without --full it would fit."
         return "No precision fits, so free some memory or choose a smaller model."
@@ -51,14 +51,14 @@ class Fit:
         fits, disk = self.fits(job, precision), free_in_the_cache()
         if fits and missing < min(LONG_DOWNLOAD, disk):
             return
-        needed = gigabytes(self.estimate.peak(job, precision))
+        needed = gibibytes(self.estimate.peak(job, precision))
         sentences = [f"To {job}, {name} needs about {needed} in {precision}, on {self.room}."]
         if not fits:
             sentences.append(f"That does not fit, so expect it to be very slow or to fail. {self.remedy(job)}")
         if missing:
-            sentences.append(f"It will now download {gigabytes(missing)}.")
+            sentences.append(f"It will now download {gibibytes(missing)}.")
         if missing > disk:
-            sentences.append(f"The disk has only {gigabytes(disk)} free: make room, or point HF_HOME to another.")
+            sentences.append(f"The disk has only {gibibytes(disk)} free: make room, or point HF_HOME to another.")
         warnings.warn(" ".join(sentences), stacklevel=3)
 
 

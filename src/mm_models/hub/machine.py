@@ -28,7 +28,7 @@ class Room(NamedTuple):
         return cls(" + ".join(map(torch.cuda.get_device_name, indices)), list(map(free_on_gpu, indices)))
 
     def __str__(self) -> str:
-        return f"{self.name} with {' + '.join(map(gigabytes, self.parts))} free"
+        return f"{self.name} with {' + '.join(map(gibibytes, self.parts))} free"
 
 
 def best_device() -> str:
@@ -38,5 +38,5 @@ def best_device() -> str:
     return accelerator.type if accelerator else "cpu"
 
 
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:.1f} GB"
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"

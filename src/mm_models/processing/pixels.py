@@ -30,7 +30,7 @@ def resize_and_crop(
     left, top = corner
     if max(size) <= 64 * side:
         return image.resize(size, resample).crop((left, top, left + side, top + side))
-    # Enlarging all of a thin strip would take gigabytes. Resizing only the square differs by rounding at most.
+    # Enlarging all of a thin strip would take gibibytes. Resizing only the square differs by rounding at most.
     x, y = image.width / size[0], image.height / size[1]
     box = (left * x, top * y, min((left + side) * x, image.width), min((top + side) * y, image.height))
     return image.resize((side, side), resample, box)

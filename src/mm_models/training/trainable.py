@@ -9,6 +9,7 @@ import torch
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
+from ..hub.estimate import Job
 from ..hub.loading import Checkpoint
 from ..parallel.commands import model_to_shard
 from .aliases import Model
@@ -52,7 +53,8 @@ def trainable_model(
         # On a GPU, DeepSpeed casts the shards and keeps float32 copies of those that train.
         model = model_to_shard(base, recipe.dtype or ("float32" if device.type == "cpu" else None), draws=whole)
     else:
-        model = base.model("cpu" if device.type == "cpu" else str(device), dtype, recipe.bits, draws=whole)
+        job = Job.FULL if recipe.full else Job.LORA
+        model = base.model("cpu" if device.type == "cpu" else str(device), dtype, recipe.bits, draws=whole, job=job)
     if parts is None or "language" not in parts:
         model.enable_input_require_grads()  # a batch may then pass no trainable weight, yet `backward` must run
     if is_adapter(recipe.model):
