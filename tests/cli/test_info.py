@@ -140,3 +140,4 @@ def test_running_out_of_host_memory_names_the_commands_own_options():
     for error in (refusal.value, MemoryError()):
         message = explanation(error, flags_of("finetune"))
         assert message.startswith("Out of memory") and "--batch-size" in message and "--count" not in message
+    assert explanation(ValueError("Choose a size that avoids running out of memory.")) is None

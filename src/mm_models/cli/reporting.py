@@ -21,7 +21,8 @@ FULL_DISK = re.compile(
 
 # What CUDA, Apple's MPS and the CPU's allocator say, and transformers when weights fit nowhere.
 NO_MEMORY = re.compile(
-    r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory|not enough memory"
+    r"(CUDA|CUDA error:|HIP|XPU|MPS backend) out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    r"|can't allocate memory|not enough memory"
     r"|Some modules are dispatched on the CPU|provide an `offload_folder`"
 )
 # The parameters that save memory, and how to set each.

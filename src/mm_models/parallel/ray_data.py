@@ -74,7 +74,7 @@ class Workers:
         results = ray.data.from_arrow_refs(blocks).map_batches(
             BlockWorker,
             fn_constructor_args=[start],
-            batch_size=None,
+            batch_size=1,  # each of Ray's rows is one of our blocks
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=pool),
             num_gpus=self.gpus,
