@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+import mm_models
 from mm_models.cli.main import main
 from mm_models.generation.png_record import DrawingRecord, SourceImage, read_record, save_png
 from mm_models.processing.messages import user_message
@@ -145,9 +146,10 @@ def test_a_record_can_name_only_our_models_and_settings(draw, checkpoint, change
     assert not Path("ran").exists() and not Path("out.png").exists()
 
 
-def test_a_record_is_enough_to_repeat_the_drawing_in_python(draw, bagel, tiny):
+def test_a_record_is_enough_to_repeat_the_drawing_in_python(draw, bagel, load):
     assert draw("a pear", *bagel, "--guidance", "2", "--device", "cpu", "--output", "out.png")[0] == 0
-    record, (model, processor) = read_record(Path("out.png")), tiny("bagel")
+    record, (model, processor) = read_record(Path("out.png")), load("bagel")
+    mm_models.optimize(model)  # as the command does on a CPU. The plain layers add in another order
     inputs = processor.apply_chat_template([user_message(record.prompt, [])], generation_mode="image", **ENCODE)
     drawn = model.generate_images(**inputs, **record.settings, generator=torch.Generator().manual_seed(record.seed))
     assert drawn.images[0].tobytes() == Image.open("out.png").tobytes()
