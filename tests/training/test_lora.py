@@ -186,9 +186,11 @@ def test_an_adapter_changes_the_work_that_its_part_does_and_no_other(name, tiny)
     reach |= {} if one_head else {"vision": {"looking"}, "connector": {"looking"}}
     parts = [part for part in reach if part != "drawing" or name in DRAWING]
     assert sorted(present_parts(plain)) == sorted(parts)
-    before, targets = losses(plain), []
+    targets = []
     for part in parts:
         model = with_lora(copy.deepcopy(plain), part, init_lora_weights=False).eval()
+        with model.disable_adapter():  # on some CPUs, a copy of the weights rounds the last bit differently
+            before = losses(model)
         assert {work for work, loss in losses(model).items() if loss != before[work]} == reach[part], part
         targets += model.targeted_module_names
     assert len(targets) == len(set(targets)) and not any("autoencoder" in target for target in targets)

@@ -162,7 +162,8 @@ class PromptFormat(Generic[FamilySettings]):
             is_whole |= len(row.ids) >= options.max_length
             # Cutting from the left is meant to drop earlier turns, with their answers.
             needs_answer = any(map(is_answer, pieces)) and (side == "right" or options.return_assistant_tokens_mask)
-            row = truncated(row, options.max_length, side, f"Row {index}", needs_answer)
+            if is_whole:  # else it is past the context, whatever the cut
+                row = truncated(row, options.max_length, side, f"Row {index}", needs_answer)
         elif limit:
             characters = sum(len(piece.text) for piece in pieces if isinstance(piece, Text))
             if characters > limit * MOST_CHARACTERS_PER_TOKEN:
