@@ -158,13 +158,15 @@ def test_one_compiled_graph_serves_every_length():
 
 
 def test_a_second_copy_of_the_module_leaves_both_working(tmp_path, monkeypatch):
-    shutil.copytree(Path(attention.__file__).parent, tmp_path / "exported-1")
+    kernels = Path(attention.__file__).parent
+    shutil.copytree(kernels, tmp_path / "exported-1" / "kernels")
+    shutil.copy(kernels.with_name("errors.py"), tmp_path / "exported-1")
     monkeypatch.syspath_prepend(tmp_path)
-    copy = importlib.import_module("exported-1.attention")
+    copy = importlib.import_module("exported-1.kernels.attention")
     heads = random_heads(1, 1, 1, 2, 5, 16, device=DEVICE)
     for operator in (copy.fused_attention, fused_attention):
         assert_matches_reference(*heads, None, operator(*heads, None, None, None))
-    assert "exported-1.attention_kernels" in sys.modules
+    assert "exported-1.kernels.attention_kernels" in sys.modules
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

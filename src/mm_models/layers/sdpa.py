@@ -106,7 +106,13 @@ def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None,
         # Heads that share keys become the queries of one head, so the cache is read once and never copied.
         if mask is not None and mask.shape[2] > 1:
             mask = mask.repeat(1, 1, groups, 1)
-        return fused(query.reshape(batch, -1, groups * queries, head_dim), key, value, mask).reshape(query.shape)
+        folded = query.reshape(batch, -1, groups * queries, head_dim)
+        return torch_kernel(folded, key, value, mask, causal).reshape(query.shape)
+    return torch_kernel(query, key, value, mask, causal)
+
+
+def torch_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    groups = query.shape[1] // key.shape[1]
     if query.is_cpu:
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, enable_gqa=groups > 1)
     if groups > 1:
