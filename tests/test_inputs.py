@@ -253,12 +253,13 @@ def test_harmless_keywords_are_accepted_and_others_refused(tiny, name):
         processor(text="Hi", max_length=5, text_kwargs={"max_length": 6})
 
 
-def test_the_image_processor_is_a_view_of_the_settings(load, name):
+def test_the_image_processor_is_a_view_of_the_settings(load, name, tmp_path):
     _, processor = load(name)
     wanted = encode(processor, ONE_PICTURE)
     assert_close(processor.image_processor(WIDE, return_tensors="pt")["pixel_values"], wanted["pixel_values"])
     processor.image_processor.image_std = [2 * std for std in processor.image_processor.image_std]
-    for changed in (processor, pickle.loads(pickle.dumps(processor))):
+    processor.image_processor.save_pretrained(tmp_path)
+    for changed in (processor, pickle.loads(pickle.dumps(processor)), type(processor).from_pretrained(tmp_path)):
         assert_close(encode(changed, ONE_PICTURE)["pixel_values"], wanted["pixel_values"] / 2)
     assert json.loads(processor.to_json_string())["image_processor"]["image_std"] == list(processor.settings.image_std)
     with pytest.raises(TypeError, match="sise"):

@@ -201,8 +201,8 @@ def test_the_flattened_code_is_complete_and_needs_only_what_the_card_names(famil
         (tmp_path / file).write_text(text, encoding="utf-8")
         packages.update(get_imports(tmp_path / file))
         assert {f"{module}.py" for module in re.findall(r"^\s*from \.(\S*) import", text, re.MULTILINE)} <= code.keys()
-    with_transformers = {"huggingface_hub", "numpy", "safetensors", "tokenizers"}
-    assert packages - sys.stdlib_module_names - with_transformers <= {"torch", "transformers", "einops", "PIL"}
+    come_along = {"huggingface_hub", "jinja2", "numpy", "safetensors", "tokenizers"}  # with transformers and torch
+    assert packages - sys.stdlib_module_names - come_along <= {"torch", "transformers", "einops", "PIL"}
 
 
 def test_the_code_is_found_in_a_wheel(tmp_path, monkeypatch):

@@ -52,7 +52,8 @@ def test_a_saved_checkpoint_is_to_transformers_what_the_published_one_is(name, l
     if name == "janus_pro_hf":  # transformers' processor adds the system prompt that ours spells
         assert processor.chat_template == published_processor.chat_template
     else:
-        spelled = processor.apply_chat_template(TWO_PICTURES, add_generation_prompt=True)
+        writer = processor.tokenizer if name == "chameleon" else processor  # that processor never keeps a template
+        spelled = writer.apply_chat_template(TWO_PICTURES, add_generation_prompt=True, tokenize=False)
         assert spelled == load(name)[1].apply_chat_template(TWO_PICTURES, add_generation_prompt=True)
 
 

@@ -112,10 +112,10 @@ class BlockDecoder:
     Laying out a row waits for the device, so each layout is kept for the later steps.
     """
 
-    def __init__(self, model: "MMBagelModel") -> None:
+    def __init__(self, model: "MMBagelModel", device: torch.device) -> None:
         self.model = model
         marker_ids = [model.config.token_id(name) for name in ("block_start_token_id", "block_end_token_id")]
-        self.markers = model.get_input_embeddings()(torch.tensor([marker_ids], device=model.device))[0]
+        self.markers = model.get_input_embeddings()(torch.tensor([marker_ids], device=device))[0]
         self.steps: dict[tuple[int, ...], MoTStep] = {}
 
     def __call__(self, blocks: Sequence[Tensor], contexts: Sequence[Context]) -> list[Tensor]:
@@ -167,7 +167,7 @@ def velocities(decode_blocks: BlockDecoder, canvases: Sequence[Canvas], time: Te
 def denoise(model: "MMBagelModel", canvases: Sequence[Canvas], steps: int, shift: float, progress: bool) -> None:
     """Move every canvas from time 1, which is noise, to time 0."""
     times = shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
-    decode_blocks = BlockDecoder(model)
+    decode_blocks = BlockDecoder(model, canvases[0].latents.device)
     for time, next_time in with_progress(list(pairwise(times)), progress):
         for canvas, predicted in zip(canvases, velocities(decode_blocks, canvases, time), strict=True):
             velocity = canvas.guidance(*predicted).to(canvas.latents.device)

@@ -1,6 +1,7 @@
 """`processor.image_processor`, for programs that expect transformers' two parts."""
 
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ class Owner(Protocol):
 
     def changed(self, changes: dict[str, Any]) -> "Owner": ...
     def __call__(self, images: Any = None, **keywords: Any) -> BatchFeature: ...
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> list[str]: ...
 
 
 class ImageProcessor:
@@ -32,6 +34,10 @@ class ImageProcessor:
         return self.processor(images=images, **keywords)
 
     preprocess = __call__
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: Any) -> list[str]:
+        """The whole processor, because its settings load only together."""
+        return self.processor.save_pretrained(save_directory, **keywords)
 
     def to_dict(self) -> dict[str, Any]:
         settings = self.processor.settings
