@@ -13,7 +13,7 @@ from tests.devices.pretend.attention import attention
 from tests.devices.pretend.graphs import Graph, capture
 from tests.devices.pretend.hardware import Generator, allocated, hardware, indexed, memory_info, pin_memory
 from tests.devices.pretend.ledger import thread
-from tests.devices.pretend.tensor import Factories, GpuTensor
+from tests.devices.pretend.tensor import OUTSIDE_BACKEND, Factories, GpuTensor
 
 IGNORED = ("_lazy_init", "init", "synchronize", "empty_cache", "reset_peak_memory_stats")
 IGNORED += ("manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all")  # the CPU's generator serves
@@ -39,7 +39,7 @@ def install():
 
 def allow_backward():
     """Autograd asks the driver for the accelerator's streams. An outside backend takes that role from CUDA."""
-    backend_registration._setup_privateuseone_for_python_backend("outside_backend")
+    backend_registration._setup_privateuseone_for_python_backend(OUTSIDE_BACKEND)
     torch.autograd.set_multithreading_enabled(False)
 
 

@@ -10,6 +10,7 @@ from tests.devices.pretend.ledger import thread, wait
 from tests.devices.pretend.rules import CPU, place_of, result_device
 
 ASK_DEVICE = torch.ops.prim.device.default
+OUTSIDE_BACKEND = "outside_backend"  # what torch takes for the accelerator: see `allow_backward`
 
 
 class GpuTensor(torch.Tensor):
@@ -88,6 +89,8 @@ def run(operator, args, kwargs):
     if operator is ASK_DEVICE:
         return CPU if from_autograd else args[0].place
     tensors = tensors_in(*args, *kwargs.values())
+    if kwargs.get("device") is not None and kwargs["device"].type == OUTSIDE_BACKEND:
+        kwargs = kwargs | {"device": torch.device("cuda", kwargs["device"].index)}  # it was named by a bare number
     asks_for_gpu = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda"
     if not asks_for_gpu and not any(isinstance(tensor, GpuTensor) for tensor in tensors):
         return operator(*args, **kwargs | ({"pin_memory": False} if kwargs.get("pin_memory") else {}))
