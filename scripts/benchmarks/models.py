@@ -85,7 +85,9 @@ def photo():
 def real_pair(bench):
     placed = {"dtype": bench.dtype, "device_map": bench.device}
     ours = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, **placed)
-    return ours, transformers.Idefics3ForConditionalGeneration.from_pretrained(DEFAULT_MODEL, **placed)
+    return ours, transformers.Idefics3ForConditionalGeneration.from_pretrained(
+        DEFAULT_MODEL, **placed, use_kernels=False
+    )
 
 
 def smolvlm(bench):

@@ -66,6 +66,5 @@ def pair(bench, config, port):
     with tempfile.TemporaryDirectory() as folder:
         seeded(config, bench.device).save_pretrained(folder)
         placed = {"dtype": bench.dtype, "device_map": bench.device}
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, **placed), port.from_pretrained(
-            folder, **placed
-        )
+        ours = transformers.AutoModelForCausalLM.from_pretrained(folder, **placed)
+        return ours, port.from_pretrained(folder, **placed, use_kernels=False)  # on a GPU it would download some

@@ -42,6 +42,7 @@ def no_workspaces(monkeypatch):
     """They would dwarf a tiny model."""
     for module in (placement, estimate):
         monkeypatch.setattr(module, "WORKSPACES", 0)
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)  # assumes 1.2 GiB
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -68,10 +69,12 @@ def test_a_model_that_fits_one_gpu_is_not_spread(checkpoint):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_an_automatic_map_leaves_room_to_work(checkpoint, tiny, no_workspaces, count):
+def test_an_automatic_map_leaves_room_to_work(checkpoint, tiny, no_workspaces, monkeypatch, count):
     """The weights alone would just fit."""
     model = tiny("bagel")[0]
-    weights, working = sum(tensor.nbytes for tensor in model.state_dict().values()), model.model.working_memory(4)
+    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
+    working = weights // 5  # a tiny model's own is larger than its weights
+    monkeypatch.setattr(type(model.model), "working_memory", lambda *_: working)
     size = (weights + working // 2) // count
     assert weights / 10 < working < size / 2  # more than transformers would leave by itself, and less than our cap
     with hardware.changed(count=count, memory=size):

@@ -61,7 +61,7 @@ def driver():
         "set_device_index": set_device,
         "device": on_device,
         "get_device_name": lambda *_: "Pretend GPU",
-        "get_device_capability": lambda *_: hardware.capability,
+        "get_device_capability": lambda device=None: hardware.capability,
         "get_device_properties": properties,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or hardware.capability >= (8, 0),
         "mem_get_info": memory_info,
