@@ -114,9 +114,16 @@ def batch(
         job = AnswerJob(loading, batch_size or 8, seed, longest_edge, options)
     job.check()
 
-    asked = {"input": destination.name_for(input), "prompt": prompt, "system": system, "pictures": pictures}
-    asked |= {"split": split, "columns": column, "encoding": encoding}
-    asked |= {"image_root": image_root and destination.name_for(str(image_root))}
+    asked = {
+        "input": destination.name_for(input),
+        "prompt": prompt,
+        "system": system,
+        "pictures": pictures,
+        "split": split,
+        "columns": column,
+        "encoding": encoding,
+        "image_root": image_root and destination.name_for(str(image_root)),
+    }
     run = Run(destination, asked | job.settings(), flags_of("batch"), overwrite)
     if ray is not None:
         with joined_cluster(ray, workers, use_gpus=device != "cpu") as cluster:

@@ -67,7 +67,7 @@ def block_widths(stack: nn.Module) -> tuple[int, int, bool]:
 
 def feature_map_memory(model: Any, half: type[nn.Module] = ConvDecoder) -> int:
     """A residual block at full resolution holds four maps in float32."""
-    convolutions = next((module for module in model.modules() if isinstance(module, half)), None)
+    convolutions: Any = next((module for module in model.modules() if isinstance(module, half)), None)
     if convolutions is None:
         return 0
     levels = convolutions.up if half is ConvDecoder else convolutions.down

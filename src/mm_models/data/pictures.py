@@ -55,7 +55,8 @@ class Pictures:
         """`home` is the folder that the user named, or that holds the file which they named."""
         self.reading, self.decode = reading, decode
         # The pictures of a Hub data set lie in the caches.
-        self.homes = [home, reading.root or home, constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE]
+        caches = [Path(constants.HF_HUB_CACHE), Path(datasets.config.HF_DATASETS_CACHE)]
+        self.homes = [home, reading.root or home, *caches]
         self.from_file = lru_cache(REMEMBERED)(self.find)
         self.is_inside = lru_cache(REMEMBERED)(self.folder_is_inside)
 

@@ -71,7 +71,7 @@ class NamesItsBackend(PreTrainedConfig):
     """No model is built from a text section, so nothing sets its backend. TRL expects a string there."""
 
     @property
-    def _attn_implementation(self) -> str:
+    def _attn_implementation(self) -> str | None:
         return self._attn_implementation_internal or "sdpa"
 
     @_attn_implementation.setter

@@ -66,7 +66,7 @@ class Workers:
         context.enable_progress_bars = context.print_on_execution_start = False
 
         size, remaining = min(most_per_block, math.ceil(count / (4 * self.count))), iter(items)
-        blocks = []
+        blocks: list[Any] = []  # references to tables
         while block := list(islice(remaining, size)):
             blocks.append(ray.put(pa.table({"pickle": pa.array([pickle.dumps(block)], pa.large_binary())})))
         pool = min(self.count, len(blocks))
@@ -83,7 +83,7 @@ class Workers:
         )
         try:
             for table in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                for found in map(pickle.loads, table["pickle"].to_pylist()):
+                for found in map(pickle.loads, pa.table(table)["pickle"].to_pylist()):
                     if isinstance(found, Exception):
                         raise found
                     yield from found

@@ -49,7 +49,7 @@ def page_count(pdf: str | bytes) -> int:
 def pictures_in(source: ImageSource | Page, pages: Sequence[int] | None = None) -> list[ImageSource]:
     """These pages of a PDF, or by default all. Any other source comes back alone, and unread."""
     if isinstance(source, Page):
-        source, pages = source.pdf, [source.number]
+        pages, source = [source.number], source.pdf
     elif not is_pdf(source):
         return [source]
     with opened(source) as document:

@@ -38,6 +38,8 @@ def spell(tokenizer: PreTrainedTokenizerFast, ids: Sequence[int]) -> str:
 class LossBar(ProgressCallback):
     """transformers' bar, with the latest figures beside it instead of a line for each."""
 
+    training_bar: tqdm | None
+
     def __init__(self, figure: str) -> None:
         super().__init__()
         self.names = (figure, f"eval_{figure}")

@@ -51,7 +51,8 @@ class Answerer:
         self.job, self.engine = job, Engine(job.loading.load(draws=False), processor, job.batch_size)
 
     def __call__(self, rows: Iterable[Row]) -> Iterator[Outcome]:
-        self.engine.submit(TRIAL, **self.job.options | {"max_new_tokens": 1}).cancel()  # a bad option is no row's fault
+        briefly: dict[str, Any] = self.job.options | {"max_new_tokens": 1}
+        self.engine.submit(TRIAL, **briefly).cancel()  # a bad option is no row's fault
         ahead: deque[Future[Answer]] = deque()
         for row in rows:
             ahead.append(self.submit(row))

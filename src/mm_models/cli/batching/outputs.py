@@ -99,7 +99,7 @@ class Captions(Table):
         if row.error:
             return row
         (source,) = row.pictures
-        picture = Path(source.pdf if isinstance(source, Page) else source)
+        picture = Path(os.fsdecode(source.pdf if isinstance(source, Page) else source))
         if row.page:
             file = picture.with_name(f"{picture.name}.page-{row.page}.txt")
         elif self.stems(picture.parent)[picture.stem.casefold()] > 1:
