@@ -21,10 +21,10 @@ test: lint docs
 test-quick: $(VENV)/with-dev
 	$(PYTEST) tests/conformance tests/core tests/processing tests/checkpoint_files tests/layers tests/test_structure.py -m "not slow"
 
-# The kernels, the data readers and the server do not touch transformers.
+# The kernels, the data readers, the server and batch runs do not touch transformers.
 test-oldest: $(VENV)/with-dev $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 	PYTHONPATH=$(abspath $(VENV))/transformers-$(OLDEST_TRANSFORMERS) $(PYTEST) -m "not real_weights" \
-		--ignore tests/kernels --ignore tests/data --ignore tests/serving
+		--ignore tests/kernels --ignore tests/data --ignore tests/serving --ignore tests/batch
 
 test-devices: $(VENV)/with-dev $(VENV)/torch-$(CUDA_TORCH)
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(abspath $(VENV))/torch-$(CUDA_TORCH) $(PYTEST) tests/devices
