@@ -38,7 +38,7 @@ def spell(tokenizer: PreTrainedTokenizerFast, ids: Sequence[int]) -> str:
 class LossBar(ProgressCallback):
     """transformers' bar, with the latest figures beside it instead of a line for each."""
 
-    training_bar: tqdm | None
+    training_bar: Any
 
     def __init__(self, figure: str) -> None:
         super().__init__()
