@@ -27,7 +27,9 @@ def export(
     from ..hub.loading import Checkpoint, load_as_stored
     from ..hub.merging import merged
     from ..hub.push import check_push, push_to_hub
+    from ..hub.registration import register
 
+    register()  # the command starts without it, but saving needs its patches
     check_destination(folder, overwrite)
     if push is not None:
         check_push(push, private=private)
