@@ -15,7 +15,7 @@ from pathlib import Path
 
 TOLERANCE = 0.2
 CASES = {
-    "smolvlm": ["ANSWER float32", "ANSWER bfloat16", "LORA float32", "FULL float32"],
+    "smolvlm": ["ANSWER float32", "ANSWER bfloat16", "LORA float32"],  # "FULL float32" takes over 21 GiB
     "janus": ["ANSWER float32", "ANSWER bfloat16", "DRAW float32", "LORA float32"],
 }
 

@@ -1,5 +1,7 @@
 """Hands a model's linear layers to the CPU kernel."""
 
+import ctypes
+import platform
 from collections import Counter
 
 import torch
@@ -22,7 +24,14 @@ def pack_linears(model: nn.Module, bits: int | None = None) -> list[PackedLinear
         rounds = bits == 8 and may_be_rounded(name)
         packed = PackedWeight.of(weight, 8, arena) if rounds else PackedWeight.exact(weight, arena)
         pack(layer, packed, is_tied=uses[id(weight)] > 1)
+    release_freed_memory()
     return [layer for layer in layers.values() if isinstance(layer, PackedLinear)]
+
+
+def release_freed_memory() -> None:
+    """glibc would keep the plain weights' pages, in the heaps of the threads that loaded them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_packable(name: str, layer: nn.Module) -> bool:

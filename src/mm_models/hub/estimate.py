@@ -14,6 +14,7 @@ from ..core.workload import answering_memory, drawing_memory, looking_memory, sa
 
 PYTHON = 500 * 10**6  # the process with its libraries, before it loads a model
 TRAINING_LIBRARIES = 200 * 10**6
+HEAP_OVERHEAD = 1.5  # training on a CPU leaves holes between the activations that it keeps. Fitted to measurements
 BYTES_PER_WEIGHT = {8: 1.0, 4: 0.5 + 4 / 64}  # 4 bits come with a float32 scale for every 64
 # As `finetune` chooses by itself.
 RANK, RECOMPUTING_FROM, TOKENS_PER_BATCH = 16, 10**9, 2048
@@ -57,6 +58,7 @@ class Estimate:
             return PYTHON + weights + max(working, mapped)
         # The native kernels pack a model once it is loaded whole: into 16 bits without loss, or into 8.
         loaded = self.weights(Precision(precision.dtype))
+        working = self.working(job, Precision(torch.float32))  # they compute in float32
         packed = self.linear_weights * (1 if precision.bits else 2)
         if precision.dtype == torch.bfloat16 and mapped:  # the loaded weights are the files' pages, and stay counted
             return PYTHON + mapped + packed + working
@@ -78,6 +80,8 @@ class Estimate:
         rows = next(rows for rows in (4, 2, 1) if rows == 1 or rows * length <= TOKENS_PER_BATCH)
         logits = 3 * rows * ROW_TEXT_TOKENS * self.skeleton.lm_head.out_features * 4
         activations = self.kept_for_backward(base.language_model, rows * length) * width + logits
+        if self.on_cpu:
+            activations = int(activations * HEAP_OVERHEAD)
         if job == Job.LORA:  # in float32: the adapter, its gradients and AdamW's two moments
             adapter = RANK * sum(layer.in_features + layer.out_features for layer in linears(base.language_model))
             return 4 * adapter * 4 + max(activations, rows * looking_memory(base, width))
