@@ -63,6 +63,22 @@ def scaled_down(config):
     return config
 
 
+def common_arguments(options):
+    return {
+        "gradient_checkpointing": "checkpointing" in options,
+        "bf16": "bf16" in options,
+        "max_steps": 3,
+        "optim": "sgd",
+        "learning_rate": 0.2,
+        "lr_scheduler_type": "constant",
+        "train_sampling_strategy": "sequential",
+        "remove_unused_columns": False,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+
+
 def train(folder, output, options, settings=None, rows_per_step=2):
     """Returns the trainer. `settings` are those of `deepspeed_config`."""
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -76,17 +92,7 @@ def train(folder, output, options, settings=None, rows_per_step=2):
             deepspeed=settings and scaled_down(mm_models.deepspeed_config(model, **settings)),
             per_device_train_batch_size=rows_per_step // accumulated,
             gradient_accumulation_steps=accumulated,
-            gradient_checkpointing="checkpointing" in options,
-            bf16="bf16" in options,
-            max_steps=3,
-            optim="sgd",
-            learning_rate=0.2,
-            lr_scheduler_type="constant",
-            train_sampling_strategy="sequential",
-            remove_unused_columns=False,
-            save_strategy="no",
-            disable_tqdm=True,
-            use_cpu=True,
+            **common_arguments(options),
         )
 
     # ZeRO-3 partitions a model while it loads, if its arguments exist by then.

@@ -14,7 +14,7 @@ import mm_models
 from mm_models.layers import loss
 from tests.checkpoints import FAMILIES
 from tests.parallel.ranks import Ranks
-from tests.parallel.runs import SeedEachStep, rows
+from tests.parallel.runs import SeedEachStep, common_arguments, rows
 
 pytestmark = pytest.mark.slow
 
@@ -55,17 +55,7 @@ def train(folder, output, options, sharded):
         output,
         **({"fsdp": True, "fsdp_config": {"version": 2} | settings} if sharded else {}),
         per_device_train_batch_size=1 if sharded else 2,
-        gradient_checkpointing="checkpointing" in options,
-        bf16="bf16" in options,
-        max_steps=3,
-        optim="sgd",
-        learning_rate=0.2,
-        lr_scheduler_type="constant",
-        train_sampling_strategy="sequential",
-        remove_unused_columns=False,
-        save_strategy="no",
-        disable_tqdm=True,
-        use_cpu=True,
+        **common_arguments(options),
     )
     collator = mm_models.ConversationCollator(processor)
     trainer = Trainer(model, args, collator, rows(processor.can_draw), callbacks=[SeedEachStep()])
