@@ -122,13 +122,15 @@ void multiply(const Linear& op, const Tile& tile) {
     const uint32_t* words = tile.panel + tile.column % PANEL;
     const float* input = op.input + tile.row * inputs;
     const char* ahead = tile.ahead;
-    Floats sums[ROWS][VECTORS] = {}, scales[VECTORS] = {};
+    // A single row scales each group's sum instead of each weight. More rows would run out of registers.
+    constexpr bool SCALES_SUMS = BITS == 8 && ROWS == 1;
+    Floats sums[ROWS][VECTORS] = {}, scales[VECTORS] = {}, scaled_sums[VECTORS] = {};
 
     auto add_products = [&](int64_t k, int part) __attribute__((always_inline)) {
         Floats weights[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             weights[v] = weights_of<BITS>(*(const Words*)(words + v * LANES), part);
-            if (BITS == 8) weights[v] *= scales[v];
+            if (BITS == 8 && !SCALES_SUMS) weights[v] *= scales[v];
         }
         UNROLLED for (int r = 0; r < ROWS; r++)
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += weights[v] * input[r * inputs + k + part];
@@ -144,8 +146,13 @@ void multiply(const Linear& op, const Tile& tile) {
         }
         UNROLLED for (int part = 0; part < PARTS - 1; part++)
             if (k + part < end) add_products(k, part);
+        if (SCALES_SUMS) UNROLLED for (int v = 0; v < VECTORS; v++) {
+            scaled_sums[v] += sums[0][v] * scales[v];
+            sums[0][v] = Floats{};
+        }
         k = end;
     }
+    if (SCALES_SUMS) UNROLLED for (int v = 0; v < VECTORS; v++) sums[0][v] = scaled_sums[v];
 
     const float scale = op.scale;
     float results[ROWS][VECTORS * LANES];

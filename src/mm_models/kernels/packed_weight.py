@@ -41,8 +41,7 @@ class PackedWeight(NamedTuple):
     @classmethod
     def exact(cls, weight: Tensor, arena: Arena | None = None) -> "PackedWeight":
         """With 16 bits if the values are bfloat16's, as most published ones are."""
-        fits = all(torch.equal(rows.bfloat16().to(rows.dtype), rows) for rows in row_chunks(weight))
-        return cls.of(weight, 16 if fits else 32, arena)
+        return cls.of(weight, 16 if all(map(holds_bfloat16, row_chunks(weight))) else 32, arena)
 
     @classmethod
     def of(cls, weight: Tensor, bits: int, arena: Arena | None = None) -> "PackedWeight":
@@ -69,6 +68,11 @@ class PackedWeight(NamedTuple):
 
 def row_chunks(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.detach().split(PANEL * max(1, PACKED_AT_ONCE // (PANEL * weight.shape[1])))
+
+
+def holds_bfloat16(rows: Tensor) -> bool:
+    """A bfloat16 is the upper half of a float32."""
+    return rows.dtype == torch.bfloat16 or not (rows.float().view(torch.int32) & 0xFFFF).amax()
 
 
 def padded(rows: Tensor, row_multiple: int, column_multiple: int) -> Tensor:

@@ -1,11 +1,13 @@
 """One request: its options, how its tokens are chosen, and its answer."""
 
+import math
 import secrets
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import MinNewTokensLengthLogitsProcessor
 
 from ...core.causal_lm import MultimodalForCausalLM
 from ...core.text_generation import listed
@@ -78,13 +80,17 @@ class Request:
         constraints += json_constraints(model, processor, options)
         sampling = model.sampling_options({name: options[name] for name in SAMPLING_OPTIONS if name in options})
         try:
-            config, self.processors = model.resolve_generation(self.sequence[:, : -self.limit], constraints, **sampling)
+            config, processors = model.resolve_generation(self.sequence[:, : -self.limit], constraints, **sampling)
         except (ValueError, TypeError) as error:  # transformers checks the values
             raise InputError(str(error)) from error
         if (config.num_beams or 1) > 1:
             raise InputError("This model's generation settings ask for beams. Use model.generate, or set num_beams=1.")
         self.generator = torch.Generator(model.device).manual_seed(options["seed"]) if config.do_sample else None
         self.stop_tokens = listed(config.eos_token_id)
+        # transformers' processor for the least length searches the whole vocabulary at every step.
+        self.processors = [each for each in processors if not isinstance(each, MinNewTokensLengthLogitsProcessor)]
+        self.fewest_tokens, classes = config.min_new_tokens or 0, model.config.get_text_config().vocab_size
+        self.stop_index = self.sequence.new_tensor([token for token in self.stop_tokens if 0 <= token < classes])
         self.text = AnswerText(processor.decode_answer, as_list(config.stop_strings))
         self.tokens: list[int] = []
         self.top_count: int | None = options.get("logprobs")
@@ -102,7 +108,11 @@ class Request:
 
     def choose(self, logits: Tensor) -> Tensor:
         """The next token (1,) for logits (1, classes), or -1 if none has a finite score. It waits for nothing."""
-        scores = self.processors(self.sequence[:, : self.length], logits.to(self.sequence.device, torch.float32))
+        ids, scores = self.sequence[:, : self.length], logits.to(self.sequence.device, torch.float32)
+        if len(self.tokens) < self.fewest_tokens:
+            scores = scores.index_fill(1, self.stop_index, -math.inf)
+        for processor in self.processors:
+            scores = processor(ids, scores)
         if self.generator is not None:  # the Gumbel trick, with the random numbers that `generate` would draw
             scores = scores - torch.empty_like(scores).exponential_(generator=self.generator).clamp(min=1e-30).log()
         best, token = scores.max(-1)
