@@ -40,6 +40,15 @@ def spy(events, name):
     return [lambda _, scores: events.append(name) or scores]
 
 
+@each_family
+def test_a_stop_token_waits_for_the_least_length(tiny, name):
+    model, processor = tiny(name)
+    eager = GREEDY | {"eos_token_id": [40, 10**6], "sequence_bias": {(40,): 1e4}, "max_new_tokens": 8}
+    with Engine(model, processor) as engine:
+        found = engine.submit(ONE_PICTURE, min_new_tokens=3, **eager).result().token_ids
+    assert len(found) == 4 and found == alone(model, processor, ONE_PICTURE, min_new_tokens=3, **eager)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SETS)
 def test_the_authors_answers_come_with_staggered_arrivals(load, name):
