@@ -2,10 +2,11 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 from ..errors import InputError
@@ -21,6 +22,7 @@ from .values import TOO_DEEP, json_safe
 
 THREADS = min(8, os.cpu_count() or 1)  # Pillow decodes without the GIL
 ROWS_IN_FLIGHT = 64
+QUICK_ROW = 0.001  # seconds. On quicker rows, threads lose more to the GIL than they gain
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -97,7 +99,11 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple
         return [(item, function(item)) for item in share]
 
     remaining, size = iter(items), ROWS_IN_FLIGHT // THREADS
+    threads = THREADS
     with ThreadPoolExecutor(THREADS) as pool:
         while chunk := list(islice(remaining, ROWS_IN_FLIGHT)):
-            for done in pool.map(run, [chunk[start : start + size] for start in range(0, len(chunk), size)]):
-                yield from done
+            shares, started = [chunk[start : start + size] for start in range(0, len(chunk), size)], time.perf_counter()
+            done = list(pool.map(run, shares) if threads > 1 else map(run, shares))
+            seconds_a_row = (time.perf_counter() - started) * threads / len(chunk)
+            threads = 1 if seconds_a_row < QUICK_ROW else THREADS
+            yield from chain.from_iterable(done)
