@@ -43,7 +43,8 @@ def spy(events, name):
 @each_family
 def test_a_stop_token_waits_for_the_least_length(tiny, name):
     model, processor = tiny(name)
-    eager = GREEDY | {"eos_token_id": [40, 10**6], "sequence_bias": {(40,): 1e4}, "max_new_tokens": 8}
+    stop = alone(model, processor, ONE_PICTURE, **lengthy(1))[0]
+    eager = GREEDY | {"eos_token_id": [stop, 10**6], "sequence_bias": {(stop,): 1e4}, "max_new_tokens": 8}
     with Engine(model, processor) as engine:
         found = engine.submit(ONE_PICTURE, min_new_tokens=3, **eager).result().token_ids
     assert len(found) == 4 and found == alone(model, processor, ONE_PICTURE, min_new_tokens=3, **eager)
