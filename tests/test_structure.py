@@ -20,8 +20,10 @@ LEVELS = [
     ["processing", "checkpoints"],
     ["core"],
     ["generation"],
-    NAMES,
-    ["serving", "training", "parallel", "hub", "data"],
+    ["engine", *NAMES],
+    ["parallel", "hub", "data"],
+    ["evaluation"],
+    ["serving", "batch", "training"],
     ["cli"],
 ]
 LEVEL = {package: level for level, packages in enumerate(LEVELS) for package in packages}

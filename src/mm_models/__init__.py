@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from .data.load import load_conversations
     from .errors import CheckpointError
     from .generation.chat import Chat
-    from .generation.engine.engine import Engine
-    from .generation.engine.request import Answer
+    from .engine.engine import Engine
+    from .engine.request import Answer
     from .generation.optimize import optimize
     from .hub.export import export
     from .hub.push import push_to_hub
@@ -116,8 +116,8 @@ _MODULES = {
     "core.model": ["MultimodalModel"],
     "core.config": ["DecoderConfig", "MultimodalConfig"],
     "core.family": ["Family"],
-    "generation.engine.request": ["Answer"],
-    "generation.engine.engine": ["Engine"],
+    "engine.request": ["Answer"],
+    "engine.engine": ["Engine"],
     "bagel.configuration": ["MMBagelConfig"],
     "bagel.modeling": ["MMBagelForCausalLM", "MMBagelModel"],
     "bagel.processing": ["MMBagelProcessor"],

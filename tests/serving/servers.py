@@ -16,7 +16,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from mm_models.cli.main import main
-from mm_models.generation.engine.scheduler import Scheduler
+from mm_models.engine.scheduler import Scheduler
 
 PATIENCE = 300  # seconds, after which a test stops waiting
 PROCESSES = multiprocessing.get_context("forkserver")

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from ..errors import InputError
-from ..generation.engine.engine import Engine
+from ..engine.engine import Engine
 from ..hub.loading import Checkpoint
 from ..parallel.commands import sharded_model
 from ..serving.app import create_app

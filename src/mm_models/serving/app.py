@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from ..errors import InputError
-from ..generation.engine.engine import Engine
+from ..engine.engine import Engine
 from .api import router
 from .gate import Gate
 from .refusals import Refusal

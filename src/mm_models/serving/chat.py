@@ -10,7 +10,7 @@ from PIL import Image
 from starlette.concurrency import run_in_threadpool
 
 from ..generation.answers import ANSWER_TOKENS
-from ..generation.engine.request import Answer
+from ..engine.request import Answer
 from .fields import ChatRequest
 from .penalties import Penalties
 from .pictures import read_pictures

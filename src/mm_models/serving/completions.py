@@ -10,7 +10,7 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 
 from ..core.text_generation import listed
-from ..generation.engine.request import Answer
+from ..engine.request import Answer
 from ..generation.structured import vocabulary_of
 from .chat import Update
 from .fields import ChatRequest

@@ -8,7 +8,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from ..errors import InputError
-from ..generation.engine.engine import Engine
+from ..engine.engine import Engine
 from .gate import is_loopback
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Self
 
-from ..generation.engine.engine import Engine
+from ..engine.engine import Engine
 from .fields import ModelRequest
 from .metrics import Metrics
 from .refusals import Refusal

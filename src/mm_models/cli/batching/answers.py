@@ -6,8 +6,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-from ...generation.engine.engine import Engine
-from ...generation.engine.request import Answer
+from ...engine.engine import Engine
+from ...engine.request import Answer
 from ...generation.prompt import read_prompt
 from ...generation.structured import require_whole
 from ...processing.messages import user_message

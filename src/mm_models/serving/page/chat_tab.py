@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
-from ...generation.engine.request import Answer
+from ...engine.request import Answer
 from ..chat import Update, start_chat
 from ..fields import ChatRequest
 from ..refusals import Refusal

@@ -7,7 +7,7 @@ import gradio as gr
 from PIL import Image
 from starlette.concurrency import run_in_threadpool
 
-from ...generation.engine.request import Answer
+from ...engine.request import Answer
 from ...processing.points import draw_points, parse_points
 from ..chat import start_chat
 from ..fields import ChatRequest

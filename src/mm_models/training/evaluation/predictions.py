@@ -12,7 +12,7 @@ from transformers.utils.logging import tqdm
 
 from ...errors import InputError
 from ...generation.answers import MODEL_INPUTS, decode_answers
-from ...generation.engine.engine import Engine
+from ...engine.engine import Engine
 from ...layers.loss import IGNORED
 from ..aliases import Model, Processor
 from ..collator import ConversationCollator

@@ -1,8 +1,10 @@
 """The engine as its callers see it."""
 
+import secrets
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, Self
@@ -11,16 +13,16 @@ import psutil
 import torch
 from torch import nn
 
-from ...core.causal_lm import MultimodalForCausalLM
-from ...core.ranks import has_process_group
-from ...errors import InputError
-from ...integrations.deepspeed import shard_count, shard_group
-from ...kernels.packed_linear import PackedLinear
-from ...processing.processor import MultimodalProcessor
-from ..answers import unwrapped
-from ..packing import pack_linears
-from ..prompt import read_prompt
-from ..reuse import ReuseCache
+from ..core.causal_lm import MultimodalForCausalLM
+from ..core.ranks import has_process_group
+from ..errors import InputError
+from ..integrations.deepspeed import shard_count, shard_group
+from ..kernels.packed_linear import PackedLinear
+from ..processing.processor import MultimodalProcessor
+from ..generation.answers import unwrapped
+from ..generation.packing import pack_linears
+from ..generation.prompt import read_prompt
+from ..generation.reuse import ReuseCache
 from .batch import Batch, bytes_per_token
 from .inbox import Inbox, Question, Task
 from .request import Answer, Request, checked_options
@@ -40,13 +42,15 @@ class Engine:
         self,
         model: nn.Module,
         processor: MultimodalProcessor[Any],
-        max_batch_size: int = 8,
+        max_batch_size: int | None = None,
         *,
+        max_num_batched_tokens: int | None = None,
         kv_memory: int | None = None,
         reuse_memory: int | None = None,
     ) -> None:
         self.model, self.processor = unwrapped(model), processor
         refuse_learned_prompts(model)
+        max_batch_size = 8 if max_batch_size is None else max_batch_size
         if not isinstance(max_batch_size, int) or max_batch_size < 1 or min(kv_memory or 0, reuse_memory or 0) < 0:
             raise InputError("max_batch_size must be at least 1, and the memory budgets cannot be negative.")
         self.inbox = Inbox(shard_group() if shard_count(self.model) > 1 else None)
@@ -56,6 +60,7 @@ class Engine:
                 max(weight_memory(self.model) // 8, SMALLEST_REUSE_MEMORY) if reuse_memory is None else reuse_memory,
             )
         )
+        self.max_batch_size = max_batch_size
         self.most_tokens = kv_memory // bytes_per_token(self.model)
         self.was_training = [module for module in self.model.modules() if module.training]
         self.model.eval()
@@ -124,6 +129,17 @@ class Engine:
             refused.set_exception(error)
             return refused
 
+    def draw(self, messages: Any, *, seed: int | None = None, **options: Any) -> Future[Any]:
+        """What `generate_images` gives when picture i has a generator seeded with `seed + i`."""
+        seed = secrets.randbelow(2**31) if seed is None else seed
+        count = options.get("num_images_per_prompt", 1)
+        encode = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        if options.get("think"):
+            encode["think"] = True
+            options["processor"] = self.processor
+        inputs = self.processor.apply_chat_template(messages, generation_mode="image", **encode)
+        return self.run(partial(draw_seeded, {**inputs, **options}, range(seed, seed + count)))
+
     def run(self, task: Task) -> Future[Any]:
         """Call `task(model)` on the engine's thread, and on every rank, for which it must pickle.
 
@@ -161,6 +177,10 @@ class Engine:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.close(cancel=error_type is not None)
+
+
+def draw_seeded(options: dict[str, Any], seeds: range, model: Any) -> Any:
+    return model.generate_images(**options, generator=[torch.Generator().manual_seed(seed) for seed in seeds])
 
 
 def refuse_learned_prompts(model: nn.Module) -> None:

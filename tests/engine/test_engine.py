@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from mm_models import Engine, lora_config
-from mm_models.generation.engine.batch import bytes_per_token
+from mm_models.engine.batch import bytes_per_token
 from tests.checkpoints import FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import messages_of
 from tests.conversations import ENCODE, MIXED, ONE_PICTURE, SMALL, TALL, TEXT_ONLY, WIDE, assistant, user
@@ -129,7 +129,7 @@ def test_reuse_keeps_to_its_budget_and_a_request_that_does_not_fit_waits(load):
 
 def test_a_long_prompt_and_a_slow_tower_do_not_freeze_the_others(load, monkeypatch):
     model, processor = load("smolvlm")
-    monkeypatch.setattr("mm_models.generation.engine.scheduler.TOWER_TOKENS_PER_STEP", 1)
+    monkeypatch.setattr("mm_models.engine.scheduler.TOWER_TOKENS_PER_STEP", 1)
     for messages, steps in (([user("word " * 300)], 5), (ONE_PICTURE, 2)):
         events = []
         with Engine(model, processor) as engine:

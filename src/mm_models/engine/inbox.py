@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ...core.causal_lm import MultimodalForCausalLM
-from ..prompt import Prompt
+from ..core.causal_lm import MultimodalForCausalLM
+from ..generation.prompt import Prompt
 from .request import Request
 
 HEARTBEAT = 5.0  # seconds; ranks that wait for a broadcast would otherwise time out
