@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_models import Chat, load_conversations
-from mm_models.data.writers import WRITERS, harmless, kind_of
+from mm_models.batch.writers import WRITERS, harmless, kind_of
 from tests.batch.helpers import PICTURES, column, table
 from tests.checkpoints import FAMILIES
 from tests.conversations import TALL, WIDE

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from mm_models.cli.batching.answers import AnswerJob
-from mm_models.cli.batching.jobs import Outcome
-from mm_models.data.ledger import ledger_of, open_ledger
+from mm_models.batch.answers import AnswerJob
+from mm_models.batch.jobs import Outcome
+from mm_models.batch.ledger import open_ledger
+from mm_models.data.folders import ledger_of
 from tests.batch.helpers import column, questions, table
 from tests.conversations import SMALL, TALL
 from tests.data.helpers import write_rows
@@ -141,7 +142,7 @@ def test_two_runs_cannot_share_an_output(batch):
 def test_memory_does_not_grow_with_the_rows(batch, monkeypatch, suffix):
     monkeypatch.setattr(AnswerJob, "start", lambda _: Echo())
     monkeypatch.setattr(AnswerJob, "check", lambda _: None)
-    monkeypatch.setattr("mm_models.data.writers.GROUP_ROWS", 50)
+    monkeypatch.setattr("mm_models.batch.writers.GROUP_ROWS", 50)
     peaks = []
     for count in (10, 200, 1000):  # the first pays for imports
         write_rows(Path("rows.csv"), [{"prompt": f"{number} " * 500} for number in range(count)])

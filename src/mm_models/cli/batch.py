@@ -60,17 +60,17 @@ def batch(
         raise InputError("--workers is for --ray. One process answers --batch-size rows at a time.")
     if ray is not None and device not in (None, "auto", "cpu"):
         raise InputError("Ray gives each worker its GPU. Leave --device out, or pass cpu.")
+    from ..batch.answers import AnswerJob
+    from ..batch.drawings import DrawJob
+    from ..batch.jobs import Job, Loading, in_this_process
+    from ..batch.outputs import Captions, Drawings, output_for
+    from ..batch.rows import rows_of
+    from ..batch.run import Run
     from ..data.prompts import read_prompts
     from ..data.sources import home_of
     from ..generation.png_record import DrawingRecord
     from ..parallel.ray_data import joined_cluster
     from .answering import answer_options
-    from .batching.answers import AnswerJob
-    from .batching.drawings import DrawJob
-    from .batching.jobs import Job, Loading, in_this_process
-    from .batching.outputs import Captions, Drawings, output_for
-    from .batching.rows import rows_of
-    from .batching.run import Run
     from .drawing_job import lasting_name
     from .main import flags_of
 

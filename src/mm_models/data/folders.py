@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..processing.images import as_stored
-from .ledger import ledger_of
 from .options import Reading
 from .pictures import FoundPath, is_image_name
 from .records import BadRow, Record
@@ -17,6 +16,11 @@ HIDDEN = (".", "__MACOSX", "~$")  # left by systems, archivers and Excel
 RUN_SUMMARY = "finetune.json"  # marks a folder as a run's output
 SCORES = ".scores.json"  # written by `evaluate`
 NAMES_SHOWN = 8
+
+
+def ledger_of(output: Path) -> Path:
+    """The hidden file that marks a table as a batch run's output."""
+    return output.with_name(f".{output.name}.batch")
 
 
 def walk(folder: Path, reading: Reading) -> Iterator[Path]:

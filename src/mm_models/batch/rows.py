@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...data.options import folded
-from ...data.prompts import PromptRow
-from ...data.values import json_safe
-from ...processing.pdf import Page, is_pdf, page_count
+from ..data.options import folded
+from ..data.prompts import PromptRow
+from ..data.values import json_safe
+from ..processing.pdf import Page, is_pdf, page_count
 
 Messages = list[dict[str, Any]]
 

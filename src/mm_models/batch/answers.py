@@ -6,13 +6,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-from ...engine.engine import Engine
-from ...engine.request import Answer
-from ...generation.prompt import read_prompt
-from ...generation.structured import require_whole
-from ...processing.messages import user_message
-from ...processing.pdf import pictures_in
-from ..answering import answering_processor
+from ..cli.answering import answering_processor
+from ..engine.engine import Engine
+from ..engine.request import Answer
+from ..generation.prompt import read_prompt
+from ..generation.structured import require_whole
+from ..processing.messages import user_message
+from ..processing.pdf import pictures_in
 from .jobs import ROW_FAULTS, Loading, Outcome
 from .rows import Row, with_pictures
 

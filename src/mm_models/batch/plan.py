@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ...data.ledger import Ledger
-from ...data.writers import kind_of
+from .ledger import Ledger
 from .rows import Row
+from .writers import kind_of
 
 
 class Plan:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ...errors import InputError
-from ...generation.answers import MODEL_INPUTS
-from ...generation.png_record import DrawingRecord, SourceImage, save_png
-from ...processing.messages import user_message
-from ...processing.pdf import pictures_in
-from ..drawing_job import DrawingJob, local_path
+from ..cli.drawing_job import DrawingJob, local_path
+from ..errors import InputError
+from ..generation.answers import MODEL_INPUTS
+from ..generation.png_record import DrawingRecord, SourceImage, save_png
+from ..processing.messages import user_message
+from ..processing.pdf import pictures_in
 from .jobs import ROW_FAULTS, Loading, Outcome
 from .rows import Row
 

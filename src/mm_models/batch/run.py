@@ -9,10 +9,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...data.ledger import Ledger, open_ledger
-from ...errors import InputError
-from ..reporting import one_line
+from ..cli.reporting import one_line
+from ..errors import InputError
 from .jobs import Outcome
+from .ledger import Ledger, open_ledger
 from .outputs import Captions, Drawings, Table, replacing
 from .plan import Plan, is_pending
 from .rows import Row

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ...core.causal_lm import MultimodalForCausalLM
-from ...hub.loading import Checkpoint
+from ..core.causal_lm import MultimodalForCausalLM
+from ..hub.loading import Checkpoint
 from .rows import Row
 
 # What one row can cause. Anything else ends the run.

@@ -23,10 +23,6 @@ COMMIT;
 """
 
 
-def ledger_of(output: Path) -> Path:
-    return output.with_name(f".{output.name}.batch")
-
-
 @contextmanager
 def open_ledger(path: Path) -> Iterator["Ledger"]:
     is_new_folder = not path.parent.exists()

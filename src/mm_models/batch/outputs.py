@@ -9,14 +9,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ...data.ledger import Ledger, ledger_of
-from ...data.options import folded
-from ...data.pictures import is_image_name
-from ...data.writers import WRITERS
-from ...errors import InputError
-from ...processing.pdf import Page
+from ..data.folders import ledger_of
+from ..data.options import folded
+from ..data.pictures import is_image_name
+from ..errors import InputError
+from ..processing.pdf import Page
+from .ledger import Ledger
 from .plan import Plan
 from .rows import Row
+from .writers import WRITERS
 
 
 class Table:

@@ -1,1 +1,0 @@
-"""The parts of `mm-models batch`. Unlike the command's own module, they import torch."""
