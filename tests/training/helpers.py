@@ -9,7 +9,7 @@ from transformers import Trainer, TrainingArguments
 
 from mm_models import ConversationCollator, format_points, lora_config
 from mm_models.cli.main import app
-from mm_models.training.evaluation.predictions import Prediction, Predictor
+from mm_models.evaluation.predictions import Prediction, Predictor
 from tests.conformance.seeded import picture
 from tests.conversations import assistant, user
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from mm_models import ConversationCollator
+from mm_models.evaluation.examples import NUMBER
 from mm_models.layers.loss import IGNORED
 from mm_models.processing.image_batch import Purpose, unpack_images
 from mm_models.processing.messages import read_conversation
-from mm_models.training.evaluation.examples import NUMBER
 from mm_models.training.repeatable import HELD_OUT, RunCollator
 from tests.checkpoints import DRAWING, FAMILIES
 from tests.conversations import assistant, user

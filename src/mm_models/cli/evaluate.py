@@ -42,13 +42,12 @@ def evaluate(
     """Score a model's answers, and write them as a sheet with the pictures and as JSON."""
     require_extra("train", "Evaluation", "datasets", "rapidfuzz", "scipy")
     from ..data.load import read_data
+    from ..evaluation.examples import Example, batch_size_for, checked_rows
+    from ..evaluation.metrics import check_each_applies, named_metrics, needed_answers
+    from ..evaluation.predictions import Predictor, answer_limit
+    from ..evaluation.scores import Evaluation
+    from ..evaluation.sheet import write_reports
     from ..hub.loading import Checkpoint
-    from ..training.evaluation.examples import Example
-    from ..training.evaluation.metrics import check_each_applies, named_metrics, needed_answers
-    from ..training.evaluation.predictions import Predictor, answer_limit
-    from ..training.evaluation.scores import Evaluation
-    from ..training.evaluation.sheet import write_reports
-    from ..training.rows import batch_size_for, checked_rows
 
     sheet, metrics = sheet_path(output, overwrite), named_metrics(metric or [])
     names = [model] if compare is None else [compare, model]
@@ -76,7 +75,7 @@ def evaluate(
 
 
 def scores_path(sheet: Path) -> Path:
-    from ..training.evaluation.scores import SCORES_SUFFIX
+    from ..evaluation.scores import SCORES_SUFFIX
 
     return sheet.with_suffix(SCORES_SUFFIX)
 

@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..core.config import MultimodalConfig
 from ..core.model import MultimodalModel
+from ..evaluation.predictions import is_partitioned
 from ..integrations.torch import times_written
 from ..processing.image_batch import Encode, PreparedImage, Purpose
 
@@ -104,28 +105,6 @@ class FeatureStore:
                 draft.replace(path)
 
 
-@contextmanager
-def remembering_features(model: nn.Module) -> Iterator[None]:
-    """Features stay in memory for this block. Evaluation reads each picture twice: for the loss, and to answer."""
-    base, known = base_model(model), dict[str, Tensor]()
-    store = base.feature_store
-
-    def remembered(images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
-        keys = [digest(image.geometry, image.pixels) for image in images]
-        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in known}:
-            unknown = list(new.values())
-            # A trainer's autocast does not reach the engine's thread, and features computed without it suit both.
-            with torch.autocast(unknown[0].pixels.device.type, enabled=False):
-                known.update(zip(new, store(unknown, encode) if store else encode(unknown), strict=True))
-        return [known[key] for key in keys]
-
-    base.feature_store = remembered
-    try:
-        yield
-    finally:
-        base.feature_store = store
-
-
 def autocast_dtype(image: PreparedImage) -> torch.dtype | None:
     device = image.pixels.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -143,11 +122,6 @@ def is_frozen(tower: nn.Module) -> bool:
     return not adapted and not any(
         weight.requires_grad or weight.is_meta or is_partitioned(weight) for weight in tower.parameters()
     )
-
-
-def is_partitioned(weight: Tensor) -> bool:
-    """By ZeRO-3 or FSDP, whose ranks must all run the same modules."""
-    return hasattr(weight, "ds_id") or hasattr(weight, "placements") or not weight.numel()
 
 
 def glance(tower: nn.Module) -> list[object]:

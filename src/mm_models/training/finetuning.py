@@ -13,6 +13,9 @@ from torch import nn
 from transformers import PreTrainedConfig, ProgressCallback, Trainer, TrainingArguments, set_seed
 
 from ..checkpoints.weight_files import follow_umask
+from ..evaluation.predictions import Predictor
+from ..evaluation.scores import Evaluation
+from ..evaluation.sheet import write_reports
 from ..hub.loading import Checkpoint
 from ..hub.registration import register
 from ..integrations.deepspeed import whole_shape
@@ -20,9 +23,6 @@ from ..parallel.training import deepspeed_config
 from .aliases import Say
 from .arguments import build_arguments, early_arguments
 from .callbacks import AfterSaving, BeforeTraining, StopOnDivergence
-from .evaluation.predictions import Predictor
-from .evaluation.scores import Evaluation
-from .evaluation.sheet import write_reports
 from .features import cache_features
 from .measuring import HeldOut
 from .output import FEATURES, PLOT, SHEET, RunFolder, is_finished

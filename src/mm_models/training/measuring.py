@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from .evaluation.examples import Example
-from .evaluation.predictions import Prediction, Predictions, Predictor, answer_limit
-from .evaluation.scores import Evaluation
+from ..evaluation.examples import Example
+from ..evaluation.predictions import Prediction, Predictions, Predictor, answer_limit
+from ..evaluation.scores import Evaluation
 from .output import RunFolder
 from .plan import Plan
 

@@ -8,15 +8,14 @@ from datasets import Dataset
 from transformers import Trainer, TrainingArguments
 
 from ..errors import InputError
+from ..evaluation.examples import ROWS_PER_STEP, Example, batch_size_for
 from ..layers.loss import IGNORED
 from .aliases import Model, Processor
 from .argument_files import defaults_of
 from .collator import ConversationCollator
-from .evaluation.examples import Example
 from .progress import marked_example
 from .recipe import Recipe
 from .repeatable import HELD_OUT, RunCollator, TellEpoch
-from .rows import ROWS_PER_STEP, batch_size_for
 
 
 class LearningRates(NamedTuple):

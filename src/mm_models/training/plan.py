@@ -12,21 +12,21 @@ from transformers import TrainingArguments
 from ..core.causal_lm import MultimodalForCausalLM
 from ..data.load import read_data
 from ..errors import InputError, cannot_draw
+from ..evaluation.examples import Example, Messages, checked_rows
+from ..evaluation.judgement import Metric
+from ..evaluation.metrics import check_each_applies, named_metrics, needed_answers
 from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingForCausalLM
 from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
 from .aliases import Processor, Say
 from .arguments import fitted_arguments
-from .evaluation.examples import Example, Messages
-from .evaluation.judgement import Metric
-from .evaluation.metrics import check_each_applies, named_metrics, needed_answers
 from .objective import Objective
 from .preferences import Preferences
 from .recipe import Recipe
 from .resuming import FORMAT
 from .rewards import Rewards
-from .rows import checked_rows, hold_out, sufficient_edge
+from .rows import hold_out, sufficient_edge
 from .trainable import base_name, is_adapter, weight_settings
 
 SAMPLES = 3

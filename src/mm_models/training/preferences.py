@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
 from ..errors import InputError
+from ..evaluation.examples import Example
 from ..layers.loss import IGNORED
 from .aliases import Model, Processor
 from .collator import ConversationCollator
-from .evaluation.examples import Example
 from .progress import marked_example
 from .trl_objective import TrlObjective
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from ..evaluation.examples import NUMBER
 from .aliases import Processor
 from .collator import ConversationCollator
-from .evaluation.examples import NUMBER
 
 HELD_OUT = "held_out"  # a column that only the evaluation rows have
 

@@ -12,19 +12,18 @@ from datasets import Dataset
 from transformers import Trainer, TrainingArguments
 
 from ..errors import InputError
+from ..evaluation.examples import Example, batch_size_for
+from ..evaluation.judgement import Metric
+from ..evaluation.metrics import named_metrics
+from ..evaluation.predictions import answer_limit
 from ..generation.answers import MODEL_INPUTS
 from ..processing.images import read_picture
 from ..processing.messages import Message, read_conversation
 from ..processing.pieces import Piece, Text
 from .aliases import Model, Processor
-from .evaluation.examples import Example
-from .evaluation.judgement import Metric
-from .evaluation.metrics import named_metrics
-from .evaluation.predictions import answer_limit
 from .objective import StepSize
 from .progress import marked_example
 from .recipe import Recipe
-from .rows import batch_size_for
 from .trainable import is_adapter
 from .trl_objective import TrlObjective
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..evaluation.examples import Example
+from ..evaluation.scores import Evaluation, figure_text, label
 from ..hub.cards import write_card
-from .evaluation.examples import Example
-from .evaluation.scores import Evaluation, figure_text, label
 from .plan import Plan
 from .resuming import HARMLESS
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from ..evaluation.examples import Messages, text_of
+from ..evaluation.predictions import Predictor
 from ..generation.contact_sheet import contact_sheet
 from ..processing.images import read_picture
-from .evaluation.examples import Messages, text_of
-from .evaluation.predictions import Predictor
 from .output import SAMPLES, RunFolder
 
 THUMBNAIL, LABEL_LETTERS, MOST_STEPS_SHOWN = (384, 384), 45, 12

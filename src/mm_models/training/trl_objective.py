@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from transformers import Trainer
 
 from ..errors import InputError, require_extra
+from ..evaluation.examples import Example
 from ..integrations.transformers_trainer import drop_reference_adapter, remove_saved_reference, write_no_card
 from ..processing.messages import read_conversation
 from ..processing.prompt_format import has_image_answer
 from .aliases import Processor
-from .evaluation.examples import Example
 from .objective import LearningRates, Objective
 from .recipe import Recipe
 from .trainable import is_adapter

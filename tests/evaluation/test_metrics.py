@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mm_models import format_points
-from mm_models.training.evaluation.examples import Example
-from mm_models.training.evaluation.metrics import judge, named_metric, named_metrics
+from mm_models.evaluation.examples import Example
+from mm_models.evaluation.metrics import judge, named_metric, named_metrics
 from tests.conversations import assistant, user
 
 SIZE = (200, 100)

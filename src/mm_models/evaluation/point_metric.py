@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ...processing.points import NO_POINTS, Point, parse_points
+from ..processing.points import NO_POINTS, Point, parse_points
 from .examples import Example
 from .judgement import Judgement, Metric, Tally
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ...errors import InputError
+from ..errors import InputError
 from .examples import Example
 from .json_metric import JsonMetric
 from .judgement import Judgement, Metric

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from ...processing.images import read_picture
-from ...processing.messages import read_conversation
-from ...processing.points import draw_points, parse_points
+from ..processing.images import read_picture
+from ..processing.messages import read_conversation
+from ..processing.points import draw_points, parse_points
 from .examples import Example, Messages
 from .json_metric import Fields, JsonMetric, field_name, read_fields, wrong_fields
 from .judgement import Judgement

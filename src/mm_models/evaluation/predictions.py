@@ -1,5 +1,6 @@
 """What a model makes of a data set: its loss, its greedy answers and its drawings."""
 
+import hashlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,18 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
+from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
-from ...errors import InputError
-from ...generation.answers import MODEL_INPUTS, decode_answers
-from ...engine.engine import Engine
-from ...layers.loss import IGNORED
-from ..aliases import Model, Processor
-from ..collator import ConversationCollator
-from ..features import is_partitioned, remembering_features
+from ..core.model import MultimodalModel
+from ..engine.engine import Engine
+from ..errors import InputError
+from ..generation.answers import MODEL_INPUTS, decode_answers
+from ..layers.loss import IGNORED
+from ..processing.image_batch import Encode, PreparedImage
+from ..processing.processor import MultimodalProcessor
 from .examples import Example, Messages
 from .judgement import Metric
 from .user_metric import UserMetric
+
+Model = Any  # one of ours, or a peft model around it
+Processor = MultimodalProcessor[Any]
 
 GREEDY: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
 SPARE_TOKENS, OPEN_ANSWER_TOKENS = 32, 256
@@ -65,8 +70,16 @@ class Predictor:
 
     def summed_loss(self, conversations: Sequence[Messages]) -> tuple[float, int]:
         """And the number of labelled tokens."""
-        collate = ConversationCollator(self.processor, self.max_length)
-        batch = collate([{"messages": messages} for messages in conversations])
+        batch = self.processor.apply_chat_template(
+            conversations,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            return_assistant_tokens_mask=True,
+            max_length=self.max_length,
+            padding_side="right",
+        )
+        batch["labels"] = batch["input_ids"].masked_fill(~batch.pop("assistant_masks").bool(), IGNORED)
         batch = {name: tensor.to(self.model.device) for name, tensor in batch.items()}
         loss = self.model(**batch, logits_to_keep=1, num_items_in_batch=1).loss
         return loss.item(), int((batch["labels"] != IGNORED).sum())
@@ -139,3 +152,36 @@ def answer_limit(example: Example, processor: Processor, metrics: Sequence[Metri
     limit = 2 * len(expected["input_ids"]) + SPARE_TOKENS
     is_open = example.expected is None or any(isinstance(metric, UserMetric) for metric in metrics)
     return max(limit, OPEN_ANSWER_TOKENS) if is_open else limit
+
+
+@contextmanager
+def remembering_features(model: nn.Module) -> Iterator[None]:
+    """Features stay in memory for this block. Evaluation reads each picture twice: for the loss, and to answer."""
+    base = next(module for module in model.modules() if isinstance(module, MultimodalModel))
+    known: dict[str, Tensor] = {}
+    store = base.feature_store
+
+    def remembered(images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
+        keys = [picture_key(image) for image in images]
+        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in known}:
+            unknown = list(new.values())
+            # A trainer's autocast does not reach the engine's thread, and features computed without it suit both.
+            with torch.autocast(unknown[0].pixels.device.type, enabled=False):
+                known.update(zip(new, store(unknown, encode) if store else encode(unknown), strict=True))
+        return [known[key] for key in keys]
+
+    base.feature_store = remembered
+    try:
+        yield
+    finally:
+        base.feature_store = store
+
+
+def picture_key(image: PreparedImage) -> str:
+    pixels = image.pixels.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return repr(image.geometry) + hashlib.sha256(pixels.data).hexdigest()
+
+
+def is_partitioned(weight: Tensor) -> bool:
+    """By ZeRO-3 or FSDP, whose ranks must all run the same modules."""
+    return hasattr(weight, "ds_id") or hasattr(weight, "placements") or not weight.numel()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError
+from ..errors import InputError
 from .examples import Example
 from .judgement import Judgement, Metric, Tally
 

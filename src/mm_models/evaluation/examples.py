@@ -1,0 +1,119 @@
+"""A row of a data set as a question and the answer that is expected."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+from PIL import Image
+from transformers.utils.logging import tqdm
+
+from ..core.ranks import is_main_rank
+from ..errors import InputError
+from ..processing.batching import BatchOptions
+from ..processing.images import read_picture
+from ..processing.messages import read_conversation
+from ..processing.processor import MultimodalProcessor
+from ..processing.prompt_format import Request, has_image_answer
+
+NUMBER = "number"  # the column that counts rows from 1, as error messages do
+FAULTS_SHOWN = 5
+ROWS_PER_STEP, TOKENS_PER_BATCH = 4, 2048
+QUIET_SECONDS = 1  # a pass over the rows that ends sooner shows no bar
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Example:
+    number: int
+    prompt: Messages
+    reference: Messages  # the row's last message if that is the assistant's, else nothing
+    rejected: Messages  # in a preference row, the worse answer
+    boxes: list[list[float]]  # in a pointing row: left, top, right and bottom, in percent of the picture
+    columns: dict[str, Any]  # as the user's file has them
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> "Example":
+        messages = row["messages"]
+        split = len(messages) - (messages[-1]["role"] == "assistant")
+        return cls(
+            number=row[NUMBER],
+            prompt=messages[:split],
+            reference=messages[split:],
+            rejected=row.get("rejected") or [],
+            boxes=row.get("boxes") or [],
+            columns=json.loads(row.get("columns") or "{}"),
+        )
+
+    @property
+    def wants_image(self) -> bool:
+        return bool(self.reference and read_conversation(self.reference)[0].images)
+
+    @property
+    def wants_text(self) -> bool:
+        return bool(self.prompt) and not self.wants_image
+
+    @property
+    def expected(self) -> str | None:
+        return text_of(self.reference) if self.reference and not self.wants_image else None
+
+    @property
+    def question(self) -> str:
+        return text_of(self.prompt[-1:]) if self.prompt else ""
+
+    @property
+    def has_image(self) -> bool:
+        return bool(self.prompt) and any(message.images for message in read_conversation(self.prompt))
+
+    def images(self) -> list[Image.Image]:
+        return [read_picture(part.source) for message in read_conversation(self.prompt) for part in message.images]
+
+
+def text_of(messages: Messages) -> str:
+    return "".join(text for message in read_conversation(messages) for text in message.texts)
+
+
+@dataclass(frozen=True)
+class Rows:
+    data: Dataset  # with the column NUMBER
+    longest: int  # in tokens
+    draws: bool  # whether any answer is a picture
+
+
+def batch_size_for(tokens: int) -> int:
+    """Activations take most of the memory, so long rows are taken fewer at a time."""
+    return next(size for size in (ROWS_PER_STEP, 2, 1) if size == 1 or size * tokens <= TOKENS_PER_BATCH)
+
+
+def checked_rows(
+    data: Dataset,
+    name: str,
+    processor: MultimodalProcessor[Any],
+    max_length: int | None = None,
+    check: Callable[[Example], None] = lambda _: None,
+) -> Rows:
+    """The result of `load_conversations`, or an error that names the rows which this model or `check` cannot take."""
+    data, options = data.add_column(NUMBER, range(1, len(data) + 1)), BatchOptions(max_length=max_length)
+    longest, draws, faults = 0, False, []
+    for example in map(Example.of, with_bar(data, "Checking rows")):
+        try:
+            check(example)
+            for answer in [example.reference, example.rejected] if example.rejected else [example.reference]:
+                conversation = read_conversation(example.prompt + answer)
+                pieces = processor.write(conversation, Request(add_generation_prompt=not answer))
+                longest = max(longest, len(processor.fitted_row(pieces, example.number, options).ids))
+                draws |= has_image_answer(conversation)
+        except InputError as error:
+            where = f"Row {example.number}"
+            faults.append(str(error) if str(error).startswith(where) else f"{where}: {error}")
+            if len(faults) == FAULTS_SHOWN:
+                break
+    if faults:
+        raise InputError("\n".join([f"{name} does not suit this use of {processor.family}.", *faults]))
+    return Rows(data, longest, draws)
+
+
+def with_bar(data: Dataset, activity: str) -> Iterable[Mapping[str, Any]]:
+    return tqdm(data, desc=activity, unit="row", leave=False, delay=QUIET_SECONDS, disable=not is_main_rank())
