@@ -7,9 +7,10 @@ OLDEST_TRANSFORMERS = 5.17.0
 CUDA_TORCH = 2.14.1
 
 BIN = $(VENV)/bin
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# Each worker starts on its own half of the tests, and the one that ends first takes over some of the other's.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-quick test-oldest test-devices test-install lint docs
+.PHONY: demo test test-full test-quick test-oldest test-devices test-install lint docs
 
 demo: $(VENV)/with-demo
 	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/cat.png', data.chelsea())"
@@ -18,16 +19,20 @@ demo: $(VENV)/with-demo
 test: lint docs
 	$(PYTEST)
 
+test-full: lint docs
+	$(PYTEST) -m ""
+
 test-quick: $(VENV)/with-dev
-	$(PYTEST) tests/conformance tests/core tests/processing tests/checkpoint_files tests/layers tests/test_structure.py -m "not slow"
+	$(PYTEST) tests/conformance tests/core tests/processing tests/checkpoint_files tests/layers tests/test_structure.py \
+		-m "not slow and not exhaustive"
 
 # The kernels, the data readers, the server and batch runs do not touch transformers.
 test-oldest: $(VENV)/with-dev $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
-	PYTHONPATH=$(abspath $(VENV))/transformers-$(OLDEST_TRANSFORMERS) $(PYTEST) -m "not real_weights" \
+	PYTHONPATH=$(abspath $(VENV))/transformers-$(OLDEST_TRANSFORMERS) $(PYTEST) -m "not real_weights and not exhaustive" \
 		--ignore tests/kernels --ignore tests/data --ignore tests/serving --ignore tests/batch
 
 test-devices: $(VENV)/with-dev $(VENV)/torch-$(CUDA_TORCH)
-	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(abspath $(VENV))/torch-$(CUDA_TORCH) $(PYTEST) tests/devices
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(abspath $(VENV))/torch-$(CUDA_TORCH) $(PYTEST) -m "" tests/devices
 
 test-install: $(VENV)/with-dev
 	scripts/check_install.sh $(BIN)/python

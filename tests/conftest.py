@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -40,6 +41,11 @@ def load(checkpoint):
 def tiny(load):
     """name -> a (model, processor) that all tests share. Do not change them."""
     return cache(load)
+
+
+def pytest_collection_finish():
+    """The imported libraries are a million objects, which each full garbage collection would walk again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
