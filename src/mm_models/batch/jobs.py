@@ -58,7 +58,7 @@ class Loading:
         return Checkpoint.find(self.model)
 
     def load(self, draws: bool) -> MultimodalForCausalLM:
-        return self.checkpoint().inference_model(self.device, self.dtype, self.bits, draws, self.compile)
+        return self.checkpoint().inference_model(self.device, self.dtype, self.bits, draws)
 
     def settings(self) -> dict[str, Any]:
         """With the date of a folder's weights, since a model that was trained again keeps its name."""

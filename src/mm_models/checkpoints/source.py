@@ -56,6 +56,12 @@ class Source:
                     return None
                 raise
 
+    @property
+    def commit(self) -> str | None:
+        """None for a folder."""
+        landmark = None if Path(self.name).exists() else next(filter(None, map(self.path, LANDMARKS)), None)
+        return landmark.parent.name if landmark else None
+
     def on_disk(self, file: str) -> Path | None:
         if Path(self.name).exists():
             return path if (path := Path(self.name, self.in_repository(file))).is_file() else None

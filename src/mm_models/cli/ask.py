@@ -98,7 +98,7 @@ def chat(
     checkpoint = Checkpoint.find(model)
     processor = answering_processor(checkpoint, longest_edge, device)
     pending = processor.read_images(pictures or [])
-    loaded = checkpoint.inference_model(device, dtype, bits, draws=False, compile=compile)
+    loaded = checkpoint.inference_model(device, dtype, bits, draws=False)
     conversation = Chat(loaded, processor, system, think, **answer_options(max_new_tokens, temperature))
     print(CHAT_HELP, file=sys.stderr)
     while (line := read_line()) not in ("/exit", "/quit"):
@@ -145,7 +145,7 @@ def point(
         check_image_output(output, overwrite)
     checkpoint = Checkpoint.find(model)
     processor = answering_processor(checkpoint, None, device)
-    loaded = checkpoint.inference_model(device, dtype, bits, draws=False, compile=compile)
+    loaded = checkpoint.inference_model(device, dtype, bits, draws=False)
     with tower_progress(loaded):
         answer = Chat(loaded, processor).ask(f"Point to {what}", image, **answer_options(max_new_tokens, None))
     points = parse_points(answer, image.size)

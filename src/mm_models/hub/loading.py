@@ -1,11 +1,13 @@
 """From a name to a model and its processor, on a device and in a precision that suit this machine."""
 
+import copy
 import os
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import psutil
 import torch
+from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ..checkpoints.source import Source
@@ -17,44 +19,129 @@ from ..generation.optimize import optimize
 from ..kernels.cpu_build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
 from .estimate import Estimate, Job, Precision
-from .families import FAMILIES, add_installed_families, family_of
+from .families import FAMILIES, add_installed_families, family_of, family_of_type
 from .fit import Fit, emulates_bfloat16
 from .machine import Room, best_device
 
 SHARE_FOR_WEIGHTS = 0.7  # of the free memory
 
+LoadedPair = tuple[nn.Module, MultimodalProcessor[Any]]
+ModelSource = str | os.PathLike[str] | LoadedPair
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    bits: int | None = None,
+    revision: str | None = None,
+    longest_edge: int | None = None,
+    **settings: Any,
+) -> tuple[MultimodalForCausalLM, MultimodalProcessor[Any]]:
+    """Load a model and its processor, on the device and in the precision that the commands would choose.
+
+    Args:
+        name: A Hub name, a folder, or an adapter's folder.
+        device: Such as `"cpu"` or `"cuda:1"`. By default the best one, or several GPUs if one is too small.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`. By default bfloat16 on a GPU, and float32 on a CPU if it fits.
+        bits: 8 or 4, to quantise the weights with bitsandbytes. This approximates.
+        revision: A branch, tag or commit of a Hub repository.
+        longest_edge: Lowers pictures to this many pixels, for speed.
+        **settings: Other settings of the family's processor.
+
+    Returns:
+        `(model, processor)`, which every job also takes as its `model`.
+
+    Example:
+        ```python
+        model, processor = mm_models.load("HuggingFaceTB/SmolVLM-256M-Instruct", longest_edge=512)
+        ```
+    """
+    checkpoint = Checkpoint.find(name, revision)
+    processor = checkpoint.processor(longest_edge=longest_edge, **settings)
+    return checkpoint.model(device, dtype, bits), processor
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint or an adapter. Nothing large is read until `model` is called, so mistakes show early."""
+    """A checkpoint, an adapter or a loaded pair. Nothing large is read until `model` is called."""
 
-    name: str
+    name: str  # of a loaded pair, what its model was loaded from; empty if it was built from a config
     family: Family
+    commit: str | None = None  # of a Hub repository. Every file is read at this commit
+    loaded: LoadedPair | None = None
 
     @classmethod
-    def find(cls, name: str | os.PathLike[str]) -> "Checkpoint":
-        source = Source.of(name)
+    def find(cls, model: ModelSource, revision: str | None = None) -> "Checkpoint":
+        if not isinstance(model, str | os.PathLike):
+            refuse_for_loaded(revision=revision)
+            return cls.of_loaded(model)
+        source = Source.of(model, {"revision": revision})
+        if revision is not None and source.commit is None:
+            raise InputError(f"`revision` chooses a commit of a Hub repository, and {source.name} is a folder.")
         if family_of(source) is None:
             add_installed_families()
         if family := family_of(source):
-            return cls(source.name, family)
+            return cls(source.name, family, source.commit)
         base = source.base()
         base.required_path("config.json")
         base.json("config.json")
         known = ", ".join(family.processor.family for family in FAMILIES)
         raise InputError(f"{source.name} is a {base.model_type()!r} model. mm_models runs {known}.")
 
+    @classmethod
+    def of_loaded(cls, pair: LoadedPair) -> "Checkpoint":
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], nn.Module):
+            raise InputError(
+                f"`model` is a Hub name, a folder or a loaded (model, processor), not this {type(pair).__name__}."
+            )
+        model, processor = unwrapped(pair[0]), pair[1]
+        family = family_of_type(model.config.model_type)
+        if family is None:
+            raise InputError(f"{type(model).__name__} belongs to no family. Call mm_models.register_family first.")
+        if not isinstance(processor, family.processor):
+            needed = family.processor.__name__
+            raise InputError(f"{type(model).__name__} needs {needed}, not {type(processor).__name__}.")
+        return cls(model.name_or_path, family, loaded=(pair[0], processor))
+
+    @property
+    def source(self) -> Source:
+        """Its files, at its commit."""
+        if self.loaded:
+            raise InputError("This needs a model's files. Save the loaded model, and pass its folder as `model`.")
+        return Source.of(self.name, {"revision": self.commit})
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether its files hold an adapter, so never for a loaded pair."""
+        return not self.loaded and self.source.has("adapter_config.json")
+
+    def base(self) -> "Checkpoint":
+        """For an adapter, the checkpoint that it adapts. Otherwise this one."""
+        if self.loaded:
+            return self
+        source = self.source.base()
+        return replace(self, name=source.name, commit=source.commit)
+
     def processor(self, **settings: Any) -> MultimodalProcessor[Any]:
+        """A setting of None stays as it is. A loaded processor is never changed: other settings give a copy."""
         given = {name: value for name, value in settings.items() if value is not None}
-        return self.family.processor.from_pretrained(self.name, **given)
+        if self.loaded:
+            return self.loaded[1].changed(given) if given else self.loaded[1]
+        return self.family.processor.from_pretrained(self.name, revision=self.commit, **given)
 
     def config(self, **changes: Any) -> MultimodalConfig:
-        base, config_class = Source.of(self.name).base(), self.family.model.config_class
-        return config_class.from_pretrained(base.name, **(config_class.read_checkpoint(base) | changes))
+        if self.loaded:
+            config = copy.deepcopy(unwrapped(self.loaded[0]).config)
+            config.update(changes)
+            return config
+        base, config_class = self.source.base(), self.family.model.config_class
+        return config_class.from_pretrained(base.name, **base.options, **(config_class.read_checkpoint(base) | changes))
 
     def needed_config(self, draws: bool) -> MultimodalConfig:
         """With `draws=False`, a family that can leave out its drawing weights does so."""
-        whole = draws or Source.of(self.name).json("adapter_config.json")  # an adapter may adapt those weights
+        whole = draws or self.loaded or self.is_adapter  # an adapter may adapt those weights
         return self.config(**({} if whole else self.family.model.config_class.without_drawing))
 
     def model(
@@ -66,7 +153,13 @@ class Checkpoint:
         job: Job | None = None,
         **keywords: Any,
     ) -> MultimodalForCausalLM:
-        """Warns first if the `job` will not fit. By default that is to draw, where the model does, or to answer."""
+        """Warns first if the `job` will not fit. By default that is to draw, where the model does, or to answer.
+
+        A loaded model is returned as it was given, in peft's wrapper if it has one.
+        """
+        if self.loaded:
+            refuse_for_loaded(device=device, dtype=dtype, bits=bits, **keywords)
+            return cast(MultimodalForCausalLM, self.loaded[0])
         config = self.needed_config(draws)
         device = device or best_device()
         precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
@@ -79,7 +172,7 @@ class Checkpoint:
         if device == "auto" and torch.cuda.is_available() and fit.fits_one_device(job, loaded_as):
             device = "cuda:0"  # left to itself, transformers would spread even a small model over every GPU
         return self.family.model.from_pretrained(
-            self.name, config=config, device_map=device, dtype=precision, **keywords
+            self.name, revision=self.commit, config=config, device_map=device, dtype=precision, **keywords
         )
 
     def inference_model(
@@ -88,14 +181,15 @@ class Checkpoint:
         dtype: str | None = None,
         bits: int | None = None,
         draws: bool = True,
-        compile: bool = False,
     ) -> MultimodalForCausalLM:
-        """On a CPU it is optimised, with the native kernel's own 8 bits. On a GPU that takes `compile`."""
+        """On a CPU it is optimised, with the native kernel's own 8 bits. A loaded model stays the caller's."""
+        if self.loaded:
+            return self.model(device, dtype, bits).eval()
         on_cpu = (device or best_device()) == "cpu"
         if on_cpu and bits == 8 and dtype != "float16" and cpu_kernels() is not None:
             return optimize(self.model("cpu", dtype, None, draws), bits=8)
         model = self.model(device, dtype, bits, draws)
-        return optimize(model) if on_cpu or compile else model
+        return optimize(model) if on_cpu else model
 
     def skeleton(self, config: MultimodalConfig | None = None) -> MultimodalForCausalLM:
         """The model without weights."""
@@ -115,6 +209,20 @@ class Checkpoint:
 
     def size(self, config: MultimodalConfig, bits: int) -> float:  # in bytes
         return self.skeleton(config).num_parameters() * bits / 8
+
+
+def refuse_for_loaded(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"`{name}` cannot apply to a model that is loaded already. Give it to mm_models.load.")
+
+
+def unwrapped(wrapped: nn.Module) -> MultimodalForCausalLM:
+    """The model inside peft's, torch's or accelerate's wrappers."""
+    for module in wrapped.modules():
+        if isinstance(module, MultimodalForCausalLM):
+            return module
+    raise InputError(f"{type(wrapped).__name__} is not a full model of mm_models. Load it with mm_models.load.")
 
 
 def quantization(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:

@@ -19,7 +19,7 @@ def sharded_model(
 ) -> MultimodalForCausalLM:
     """`Checkpoint.inference_model`, split between `size` ranks if that is more than one."""
     if size == 1:
-        return checkpoint.inference_model(device, dtype, bits, draws, compile)
+        return checkpoint.inference_model(device, dtype, bits, draws)
     if device or bits or compile:
         raise InputError("--tensor-parallel cannot be combined with --device, --bits or --compile.")
     config = checkpoint.needed_config(draws)

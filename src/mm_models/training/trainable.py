@@ -48,7 +48,7 @@ def trainable_model(
     whole = draws or recipe.full or parts is None or "drawing" in parts
     # An update of 1e-5 is lost in the rounding of a half-precision weight. peft keeps adapters in float32 itself.
     dtype = recipe.dtype or ("float32" if recipe.full else None)
-    base = replace(checkpoint, name=base_name(recipe.model))
+    base = replace(checkpoint.base(), name=base_name(recipe.model))
     if recipe.tensor_parallel > 1 or recipe.zero == 3:
         # On a GPU, DeepSpeed casts the shards and keeps float32 copies of those that train.
         model = model_to_shard(base, recipe.dtype or ("float32" if device.type == "cpu" else None), draws=whole)
