@@ -2,19 +2,24 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
 from PIL import Image, PngImagePlugin
 
 from ..errors import InputError
+from ..processing.images import read_picture
 
 CHUNK_NAME, FORMAT_VERSION = "mm_models", 1
-LARGEST_SEED, MOST_IMAGES = 2**64 - 1, 256
+MAX_SEED, MAX_IMAGES = 2**64 - 1, 256
 CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+LOCAL_NAME = re.compile(r"local:([0-9a-f]{12})/([^/]+)")
 NUMBER, NOTHING = (int, float), type(None)
 # Anyone may have written a PNG, so a record holds these names, with values of these types, and nothing else.
 FIELD_TYPES = {
@@ -45,6 +50,14 @@ class SourceImage:
         """`image` is what `read_picture` returned."""
         return cls(hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest(), path)
 
+    def found(self) -> str:
+        """Only a local file with the recorded pixels, so that a stranger's PNG cannot choose one of the user's."""
+        if self.path is None or not os.path.isfile(self.path):  # noqa: PTH113 (Path raises for a very long name)
+            raise InputError(f"This is an edit of {self.path or 'a picture'}, which is not here. Pass `image`.")
+        if SourceImage.of(read_picture(Path(self.path))).sha256 != self.sha256:
+            raise InputError(f"{self.path} has changed since it was edited. To edit it as it is, pass `image`.")
+        return self.path
+
 
 @dataclass(frozen=True)
 class DrawingRecord:
@@ -58,10 +71,45 @@ class DrawingRecord:
     bits: int | None = None
     vq_decoder: str | None = None
 
+    def of_picture(self, index: int) -> "DrawingRecord":
+        return replace(self, seed=self.seed + index, count=1)
+
+    def renamed(self, rename: Callable[[str], str]) -> "DrawingRecord":
+        sources = tuple(replace(source, path=source.path and rename(source.path)) for source in self.sources)
+        decoder = self.vq_decoder and rename(self.vq_decoder)
+        return replace(self, model=rename(self.model), vq_decoder=decoder, sources=sources)
+
+
+def folder_notes() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mm_models", "folders").expanduser()
+
+
+def without_folder(name: str) -> str:
+    """A local path as `local:KEY/NAME`. The key is random, and only a note in the user's cache says which folder."""
+    name = os.path.expanduser(name)  # noqa: PTH111
+    if not os.path.lexists(name) and not Path(name).is_absolute():
+        return name
+    path = Path(name).resolve()
+    digest = hashlib.sha256(bytes(path.parent)).hexdigest()
+    note = next(folder_notes().glob(f"{digest}.*"), folder_notes() / f"{digest}.{secrets.token_hex(6)}")
+    with suppress(OSError):  # it exists already; or it cannot, and drawing again will ask for the path
+        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with note.open("xb") as file:
+            file.write(bytes(path.parent))
+    return f"local:{note.suffix[1:]}/{path.name}"
+
+
+def with_folder(name: str) -> str:
+    local = LOCAL_NAME.fullmatch(name)
+    if local and (note := next(folder_notes().glob(f"*.{local[1]}"), None)):
+        return str(Path(os.fsdecode(note.read_bytes()), local[2]))
+    return name
+
 
 def save_png(image: Image.Image, file: Path | IO[bytes], record: DrawingRecord) -> None:
+    """PNGs get shared, so no path reaches the file."""
     chunks = PngImagePlugin.PngInfo()
-    chunks.add_text(CHUNK_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(record)}))
+    chunks.add_text(CHUNK_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(record.renamed(without_folder))}))
     image.save(file, "PNG", pnginfo=chunks)
 
 
@@ -75,7 +123,7 @@ def read_record(path: Path) -> DrawingRecord:
     if text is None:
         raise InputError(f"{path} does not say what drew it. mm_models did not write it, or an editor has saved it.")
     try:
-        return parse_record(text)
+        return parse_record(text).renamed(with_folder)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The record in {path} cannot be used: {error}.") from None
 
@@ -93,7 +141,7 @@ def parse_record(text: str) -> DrawingRecord:
     for source in fields.get("sources", []):
         check_types(source, SOURCE_TYPES, required=("sha256",))
     record = DrawingRecord(**fields | {"sources": tuple(SourceImage(**source) for source in fields.get("sources", []))})
-    if not 1 <= record.count <= MOST_IMAGES or not 0 <= record.seed <= LARGEST_SEED - record.count + 1:
+    if not 1 <= record.count <= MAX_IMAGES or not 0 <= record.seed <= MAX_SEED - record.count + 1:
         raise ValueError("its seed or its count is out of range")
     names = (record.model, record.vq_decoder, *(source.path for source in record.sources))
     if "" in names or any(CONTROL_CHARACTER.search(name) for name in names if name):  # messages will show them
