@@ -1,4 +1,6 @@
 import base64
+import json
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -7,15 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import mm_models
 from mm_models.cli.main import main
+from mm_models.generation import png_record
+from mm_models.generation.drawing_request import DrawingRequest
 from mm_models.generation.png_record import DrawingRecord, SourceImage, read_record, save_png
 from mm_models.processing.messages import user_message
 from tests.checkpoints import DRAWING
 from tests.conversations import TALL, WIDE
 
+STORED = Path(__file__).parent / "drawn"  # by commit c89624b
 ENCODE = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
 
 
@@ -23,6 +28,7 @@ ENCODE = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, 
 def draw(monkeypatch, capsys, tmp_path):
     """arguments -> (exit code or error line, what was printed), in a folder that holds `my photo.png`."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(png_record, "folder_notes", lambda: tmp_path / "notes")
     WIDE.save("my photo.png")
 
     def draw(*arguments):
@@ -117,6 +123,55 @@ def test_a_source_that_changed_or_moved_must_be_named_again(draw, bagel):
     assert difference("edit.png", "again.png") == 0
 
 
+def test_a_png_names_no_folder_and_draws_again_wherever_it_is_moved(draw, bagel, checkpoint, tmp_path):
+    Path("secret").mkdir()
+    source = Path("my photo.png").rename(tmp_path / "secret" / "photo.png")
+    assert draw("redder", *bagel, "--image", source, "--count", "2", "--output", "edit.png")[0] == 0
+    for file in ("edit.png", "edit-1.png"):
+        text = Image.open(file).info["mm_models"]
+        assert not {"secret", tmp_path.name, checkpoint("bagel").parent.name} & set(re.split(r'[/"]', text))
+        assert '"/' not in text and ".." not in text
+    Path("edit-1.png").rename("secret/moved.png")
+    assert draw("--like", "secret/moved.png", "--output", "again.png")[0] == 0
+    assert difference("secret/moved.png", "again.png") <= 1
+
+    shutil.rmtree("notes")  # as on another machine
+    again = ["--like", "again.png", "--output", "elsewhere.png"]
+    assert "Pass --image" in draw(*again)[0]
+    assert "Pass --model" in draw(*again, "--image", source)[0]
+    assert draw(*again, "--image", source, "--model", checkpoint("bagel"))[0] == 0
+    assert difference("again.png", "elsewhere.png") == 0
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_a_png_of_the_previous_release_draws_again(draw, checkpoint, name):
+    """Each is the second picture of a sheet. BAGEL's is an edit, whose record holds the source's absolute path."""
+    stored = STORED / f"{name}.png"
+    source = ["--image", "my photo.png"] if name == "bagel" else []
+    assert draw("--like", stored, "--model", checkpoint(name), *source, "--output", "again.png")[0] == 0
+    assert difference(stored, "again.png") <= 1
+
+
+def test_absolute_paths_in_an_earlier_record_are_followed_and_not_copied(draw, checkpoint, tmp_path):
+    fields = json.loads(Image.open(STORED / "bagel.png").info["mm_models"])
+    fields["model"] = str(checkpoint("bagel"))
+    fields["sources"][0]["path"] = str(tmp_path / "my photo.png")
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_text("mm_models", json.dumps(fields))
+    WIDE.save("earlier.png", pnginfo=chunks)
+    assert draw("--like", "earlier.png", "--output", "again.png")[0] == 0
+    assert difference(STORED / "bagel.png", "again.png") <= 1
+    assert '"/' not in Image.open("again.png").info["mm_models"]
+
+
+def test_a_request_gives_the_same_pictures_with_and_without_an_engine(load):
+    model, processor = load("bagel")
+    request = DrawingRequest("redder", [WIDE], seed=3, count=2, settings={"num_inference_steps": 2})
+    with mm_models.Engine(model, processor) as engine:
+        drawn = [future.result().latents for future in request.submit(engine)]
+    torch.testing.assert_close(request.run(model, processor).latents, torch.cat(drawn), atol=1e-4, rtol=1e-4)
+
+
 def test_a_url_is_neither_recorded_nor_opened(draw, bagel):
     url = "data:image/png;base64," + base64.b64encode(Path("my photo.png").read_bytes()).decode()
     assert draw("redder", *bagel, "--image", url, "--output", "edit.png")[0] == 0
@@ -161,8 +216,8 @@ def test_a_record_is_enough_to_repeat_the_drawing_in_python(draw, bagel, load):
         ("smolvlm", ["a pear", "--output", "out.png"], "cannot draw"),
         ("chameleon", ["a pear", "--output", "out.png"], "--vq-decoder"),
         ("janus_pro_hf", ["red", "--output", "out.png", "--image", "my photo.png"], "cannot edit"),
-        ("janus_pro_hf", ["a pear", "--output", "out.png", "--steps", "3"], "no num inference steps"),
-        ("janus_pro_hf", ["a pear", "--output", "out.png", "--step-cache"], "no step cache"),
+        ("janus_pro_hf", ["a pear", "--output", "out.png", "--steps", "3"], "no --steps"),
+        ("janus_pro_hf", ["a pear", "--output", "out.png", "--step-cache"], "no --step-cache"),
         ("janus_pro_hf", ["a pear", "--output", "out.png", "--size", "big"], "--size"),
         ("janus_pro_hf", ["a pear", "--output", "out.png", "--size", "100"], "multiples of 16"),
         ("chameleon", ["a pear", "--output", "out.png", "--vq-decoder", "absent.ckpt"], "absent.ckpt"),

@@ -10,7 +10,7 @@ from ..errors import InputError, require_extra
 from ..hub.defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
 from .ask import System, Temperature
 from .data_options import Columns, Encoding, ImageRoot, Split, reading_options
-from .draw import AUTHORS, given, read_size
+from .draw import AUTHORS
 from .options import Bits, Compile, Device, Dtype, JsonSchema, LongestEdge, MaxNewTokens, Think
 
 OUTPUT_HELP = "A .jsonl, .csv or .parquet file; just .txt, for a file beside each picture; or a folder to draw into."
@@ -68,6 +68,7 @@ def batch(
     from ..batch.run import Run
     from ..data.prompts import read_prompts
     from ..data.sources import home_of
+    from ..generation.drawing_request import drawing_settings
     from ..generation.png_record import DrawingRecord
     from ..parallel.ray_data import joined_cluster
     from .answering import answer_options
@@ -103,7 +104,7 @@ def batch(
             loading.model,
             "",
             seed,
-            read_size(size) | given(settings),
+            drawing_settings(size, **settings),
             dtype=dtype,
             bits=bits,
             vq_decoder=vq_decoder and lasting_name(vq_decoder),
@@ -133,5 +134,5 @@ def batch(
 
 
 def refuse_any(options: dict[str, Any], reason: str) -> None:
-    if names := list(given(options)):
+    if names := [name for name, value in options.items() if value is not None]:
         raise InputError(f"`{names[0]}` {reason}.")

@@ -6,8 +6,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from ..errors import InputError
 from ..engine.engine import Engine
+from ..errors import InputError
 from ..hub.loading import Checkpoint
 from ..parallel.commands import sharded_model
 from ..serving.app import create_app

@@ -12,13 +12,13 @@ from transformers import DynamicCache
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.request_state import RequestState, kv_layers_of, state_of
+from ..generation.decoding_step import DecodingStep
+from ..generation.kv_buffers import KVBuffers
+from ..generation.reuse import Prefix
 from ..integrations.deepspeed import shard_count
 from ..layers.block import Block
 from ..layers.step import Step
 from ..layers.visibility import Visibility
-from ..generation.decoding_step import DecodingStep
-from ..generation.kv_buffers import KVBuffers
-from ..generation.reuse import Prefix
 from .request import Request
 
 GROWTH = 1024  # tokens

@@ -16,13 +16,13 @@ from torch import nn
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.ranks import has_process_group
 from ..errors import InputError
-from ..integrations.deepspeed import shard_count, shard_group
-from ..kernels.packed_linear import PackedLinear
-from ..processing.processor import MultimodalProcessor
 from ..generation.answers import unwrapped
 from ..generation.packing import pack_linears
 from ..generation.prompt import read_prompt
 from ..generation.reuse import ReuseCache
+from ..integrations.deepspeed import shard_count, shard_group
+from ..kernels.packed_linear import PackedLinear
+from ..processing.processor import MultimodalProcessor
 from .batch import Batch, bytes_per_token
 from .inbox import Inbox, Question, Task
 from .request import Answer, Request, checked_options

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..generation.reuse import ReuseCache
 from ..processing.image_batch import EncodedImage, PreparedImage
 from ..processing.pieces import PlacedImage
 from ..processing.processor import MultimodalProcessor
-from ..generation.reuse import ReuseCache
 from .request import Request
 
 # Tokens at a time. A picture is never cut, so it can make a piece longer.

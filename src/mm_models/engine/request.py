@@ -12,11 +12,11 @@ from transformers import MinNewTokensLengthLogitsProcessor
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.text_generation import listed
 from ..errors import InputError
-from ..processing.messages import as_list
-from ..processing.processor import MultimodalProcessor
 from ..generation.answer_text import AnswerText
 from ..generation.answers import ANSWER_TOKENS, json_constraints
 from ..generation.prompt import Prompt
+from ..processing.messages import as_list
+from ..processing.processor import MultimodalProcessor
 
 # Those of `generate` that concern one sequence's next token.
 SAMPLING_OPTIONS = (

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..generation.reuse import ReuseCache
 from ..layers.block import Block
 from ..processing.processor import MultimodalProcessor
-from ..generation.reuse import ReuseCache
 from .batch import Batch
 from .inbox import Inbox, Question, Ticket
 from .prefill import Prefill

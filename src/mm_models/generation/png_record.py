@@ -113,6 +113,14 @@ def save_png(image: Image.Image, file: Path | IO[bytes], record: DrawingRecord) 
     image.save(file, "PNG", pnginfo=chunks)
 
 
+def save_picture(image: Image.Image, path: Path, record: DrawingRecord) -> None:
+    """In the format that its name says. Only a PNG has room for the record."""
+    if path.suffix.lower() == ".png":
+        save_png(image, path, record)
+    else:
+        image.save(path)
+
+
 def read_record(path: Path) -> DrawingRecord:
     try:
         with PngImagePlugin.PngImageFile(path) as image:
@@ -143,6 +151,8 @@ def parse_record(text: str) -> DrawingRecord:
     record = DrawingRecord(**fields | {"sources": tuple(SourceImage(**source) for source in fields.get("sources", []))})
     if not 1 <= record.count <= MAX_IMAGES or not 0 <= record.seed <= MAX_SEED - record.count + 1:
         raise ValueError("its seed or its count is out of range")
+    if record.dtype not in (None, "float32", "bfloat16", "float16"):
+        raise ValueError(f"there is no dtype {record.dtype!r}")
     names = (record.model, record.vq_decoder, *(source.path for source in record.sources))
     if "" in names or any(CONTROL_CHARACTER.search(name) for name in names if name):  # messages will show them
         raise ValueError("a name in it is empty or holds control characters")

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from ..errors import InputError
 from ..engine.engine import Engine
+from ..errors import InputError
 from .api import router
 from .gate import Gate
 from .refusals import Refusal

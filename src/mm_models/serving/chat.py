@@ -9,8 +9,8 @@ from typing import Any
 from PIL import Image
 from starlette.concurrency import run_in_threadpool
 
-from ..generation.answers import ANSWER_TOKENS
 from ..engine.request import Answer
+from ..generation.answers import ANSWER_TOKENS
 from .fields import ChatRequest
 from .penalties import Penalties
 from .pictures import read_pictures

@@ -7,8 +7,8 @@ import sys
 import uvicorn
 from fastapi import FastAPI
 
-from ..errors import InputError
 from ..engine.engine import Engine
+from ..errors import InputError
 from .gate import is_loopback
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
