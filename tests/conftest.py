@@ -48,6 +48,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Only the tests of real weights may reach the Hub. bitsandbytes, for one, would look there for kernels."""

@@ -31,6 +31,7 @@ PRELOADED = [
     "mm_models.cli.main",
     "mm_models.engine.engine",
     "transformers.trainer",
+    "torch._inductor.compile_fx",  # DeepSpeed imports it
     "datasets",
     "peft",
     "pytest",

@@ -1,91 +1,77 @@
-"""Runs many cases in one set of real ranks, since starting them is what takes the time.
-
-A case is a function of a module, with JSON arguments. `python -m tests.parallel.ranks FOLDER` is one rank.
-"""
+"""Real ranks that run one call after another, since starting them is what takes the time."""
 
 import faulthandler
 import gc
-import json
 import os
-import subprocess
-import sys
+import tempfile
 import traceback
+from contextlib import ExitStack
 from datetime import timedelta
-from importlib import import_module
-from pathlib import Path
+from multiprocessing.connection import wait
 
-from filelock import FileLock
+import pytest
+import torch
+import torch.distributed as dist
 
-CASE_TIMEOUT = 180  # seconds, after which a rank prints where it hangs and exits
-ROOT = Path(__file__).parents[2]
+from tests.processes import PATIENCE, Process, context
 
 
-class Ranks:
-    """`cases` maps a name to (function, *arguments). pytest's workers share one run."""
+class Ranks(ExitStack):
+    """They start at the first call, and again after one that failed. `close` ends them."""
 
-    def __init__(self, tmp_path_factory, name, cases, count=2):
-        base = tmp_path_factory.getbasetemp()
-        self.folder, self.count = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name, count
-        with FileLock(f"{self.folder}.lock"):
-            if not self.folder.exists():
-                self.folder.mkdir()
-                self.run(cases(self.folder))
+    def __init__(self, count=2):
+        super().__init__()
+        self.count = count
+        self.processes = {}  # by our end of the pipe to each, in the order of their ranks
 
-    def run(self, cases):
-        calls = {name: [function.__module__, function.__name__, *rest] for name, (function, *rest) in cases.items()}
-        (self.folder / "cases.json").write_text(json.dumps(calls, default=str))
-        processes = []
-        try:
-            for rank in range(self.count):
-                with (self.folder / f"{rank}.log").open("w") as log:
-                    command = [sys.executable, "-m", __name__, self.folder]
-                    environment = os.environ | launcher_variables(rank, self.count)
-                    processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log))
-            for process in processes:
-                process.wait(CASE_TIMEOUT * (len(cases) + 1))
-        finally:
-            for process in processes:
-                process.kill()
-
-    def results(self, case):
-        """What the case returned on each rank. Fails if it raised on any, or never ended."""
-        results = []
+    def start(self):
+        self.callback(self.processes.clear)
+        store = f"file://{self.enter_context(tempfile.TemporaryDirectory())}/store"
         for rank in range(self.count):
-            report = self.folder / f"{rank}.json"
-            outcome = json.loads(report.read_text()).get(case) if report.exists() else None
-            assert outcome, f"Rank {rank} ended before {case}:\n{(self.folder / f'{rank}.log').read_text()[-4000:]}"
-            assert "error" not in outcome, f"Rank {rank}:\n{outcome['error']}"
-            results.append(outcome["result"])
-        return results
+            ours, theirs = context().Pipe()
+            with theirs:
+                process = Process(serve, store, theirs, env=launcher_variables(rank, self.count))
+            self.processes[self.enter_context(ours)] = self.enter_context(process)
+
+    def run(self, function, *arguments):
+        """What the call returned on each rank. Fails as soon as one rank does, for which the others may wait."""
+        if not self.processes:
+            self.start()
+        for pipe in self.processes:
+            pipe.send((function, arguments))
+        results = {}
+        while waited_for := [pipe for pipe in self.processes if pipe not in results]:
+            pipe = wait(waited_for)[0]
+            try:
+                results[pipe], error = pipe.recv()
+            except (EOFError, ConnectionError):
+                error = self.processes[pipe].stderr[-4000:] or "It ended without a word."
+            if error:
+                rank = list(self.processes).index(pipe)
+                self.close()
+                pytest.fail(f"Rank {rank}:\n{error}", pytrace=False)
+        return [results[pipe] for pipe in self.processes]
 
 
 def launcher_variables(rank, count):
     """Ranks meet through a file, so nothing listens at MASTER_PORT and parallel runs cannot clash."""
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "lo"}
-    cpu = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}
+    cpu = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     return {name: str(value) for name, value in (places | loopback | cpu).items()}
 
 
-def main(folder):
-    faulthandler.dump_traceback_later(CASE_TIMEOUT, exit=True)
-    import torch.distributed as dist
-
+def serve(store, pipe):
+    """One rank. If a call hangs, it prints where and exits."""
+    torch.set_num_threads(1)
     rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    timeout = timedelta(seconds=CASE_TIMEOUT)
-    dist.init_process_group("gloo", f"file://{folder / 'store'}", timeout, count, rank)
-    report = {}
-    for name, (module, function, *arguments) in json.loads((folder / "cases.json").read_text()).items():
-        faulthandler.dump_traceback_later(CASE_TIMEOUT, exit=True)
-        case = getattr(import_module(module), function)
+    dist.init_process_group("gloo", store, timedelta(seconds=PATIENCE), count, rank)
+    while True:
+        function, arguments = pipe.recv()
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
         gc.freeze()  # DeepSpeed collects garbage again and again, which otherwise takes most of the time
         try:
-            report[name] = {"result": case(*arguments)}
-        except Exception:
-            report[name] = {"error": traceback.format_exc()}
-        (folder / f"{rank}.json").write_text(json.dumps(report))
-        dist.barrier()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+            pipe.send((function(*arguments), None))
+        except BaseException:
+            pipe.send((None, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()

@@ -2,29 +2,22 @@
 
 import contextlib
 import io
-import sys
 
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from mm_models.cli.main import main
 from tests.conversations import WIDE
-from tests.parallel.ranks import Ranks
+from tests.processes import command
 from tests.training.helpers import write_data
 
 pytestmark = pytest.mark.slow
 
 
 def printed_by(*words):
-    arguments, sys.argv = sys.argv, ["mm-models", *map(str, words)]
-    try:
-        with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as ended:
-            main()
-    finally:
-        sys.argv = arguments
-    assert ended.value.code == 0, ended.value.code
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        command(*words)
     return printed.getvalue()
 
 
@@ -40,27 +33,31 @@ def commands(checkpoint, folder):
     }
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory, checkpoint):
-    def cases(folder):
-        listed = commands(checkpoint, folder).items()
-        return {name: (printed_by, *words, "--tensor-parallel", 2) for name, words in listed}
+@pytest.fixture
+def printed(ranks, checkpoint, tmp_path):
+    """A command's name -> what one process printed, and what each rank did. Their files are in `one` and `two`."""
 
-    return Ranks(tmp_path_factory, "commands", cases)
+    def printed(name):
+        for folder in ("one", "two"):
+            (tmp_path / folder).mkdir()
+        alone = printed_by(*commands(checkpoint, tmp_path / "one")[name])
+        return alone, ranks.run(printed_by, *commands(checkpoint, tmp_path / "two")[name], "--tensor-parallel", 2)
 
-
-def test_ask(ranks, checkpoint, tmp_path):
-    assert ranks.results("ask") == [printed_by(*commands(checkpoint, tmp_path)["ask"]), ""]
-
-
-def test_draw(ranks, checkpoint, tmp_path):
-    printed_by(*commands(checkpoint, tmp_path)["draw"])
-    assert ranks.results("draw") == [f"{ranks.folder / 'pear.png'} (seed 0)\n", ""]
-    assert Image.open(ranks.folder / "pear.png").tobytes() == Image.open(tmp_path / "pear.png").tobytes()
+    return printed
 
 
-def test_finetune(ranks, checkpoint, tmp_path):
-    printed_by(*commands(checkpoint, tmp_path)["finetune"])
-    assert ranks.results("finetune")[1] == ""
-    adapters = [load_file(folder / "run" / "adapter_model.safetensors") for folder in (ranks.folder, tmp_path)]
+def test_ask(printed):
+    alone, shared = printed("ask")
+    assert alone.strip()
+    assert shared == [alone, ""]
+
+
+def test_draw(printed, tmp_path):
+    assert printed("draw")[1] == [f"{tmp_path / 'two/pear.png'} (seed 0)\n", ""]
+    assert Image.open(tmp_path / "two/pear.png").tobytes() == Image.open(tmp_path / "one/pear.png").tobytes()
+
+
+def test_finetune(printed, tmp_path):
+    assert printed("finetune")[1][1] == ""
+    adapters = [load_file(tmp_path / folder / "run/adapter_model.safetensors") for folder in ("two", "one")]
     torch.testing.assert_close(*adapters, atol=1e-5, rtol=0)

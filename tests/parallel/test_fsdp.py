@@ -1,7 +1,5 @@
 """`Trainer` with FSDP2 on two CPU ranks, whose batches differ in kind."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from accelerate import DistributedType
@@ -13,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoProcessor, Trainer, TrainingA
 import mm_models
 from mm_models.layers import loss
 from tests.checkpoints import FAMILIES
-from tests.parallel.ranks import Ranks
 from tests.parallel.runs import SeedEachStep, common_arguments, rows
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -82,32 +80,24 @@ def train_sharded(text, folder, output):
     return sum(isinstance(module, FSDPModule) for module in trainer.model.modules()), share, sorted(dtypes)
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory, checkpoint):
-    def cases(folder):
-        runs = [*EXACT, *MIXED_PRECISION]
-        return {text: (train_sharded, text, checkpoint(text.split()[0]), folder / text) for text in runs}
-
-    return Ranks(tmp_path_factory, "fsdp", cases)
-
-
 @pytest.fixture
-def learnt(ranks, checkpoint, load, tmp_path):
-    """text -> the weights that two ranks saved, and those of one process in float32."""
+def learnt(data_ranks, checkpoint, load, tmp_path):
+    """text -> the weights that two ranks saved, those of one process in float32, and the autoencoders' dtypes."""
 
     def learnt(text):
         name, *options = text.split()
-        for units, share, dtypes in ranks.results(text):
+        output = tmp_path / "sharded"
+        results = data_ranks.run(train_sharded, text, checkpoint(name), output)
+        for units, share, dtypes in results:
             assert units == 1 + len(load(name)[0].model.language_model.layers)
             assert 0.4 < share < 0.6
             assert dtypes in ([], ["torch.float32"])
-        output = Path(ranks.folder, text)
         if "lora" in options:
             saved = PeftModel.from_pretrained(load(name)[0], output)
         else:
             saved = AutoModelForCausalLM.from_pretrained(output, dtype=torch.float32)
         alone = train(checkpoint(name), tmp_path, {"lora"} & set(options), sharded=False).model
-        return saved.state_dict(), alone.state_dict()
+        return saved.state_dict(), alone.state_dict(), [dtypes for *_, dtypes in results]
 
     return learnt
 
@@ -118,15 +108,16 @@ def update(weights, start):
     return torch.cat([change.flatten() for change in adapter or [weights[name] - start[name] for name in start]])
 
 
-@pytest.mark.parametrize("text", EXACT)
+@pytest.mark.parametrize("text", sweep(EXACT, "molmo_e checkpointing", "janus_pro_hf recomputing lean"))
 def test_two_ranks_save_what_one_process_learns(text, learnt, tiny):
-    saved, wanted = learnt(text)
+    saved, wanted, _ = learnt(text)
     torch.testing.assert_close(saved, wanted, atol=1e-5, rtol=0)
     assert update(saved, tiny(text.split()[0])[0].state_dict()).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("text", MIXED_PRECISION)
-def test_mixed_precision_learns_the_same_way_with_a_float32_autoencoder(text, learnt, ranks, tiny):
+@pytest.mark.parametrize("text", sweep(MIXED_PRECISION, "chameleon_anole lora bf16"))
+def test_mixed_precision_learns_the_same_way_with_a_float32_autoencoder(text, learnt, tiny):
     start = tiny(text.split()[0])[0].state_dict()
-    assert torch.cosine_similarity(*(update(weights, start) for weights in learnt(text)), dim=0) > 0.9
-    assert [dtypes for *_, dtypes in ranks.results(text)] == [["torch.float32"]] * 2
+    saved, wanted, dtypes = learnt(text)
+    assert torch.cosine_similarity(update(saved, start), update(wanted, start), dim=0) > 0.9
+    assert dtypes == [["torch.float32"]] * 2

@@ -1,7 +1,6 @@
 """Functions whose names start with `on_rank` run on every rank, and the tests read what they return."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from tests.conformance.checks import check_chat, check_image, checks_of, load
 from tests.conformance.seeded import picture
 from tests.conversations import ENCODE, GREEDY, MIXED, ONE_PICTURE, user
 from tests.parallel.ranks import Ranks
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -120,64 +120,48 @@ def on_rank_copy(folder):
     return {name: sorted({weight.grad is not None for weight in it.parameters()}) for name, it in models.items()}
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory, checkpoint):
-    def cases(folder):
-        return {
-            **{f"conformance {name}": (on_rank_conformance, name, checkpoint(name)) for name in SETS},
-            **{f"sampling {name}": (on_rank_sampling, checkpoint(name)) for name in DRAWING},
-            **{f"engine {name}": (on_rank_engine, checkpoint(name)) for name in FAMILIES},
-            "adapter": (on_rank_adapter, checkpoint("molmo_o"), folder / "adapter"),
-            "dtypes": (on_rank_dtypes, checkpoint("bagel")),
-            "refusals": (on_rank_refusals, checkpoint("smolvlm"), folder / "halves"),
-            "copy": (on_rank_copy, checkpoint("mllama")),
-        }
-
-    return Ranks(tmp_path_factory, "sharding", cases)
-
-
-@pytest.mark.parametrize("name", SETS)
-def test_ranks_that_hold_half_each_reproduce_the_authors_numbers(name, ranks, tiny):
+@pytest.mark.parametrize("name", sweep(SETS, "bagel", "chameleon_anole", "mllama", "molmo_e"))
+def test_ranks_that_hold_half_each_reproduce_the_authors_numbers(name, ranks, checkpoint, tiny):
     weights = dict(tiny(name)[0].named_parameters())
     halves = {weight: weights[weight].numel() // 2 for weight in decoder_projections(tiny(name)[0])}
     passed = ["check_chat", "check_image"] if name in DRAWING else ["check_chat"]
     assert halves
-    assert ranks.results(f"conformance {name}") == [{"passed": passed, "held": halves}] * 2
+    assert ranks.run(on_rank_conformance, name, checkpoint(name)) == [{"passed": passed, "held": halves}] * 2
 
 
 @pytest.mark.filterwarnings("ignore:The model was trained at")
-@pytest.mark.parametrize("name", DRAWING)
-def test_ranks_with_different_seeds_sample_what_the_first_would_alone(name, ranks, tiny):
-    first, second = ranks.results(f"sampling {name}")
+@pytest.mark.parametrize("name", sweep(DRAWING, "bagel", "janus_pro_hf"))
+def test_ranks_with_different_seeds_sample_what_the_first_would_alone(name, ranks, checkpoint, tiny):
+    first, second = ranks.run(on_rank_sampling, checkpoint(name))
     assert first == second
     for found, wanted in zip(first, sampled(*tiny(name), seed=0), strict=True):
         torch.testing.assert_close(torch.tensor(found), torch.tensor(wanted), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "mllama"))
 def test_an_engine_on_two_ranks_answers_as_on_one(name, ranks, checkpoint):
     wanted = served(*load(checkpoint(name)))
-    assert ranks.results(f"engine {name}") == [[wanted, wanted], [wanted, None]]
+    assert ranks.run(on_rank_engine, checkpoint(name)) == [[wanted, wanted], [wanted, None]]
 
 
-def test_adapters_are_split_with_their_layers(ranks):
-    assert max(map(max, ranks.results("adapter"))) < 1e-4
+def test_adapters_are_split_with_their_layers(ranks, checkpoint, tmp_path):
+    assert max(map(max, ranks.run(on_rank_adapter, checkpoint("molmo_o"), tmp_path))) < 1e-4
 
 
-def test_casting_after_sharding_gives_the_dtypes_of_from_pretrained(ranks):
-    for found, wanted in ranks.results("dtypes"):
+def test_casting_after_sharding_gives_the_dtypes_of_from_pretrained(ranks, checkpoint):
+    for found, wanted in ranks.run(on_rank_dtypes, checkpoint("bagel")):
         assert found == wanted
 
 
-def test_a_shard_is_neither_split_again_nor_saved(ranks):
-    for again, saved in ranks.results("refusals"):
+def test_a_shard_is_neither_split_again_nor_saved(ranks, checkpoint, tmp_path):
+    for again, saved in ranks.run(on_rank_refusals, checkpoint("smolvlm"), tmp_path / "halves"):
         assert "sharded already" in again
         assert "only a shard" in saved
-    assert not (ranks.folder / "halves").exists()
+    assert not (tmp_path / "halves").exists()
 
 
-def test_a_copy_keeps_its_own_ranks_in_step(ranks):
-    assert ranks.results("copy") == [{"original": [False], "copy": [True]}] * 2
+def test_a_copy_keeps_its_own_ranks_in_step(ranks, checkpoint):
+    assert ranks.run(on_rank_copy, checkpoint("mllama")) == [{"original": [False], "copy": [True]}] * 2
 
 
 def real_answer(model, name):
@@ -191,9 +175,9 @@ def on_rank_real(name):
 
 
 @pytest.mark.real_weights
-@pytest.mark.skipif("MM_MODELS_THREE_RANKS" not in os.environ, reason="set MM_MODELS_THREE_RANKS=1 to run it")
-def test_real_smolvlm_answers_on_three_ranks_as_on_one(tmp_path_factory):
+@pytest.mark.exhaustive
+def test_real_smolvlm_answers_on_three_ranks_as_on_one():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     wanted = real_answer(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name)
-    ranks = Ranks(tmp_path_factory, "real", lambda _: {"answer": (on_rank_real, name)}, count=3)
-    assert ranks.results("answer") == [wanted] * 3
+    with Ranks(3) as ranks:
+        assert ranks.run(on_rank_real, name) == [wanted] * 3

@@ -6,8 +6,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import FAMILIES
-from tests.parallel.ranks import Ranks
 from tests.parallel.runs import Run, add_adapters_too_late, train, train_and_save
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -32,17 +32,19 @@ TENSOR_PARALLEL = [
     *(f"tp+zero2 {name} checkpointing" for name in NORMS),
     *(f"tp+zero2 {name} lora" for name in NORMS),
 ]
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory, checkpoint):
-    def cases(folder):
-        # In this order: once DeepSpeed has made tensor-parallel groups, it uses them for good.
-        runs = map(Run, [*DATA_PARALLEL, *MIXED_PRECISION, *TENSOR_PARALLEL])
-        trained = {run.text: (train_and_save, run.text, checkpoint(run.checkpoint), folder / run.text) for run in runs}
-        return trained | {"late adapters": (add_adapters_too_late, checkpoint("bagel"), folder / "late")}
-
-    return Ranks(tmp_path_factory, "training", cases)
+# Pairwise: every mode in full and with LoRA, every family and option, and each kind of norm split.
+PAIRS = [
+    "ddp janus_pro_hf checkpointing",
+    "ddp smolvlm lora vision",
+    "zero2 mllama",
+    "zero2 molmo_e lora checkpointing",
+    "zero3 molmo_e early",
+    "zero3 chameleon_anole lora",
+    "tp mllama lora",
+    "tp molmo_e accumulation",
+    "tp+zero2 chameleon_anole checkpointing",
+    "tp+zero2 bagel lora",
+]
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +56,16 @@ def alone(tmp_path_factory, checkpoint):
     return alone
 
 
-@pytest.mark.parametrize("text", [*DATA_PARALLEL, *TENSOR_PARALLEL])
-def test_two_ranks_save_what_one_process_learns(text, ranks, alone, load, tiny):
-    run, held = Run(text), ranks.results(text)
+@pytest.mark.parametrize("text", sweep([*DATA_PARALLEL, *TENSOR_PARALLEL], *PAIRS))
+def test_two_ranks_save_what_one_process_learns(text, ranks, data_ranks, alone, checkpoint, load, tiny, tmp_path):
+    run = Run(text)
+    held = (ranks if "tp" in run.mode else data_ranks).run(train_and_save, text, checkpoint(run.checkpoint), tmp_path)
     start = tiny(run.checkpoint)[0]
     if "lora" in run.options:
-        saved = PeftModel.from_pretrained(load(run.checkpoint)[0], ranks.folder / text).state_dict()
+        saved = PeftModel.from_pretrained(load(run.checkpoint)[0], tmp_path).state_dict()
         changes = [weight for name, weight in saved.items() if "lora_B" in name]
     else:
-        saved = AutoModelForCausalLM.from_pretrained(ranks.folder / text).state_dict()
+        saved = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
         changes = [saved[name] - weight for name, weight in start.state_dict().items()]
 
     torch.testing.assert_close(saved, alone(run.checkpoint, run.options & {"lora", "vision"}), atol=1e-5, rtol=0)
@@ -71,14 +74,15 @@ def test_two_ranks_save_what_one_process_learns(text, ranks, alone, load, tiny):
     assert held == [{"tp": whole // 2, "tp+zero2": whole // 2, "zero3": 0}.get(run.mode, whole)] * 2
 
 
-@pytest.mark.parametrize("text", MIXED_PRECISION)
-def test_mixed_precision_does_not_round_the_autoencoder(text, ranks, tiny):
-    ranks.results(text)
-    saved = AutoModelForCausalLM.from_pretrained(ranks.folder / text, dtype=torch.float32).model
+@pytest.mark.parametrize("text", sweep(MIXED_PRECISION, "zero2 bagel bf16"))
+def test_mixed_precision_does_not_round_the_autoencoder(text, data_ranks, checkpoint, tiny, tmp_path):
+    data_ranks.run(train_and_save, text, checkpoint(Run(text).checkpoint), tmp_path)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).model
     start = tiny(Run(text).checkpoint)[0].model
     torch.testing.assert_close(saved.autoencoder.state_dict(), start.autoencoder.state_dict(), atol=0, rtol=0)
     assert any(not torch.equal(weight, weight.bfloat16().float()) for weight in start.autoencoder.parameters())
 
 
-def test_adapters_that_deepspeed_has_dropped_are_reported(ranks):
-    assert all("has dropped the adapters" in message for message in ranks.results("late adapters"))
+def test_adapters_that_deepspeed_has_dropped_are_reported(ranks, checkpoint, tmp_path):
+    messages = ranks.run(add_adapters_too_late, checkpoint("bagel"), tmp_path)
+    assert all("has dropped the adapters" in message for message in messages)
