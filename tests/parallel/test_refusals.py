@@ -31,7 +31,7 @@ def two_ranks(monkeypatch):
         ({"size": 4}, "does not divide this model's 4 heads and 2 key-value heads. These sizes do: 1, 2"),
         ({"size": 0}, "at least 1"),
         ({"size": 2.0}, "whole number"),
-        ({"device_map": "auto"}, "Leave device_map out"),
+        ({"device_map": "auto"}, "Leave `device_map` out"),
         ({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}, "Quantised"),
     ],
 )
@@ -46,7 +46,7 @@ def test_a_size_needs_its_processes(weightless):
 
 
 def test_a_loaded_model_takes_no_loading_keywords(tiny):
-    with pytest.raises(ValueError, match="dtype is for loading by name"):
+    with pytest.raises(ValueError, match="`dtype` is for loading by name"):
         mm_models.tensor_parallel(tiny("smolvlm")[0], dtype="bfloat16")
 
 

@@ -1,20 +1,13 @@
 """What the commands that answer about pictures share. Unlike them, this module imports torch."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-from transformers.utils.logging import tqdm
-
 from ..checkpoints.source import Source
-from ..core.causal_lm import MultimodalForCausalLM
 from ..core.ranks import is_main_rank
 from ..generation.structured import read_schema
 from ..hub.loading import Checkpoint, best_device
-from ..layers.block import Block
 from ..processing.processor import MultimodalProcessor
 from ..processing.processor_files import OWN_FILE
 
@@ -43,28 +36,3 @@ def answer_options(
         is_inline = json_schema.lstrip().startswith("{")
         options["json_schema"] = read_schema(json_schema if is_inline else Path(json_schema).expanduser().read_bytes())
     return options
-
-
-@contextmanager
-def tower_progress(model: MultimodalForCausalLM) -> Iterator[None]:
-    """A bar for each run of the vision tower, which is most of the wait for a first word."""
-    tower = getattr(model.model, "vision_model", nn.Identity())
-    blocks = [module for module in tower.modules() if isinstance(module, Block)] if is_main_rank() else []
-    bars = []
-
-    def begin(*_: Any) -> None:
-        bars.append(tqdm(total=len(blocks), desc="Looking", unit="layer", leave=False))
-
-    def advance(*_: Any) -> None:
-        bars[-1].update()
-
-    def end(*_: Any) -> None:
-        bars.pop().close()
-
-    with ExitStack() as hooks:
-        if blocks:
-            hooks.enter_context(tower.register_forward_pre_hook(begin))
-            hooks.enter_context(tower.register_forward_hook(end, always_call=True))
-        for block in blocks:
-            hooks.enter_context(block.register_forward_hook(advance))
-        yield

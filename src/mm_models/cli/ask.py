@@ -3,9 +3,8 @@
 import os
 import shlex
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +12,6 @@ from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
 from .options import (
     Bits,
-    Compile,
     Device,
     Dtype,
     JsonSchema,
@@ -21,22 +19,25 @@ from .options import (
     MaxNewTokens,
     Model,
     Overwrite,
+    Revision,
     TensorParallel,
     Think,
     check_image_output,
+    schema_text,
 )
 
-Pictures = Annotated[list[str] | None, typer.Argument(help="Paths or URLs.")]
+if TYPE_CHECKING:
+    from ..engine.request import Answer
+
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy.", show_default="the authors'")]
-
-CHAT_HELP = "/image PATH... adds pictures to your next message, /reset starts again, /exit leaves."
 
 
 def ask(
     question: str,
     pictures: Annotated[list[str] | None, typer.Argument(help="Paths or URLs of pictures and PDFs.")] = None,
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
     system: System = None,
     think: Think = False,
     max_new_tokens: MaxNewTokens = None,
@@ -45,19 +46,18 @@ def ask(
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,
-    compile: Compile = False,
     tensor_parallel: TensorParallel = 1,
     json_schema: JsonSchema = None,
     pages: Annotated[str | None, typer.Option(help="Of each PDF, such as 1,4-6.", show_default="all")] = None,
 ) -> None:
     """Answer one question, about any number of pictures."""
-    from ..generation.chat import Chat
+    from ..engine.engine import Engine
     from ..generation.prompt import read_prompt
+    from ..generation.structured import read_schema, require_whole
     from ..hub.loading import Checkpoint
-    from ..parallel.commands import sharded_model
+    from ..parallel.sharding import sharded_model
     from ..processing.messages import user_message
     from ..processing.pdf import is_pdf, page_numbers, pictures_in
-    from .answering import answer_options, answering_processor, tower_progress
 
     if folders := [name for name in pictures or [] if os.path.isdir(os.path.expanduser(name))]:  # noqa: PTH111, PTH112
         command = shlex.join(["mm-models", "batch", folders[0], "--prompt", question, "--output", "answers.csv"])
@@ -66,20 +66,25 @@ def ask(
         raise InputError("--pages is for a PDF, but none was given.")
     chosen = None if pages is None else page_numbers(pages)
     sources = [source for picture in pictures or [] for source in pictures_in(picture, chosen)]
-    checkpoint = Checkpoint.find(model)
-    options = answer_options(max_new_tokens, temperature, json_schema)
-    processor = answering_processor(checkpoint, longest_edge, device) if sources else checkpoint.processor()
-    images = processor.read_images(sources)
-    opening = [{"role": "system", "content": system}] if system else []
-    read_prompt(processor, [*opening, user_message(question, images)], think)  # refused before the weights load
-    loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False, compile=compile)
-    with tower_progress(loaded):
-        show(Chat(loaded, processor, system, think).stream(question, images, **options))
+    schema = None if json_schema is None else read_schema(schema_text(json_schema))
+    checkpoint = Checkpoint.find(model, revision)
+    processor = checkpoint.processor(longest_edge=longest_edge)
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append(user_message(question, processor.read_images(sources)))
+    read_prompt(processor, messages, think)  # refused before the weights load
+    with Engine(sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False), processor, 1) as engine:
+        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "json_schema": schema}
+        answer = engine.submit(messages, on_text=show, think=think, **options).result()
+    print()
+    if schema is not None:
+        require_whole(answer.text)
+    say_if_cut(answer, engine.model.config.context_length)
 
 
 def chat(
-    pictures: Pictures = None,
+    pictures: Annotated[list[str] | None, typer.Argument(help="Paths or URLs.")] = None,
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
     system: System = None,
     think: Think = False,
     max_new_tokens: MaxNewTokens = None,
@@ -88,19 +93,18 @@ def chat(
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,
-    compile: Compile = False,
 ) -> None:
     """Talk with a model. Pictures may join at any turn."""
     from ..generation.chat import Chat
     from ..hub.loading import Checkpoint
-    from .answering import answer_options, answering_processor, tower_progress
+    from .answering import answer_options
 
-    checkpoint = Checkpoint.find(model)
-    processor = answering_processor(checkpoint, longest_edge, device)
+    checkpoint = Checkpoint.find(model, revision)
+    processor = checkpoint.processor(longest_edge=longest_edge)
     pending = processor.read_images(pictures or [])
     loaded = checkpoint.inference_model(device, dtype, bits, draws=False)
     conversation = Chat(loaded, processor, system, think, **answer_options(max_new_tokens, temperature))
-    print(CHAT_HELP, file=sys.stderr)
+    print("/image PATH... adds pictures to your next message, /reset starts again, /exit leaves.", file=sys.stderr)
     while (line := read_line()) not in ("/exit", "/quit"):
         command, _, rest = line.partition(" ")
         try:
@@ -111,8 +115,9 @@ def chat(
                 conversation.reset()
                 pending = []
             elif line:
-                with tower_progress(loaded):
-                    show(conversation.stream(line, pending))
+                for piece in conversation.stream(line, pending):
+                    show(piece)
+                print()
                 pending = []
         except (ValueError, OSError) as error:
             print(f"Error: {error}", file=sys.stderr)
@@ -126,33 +131,33 @@ def point(
     picture: str,
     output: Annotated[Path | None, typer.Option(help="Save the picture with the points marked.")] = None,
     model: Model = DEFAULT_POINTING_MODEL,
+    revision: Revision = None,
     overwrite: Overwrite = False,
     max_new_tokens: MaxNewTokens = None,
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,
-    compile: Compile = False,
 ) -> None:
     """Find things in a picture, and print each as x and y in pixels."""
-    from ..generation.chat import Chat
+    from ..engine.engine import Engine
     from ..hub.loading import Checkpoint
     from ..processing.images import read_picture
+    from ..processing.messages import user_message
     from ..processing.points import draw_points, parse_points
-    from .answering import answer_options, answering_processor, tower_progress
 
     image = read_picture(picture)
     if output is not None:
         check_image_output(output, overwrite)
-    checkpoint = Checkpoint.find(model)
-    processor = answering_processor(checkpoint, None, device)
-    loaded = checkpoint.inference_model(device, dtype, bits, draws=False)
-    with tower_progress(loaded):
-        answer = Chat(loaded, processor).ask(f"Point to {what}", image, **answer_options(max_new_tokens, None))
-    points = parse_points(answer, image.size)
+    checkpoint = Checkpoint.find(model, revision)
+    processor = checkpoint.processor()
+    with Engine(checkpoint.inference_model(device, dtype, bits, draws=False), processor, 1) as engine:
+        answer = engine.submit([user_message(f"Point to {what}", [image])], max_new_tokens=max_new_tokens).result()
+    points = parse_points(answer.text, image.size)
     for found in points:
         print(f"{found.x:.1f}\t{found.y:.1f}\t{found.label}")
     if not points:
-        print(f"No points. The model said: {answer}", file=sys.stderr)
+        print(f"No points. The model said: {answer.text}", file=sys.stderr)
+    say_if_cut(answer, engine.model.config.context_length)
     if output is not None:
         draw_points(image, points).save(output)
 
@@ -164,7 +169,12 @@ def read_line() -> str:
         return "/exit"
 
 
-def show(pieces: Iterable[str]) -> None:
-    for piece in pieces:
-        print(piece, end="", flush=True)
-    print()
+def show(piece: str) -> None:
+    print(piece, end="", flush=True)
+
+
+def say_if_cut(answer: "Answer", context_length: int) -> None:
+    if answer.finish_reason == "length" and os.environ.get("RANK", "0") == "0":
+        has_room = answer.prompt_tokens + answer.completion_tokens < context_length
+        remedy = "Raise --max-new-tokens." if has_room else "The model's context is full: ask with less."
+        print(f"The answer was cut after {answer.completion_tokens} tokens. {remedy}", file=sys.stderr)

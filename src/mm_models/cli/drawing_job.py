@@ -17,7 +17,7 @@ from ..generation.contact_sheet import contact_sheet
 from ..generation.drawing import DrawingOutput
 from ..generation.png_record import DrawingRecord, SourceImage, save_png
 from ..hub.loading import Checkpoint
-from ..parallel.commands import sharded_model
+from ..parallel.sharding import sharded_model
 from ..processing.images import read_picture
 from ..processing.messages import user_message
 from .options import Precision
@@ -42,7 +42,7 @@ class DrawingJob:
         inputs = processor.apply_chat_template(conversations, generation_mode="image", think=think, **MODEL_INPUTS)
         self.check(checkpoint)
         model = sharded_model(
-            checkpoint, tensor_parallel, device, record.dtype, record.bits, draws=True, compile=compile
+            checkpoint, tensor_parallel, device, record.dtype, record.bits, draws=True
         )
         if record.vq_decoder:
             model.attach_vq_decoder(record.vq_decoder)

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
+from ..errors import InputError
 from .ask import ask, chat, point
 from .batch import batch
 from .draw import draw
@@ -26,6 +27,15 @@ class Command(TyperCommand):
         for parameter in self.params:
             if getattr(parameter, "is_flag", False):
                 parameter.metavar = ""  # or the help would show a flag as if it took a value
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse an option that is given twice, of which typer would drop the first."""
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            is_plain_flag = getattr(option, "is_flag", False) and not option.secondary_opts
+            if given.count(option) > 1 and not option.multiple and not is_plain_flag:
+                raise InputError(f"{'/'.join(option.opts + option.secondary_opts)} can be given only once.")
+        return super().parse_args(ctx, args)
 
 
 app = typer.Typer(

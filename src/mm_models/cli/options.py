@@ -27,6 +27,7 @@ def checked_device(name: str | None) -> str | None:
 
 
 Model = Annotated[str, typer.Option(help="A Hub name, a folder, or an adapter's folder.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model's Hub repository.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1, mps...", show_default="the best", callback=checked_device)
 ]
@@ -45,6 +46,11 @@ Push = Annotated[str | None, typer.Option(metavar="REPOSITORY", help="Then uploa
 Private = Annotated[
     bool | None, typer.Option("--private/--public", help="Who sees a new repository.", show_default="private")
 ]
+
+
+def schema_text(value: str) -> str | bytes:
+    """The value of --json-schema is the schema itself, or its file."""
+    return value if value.lstrip().startswith("{") else Path(value).expanduser().read_bytes()
 
 
 def check_image_output(path: Path, overwrite: bool) -> None:

@@ -26,53 +26,35 @@ NO_MEMORY = re.compile(
     r"|Some modules are dispatched on the CPU|provide an `offload_folder`"
 )
 # The parameters that save memory, and how to set each.
-SAVINGS = {
-    "batch_size": "a smaller {}",
-    "max_batch_size": "a smaller {}",
-    "count": "a smaller {}",
-    "size": "a smaller {}",
-    "longest_edge": "a smaller {}",
-    "max_length": "a smaller {}",
-    "bits": "{} 8 or 4",
-    "tensor_parallel": "{} on several GPUs",
-}
+SAVINGS = dict.fromkeys(["batch_size", "max_batch_size", "count", "size", "longest_edge", "max_length"], "a smaller {}")
+SAVINGS |= {"bits": "{} 8 or 4", "tensor_parallel": "{} on several GPUs"}
 
-# The keywords that the commands' parameters call by another name.
-PARAMETERS = {
-    "columns": "column",
-    "guidance_scale": "guidance",
-    "image_guidance_scale": "image_guidance",
-    "num_images_per_prompt": "count",
-    "num_inference_steps": "steps",
-}
+# The keywords whose parameters have another name. That of a repeated option is the singular.
+PARAMETERS = {"guidance_scale": "guidance", "image_guidance_scale": "image_guidance"}
+PARAMETERS |= {"num_images_per_prompt": "count", "num_inference_steps": "steps"}
+# Only what stands in backticks is a keyword: `split`, `split="test"` or `columns={"image": "photo"}`.
 KEYWORD = re.compile(
-    r"""(?<!\w)(?:'[^']*'|"[^"]*")(?!\w)  # what a message quotes is the user's own text
-    | columns=\{"(?P<ours>[^"]*)":\ (?:None|"?(?P<theirs>[^"}]*)"?)\}
-    | `(?P<marked>\w+)`
-    | (?<![^\s(])(?P<assigned>\w+)=(?P<value>"[^"]*"|[\w-]+(?:\.\d+)?)
-    | (?<![^\s(])(?P<bare>[a-z]+(?:_[a-z]+)+|^\w+(?=\ must\b))(?=[.,:;)]*(?:\s|$))  # but not within a path
+    r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")(?!\w)  # what a message quotes is the user's own text
+    | (?<![^\s(])`(?P<name>\w+)(?:=(?:\{"(?P<key>[^"]*)":\ (?P<item>[^`}]*)\}|(?P<value>[^`]+)))?`
+      (?=[.,:;?)]*(?:\s|$))  # but not within a path
     """,
     re.VERBOSE,
 )
 
 
-def with_flags(message: str, flags: Mapping[str, str]) -> str:
+def one_line(message: object, flags: Mapping[str, str]) -> str:
     """`flags` has the running command's flag for each of its parameters. Other keywords stay as they are."""
 
     def replacement(match: re.Match[str]) -> str:
-        keyword = match["marked"] or match["assigned"] or match["bare"] or (match["ours"] and "columns")
-        flag = flags.get(PARAMETERS.get(keyword, keyword)) or flags.get(keyword)
+        name = match["name"] or ""
+        flag = flags.get(name) or flags.get(PARAMETERS.get(name, name.removesuffix("s")))
         if flag is None or match["value"] in ("False", "None"):
             return match[0]
-        if match["ours"]:
-            return f"{flag} {match['ours']}={match['theirs'] or ''}"
-        return flag if match["value"] in (None, "True") else flag + " " + match["value"].strip('"')
+        if match["key"]:
+            return f"{flag} {match['key']}=" + ("" if match["item"] == "None" else match["item"].strip("\"'"))
+        return flag if match["value"] in (None, "True") else flag + " " + match["value"].strip("\"'")
 
-    return KEYWORD.sub(replacement, message)
-
-
-def one_line(message: object, flags: Mapping[str, str]) -> str:
-    return with_flags(printable(" ".join(str(message).split())), flags)
+    return KEYWORD.sub(replacement, printable(" ".join(line.strip() for line in str(message).strip().split("\n"))))
 
 
 def without_memory(error: BaseException, flags: Mapping[str, str]) -> str:

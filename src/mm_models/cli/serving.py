@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from ..engine.engine import Engine
 from ..errors import InputError
 from ..hub.loading import Checkpoint
-from ..parallel.commands import sharded_model
+from ..parallel.sharding import sharded_model
 from ..serving.app import create_app
 from ..serving.service import Origin
 from ..serving.settings import ServerSettings
@@ -43,7 +43,7 @@ def load_engine(
     if vq_decoder and not hasattr(checkpoint.family.model, "attach_vq_decoder"):
         raise InputError(f"{checkpoint.family.processor.family} takes no --vq-decoder. It is for Chameleon.")
     processor = answering_processor(checkpoint, longest_edge, device)
-    model = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=draws, compile=compile)
+    model = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=draws)
     if vq_decoder:
         model.attach_vq_decoder(vq_decoder)
     return Engine(model, processor, max_batch_size)

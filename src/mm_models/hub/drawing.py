@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..generation.drawing import DrawingOutput
 from ..generation.drawing_request import DrawingRequest, drawing_settings
 from ..generation.png_record import LOCAL_NAME, DrawingRecord, read_record
-from ..parallel.commands import sharded_model
+from ..parallel.sharding import sharded_model
 from .defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL
 from .loading import Checkpoint
 
@@ -69,7 +69,7 @@ def draw_recorded(
             raise InputError(f"{processor.family} has its own decoder; `vq_decoder` is for Chameleon.")
         skeleton.attach_vq_decoder(record.vq_decoder)
     request.check(skeleton, processor)
-    model = sharded_model(checkpoint, ranks, device, record.dtype, record.bits, draws=True, compile=False)
+    model = sharded_model(checkpoint, ranks, device, record.dtype, record.bits, draws=True)
     if record.vq_decoder:
         model.attach_vq_decoder(record.vq_decoder)
     with Engine(model, processor) as engine:

@@ -8,9 +8,15 @@ from typing import Any
 from torch import nn
 
 from ..core.config import MultimodalConfig
-from ..errors import InputError
-from ..integrations.deepspeed import shard_count
-from .launch import check_rank_count
+from ..core.ranks import rank_count
+from ..errors import InputError, require_extra
+from ..integrations.deepspeed import quieten, shard_count, skip_shared_memory_transport
+
+
+def prepare_deepspeed() -> None:
+    require_extra("deepspeed", "Running on several GPUs", "deepspeed")
+    quieten()
+    skip_shared_memory_transport()
 
 
 def shipped_config(name: str) -> dict[str, Any]:
@@ -32,14 +38,17 @@ def check_size(config: MultimodalConfig, size: int) -> None:
     if not isinstance(size, int) or size < 1:
         raise InputError(f"The size of tensor parallelism must be a whole number of at least 1, not {size!r}.")
     text = config.get_text_config()
-    heads, key_heads = text.num_attention_heads, text.num_key_value_heads
-    if key_heads % size:
-        sizes = ", ".join(str(count) for count in range(1, key_heads + 1) if key_heads % count == 0)
+    if (num_kv_heads := text.num_key_value_heads) % size:
+        sizes = ", ".join(str(count) for count in range(1, num_kv_heads + 1) if num_kv_heads % count == 0)
         raise InputError(
-            f"Tensor parallelism of size {size} does not divide this model's {heads} heads and {key_heads} "
-            f"key-value heads. These sizes do: {sizes}."
+            f"Tensor parallelism of size {size} does not divide this model's {text.num_attention_heads} heads and "
+            f"{num_kv_heads} key-value heads. These sizes do: {sizes}."
         )
-    check_rank_count(size)
+    if rank_count() % size:
+        raise InputError(
+            f"Tensor parallelism of size {size} needs a multiple of {size} processes, not {rank_count()}. "
+            f"Start the program with torchrun --nproc-per-node {size}."
+        )
 
 
 def check_unquantised(config: MultimodalConfig, requested: Any = None) -> None:

@@ -7,8 +7,7 @@ from torch import nn
 from ..core.config import MultimodalConfig
 from ..errors import InputError
 from ..integrations.deepspeed import hide_weight
-from .launch import prepare_deepspeed
-from .plan import check_size, check_splittable, check_unquantised, shipped_config
+from .plan import check_size, check_splittable, check_unquantised, prepare_deepspeed, shipped_config
 
 
 def deepspeed_config(model: nn.Module | MultimodalConfig, tensor_parallel: int = 1, zero: int = 0) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
 from ..hub.estimate import Job
 from ..hub.loading import Checkpoint
-from ..parallel.commands import model_to_shard
+from ..parallel.sharding import model_to_shard
 from .aliases import Model
 from .lora import RANK, chosen_parts, default_parts, lora_config, present_parts, train_only
 from .recipe import Recipe
