@@ -10,7 +10,7 @@ import pytest
 
 from mm_models.batch.answers import AnswerJob
 from mm_models.batch.jobs import Outcome
-from mm_models.batch.ledger import open_ledger
+from mm_models.batch.ledger_v1 import open_ledger
 from mm_models.data.folders import ledger_of
 from tests.batch.helpers import column, questions, table
 from tests.conversations import SMALL, TALL

@@ -14,7 +14,7 @@ from ..generation.structured import require_whole
 from ..processing.messages import user_message
 from ..processing.pdf import pictures_in
 from .jobs import ROW_FAULTS, Loading, Outcome
-from .rows import Row, with_pictures
+from .rows_v1 import Row, with_pictures
 
 TRIAL = [user_message("Hello")]
 BATCHES_AHEAD = 16  # of a long answer. A kill loses the answers that wait behind it

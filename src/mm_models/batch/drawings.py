@@ -15,7 +15,7 @@ from ..generation.png_record import DrawingRecord, SourceImage, save_png
 from ..processing.messages import user_message
 from ..processing.pdf import pictures_in
 from .jobs import ROW_FAULTS, Loading, Outcome
-from .rows import Row
+from .rows_v1 import Row
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..hub.loading import Checkpoint
-from .rows import Row
+from .rows_v1 import Row
 
 # What one row can cause. Anything else ends the run.
 ROW_FAULTS = (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError)

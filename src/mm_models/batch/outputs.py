@@ -14,9 +14,9 @@ from ..data.options import folded
 from ..data.pictures import is_image_name
 from ..errors import InputError
 from ..processing.pdf import Page
-from .ledger import Ledger
+from .ledger_v1 import Ledger
 from .plan import Plan
-from .rows import Row
+from .rows_v1 import Row
 from .writers import WRITERS
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from .ledger import Ledger
-from .rows import Row
+from .ledger_v1 import Ledger
+from .rows_v1 import Row
 from .writers import kind_of
 
 

@@ -1,17 +1,17 @@
-"""The input as rows to answer: one for each row of the source, or for each page of its PDF."""
+"""The input as rows to answer, one for each row of the data or for each page of its document, and their outcomes."""
 
 import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..data.options import folded
 from ..data.prompts import PromptRow
 from ..data.values import json_safe
+from ..processing.images import local_path
 from ..processing.pdf import Page, is_pdf, page_count
 
 Messages = list[dict[str, Any]]
@@ -20,23 +20,26 @@ Messages = list[dict[str, Any]]
 @dataclass(frozen=True)
 class Row:
     where: str
-    cells: dict[str, Any]  # the source's
-    image: str | list[str] | None  # as the output names it
+    cells: dict[str, Any]  # the input's, with `image` as the output names it
     messages: Messages
     error: str | None = None
     page: int | None = None
-    number: int = 0  # from 1, with each page counted
+    stamp: str | None = None  # changes when a picture is edited. None if one is absent
+    number: int = 0  # from 1. It chooses the seed and a drawing's name, and stays the row's in every rerun
     file: Path | None = None  # where the answer goes, if it has a file of its own
-    answer: str | None = None
 
     @property
     def pictures(self) -> list[Any]:
-        return [part["image"] for message in self.messages for part in message["content"] if "image" in part]
+        parts = (part for message in self.messages for part in message["content"])
+        return [part["image"] for part in parts if "image" in part]
 
-    def digest(self, home: Path) -> str:
-        """Of all that the row brings to its answer. An edited row or picture has another, but a moved `home` not."""
-        asked = with_pictures(self.messages, lambda source: [stamp(source, home)])
-        return hashlib.sha256(json.dumps([asked, self.file and self.file.name]).encode()).hexdigest()[:32]
+
+class Outcome(NamedTuple):
+    answer: str | None = None  # empty for a drawing
+    finish_reason: str | None = None
+    error: str | None = None
+    token_limit: int = 0  # an answer that was cut needs more than this
+    png: bytes | None = None
 
 
 def with_pictures(messages: Messages, pictures_for: Callable[[Any], Iterable[Any]]) -> Messages:
@@ -48,48 +51,59 @@ def with_pictures(messages: Messages, pictures_for: Callable[[Any], Iterable[Any
     return [message | {"content": [new for old in message["content"] for new in parts(old)]} for message in messages]
 
 
-def stamp(source: str | bytes | Page, home: Path) -> Any:
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def picture_name(source: str | bytes | Page, home: Path) -> str:
+    """The same whether or not the file is there, and wherever `home` is moved."""
     if isinstance(source, Page):
-        return stamp(source.pdf, home), source.number
+        return picture_name(source.pdf, home)
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
-    with suppress(OSError, ValueError):  # a URL, or a file whose absence is the row's error
-        status = os.stat(source)  # noqa: PTH116
-        return os.path.relpath(source, home), status.st_size, status.st_mtime_ns
-    return source
+    address = os.path.normpath(source) if Path(source).is_absolute() else source
+    return address.removeprefix(os.path.normpath(home.absolute()) + os.sep)
+
+
+def stamp_of(pictures: list[Any]) -> str | None:
+    sources = [picture.pdf if isinstance(picture, Page) else picture for picture in pictures]
+    try:
+        files = [local_path(source) for source in sources if isinstance(source, str)]
+        statuses = [file.stat() for file in files if file]
+    except (OSError, ValueError):
+        return None
+    return digest([(status.st_size, status.st_mtime_ns) for status in statuses])
 
 
 def rows_of(prompts: Iterable[PromptRow], home: Path, system: str | None) -> Iterator[Row]:
-    """`home` is where the names of pictures start, for a source that has no `image` column to name them."""
-    rows = (page for prompt in prompts for page in by_page(with_system(as_row(prompt, home), system)))
-    return (replace(row, number=number) for number, row in enumerate(rows, 1))
+    """`home` is where the names of pictures start, for data that has no `image` column to name them."""
+    for prompt in prompts:
+        row = Row(prompt.where, cells_of(prompt, home), prompt.messages or [], prompt.error)
+        row = replace(row, stamp=stamp_of(row.pictures))
+        yield from by_page(with_system(row, system))
 
 
-def as_row(prompt: PromptRow, home: Path) -> Row:
+def cells_of(prompt: PromptRow, home: Path) -> dict[str, Any]:
     cells = dict(prompt.columns)
     own = next((column for column in cells if folded(column) == "image"), None)
     if own is None:
-        names = [name_from(home, image) for image in prompt.images if isinstance(image, str)]
+        names = [picture_name(image, home) for image in prompt.images if isinstance(image, str)]
         image = json_safe(names if len(names) > 1 else next(iter(names), None))
     elif isinstance(image := cells.pop(own), dict):  # an embedded picture
         image = image.get("path") or image.get("url")
-    return Row(prompt.where, cells, image, prompt.messages or [], prompt.error)
-
-
-def name_from(home: Path, address: str) -> str:
-    return address.removeprefix(f"{home.absolute()}{os.sep}")
+    return {"image": image, **cells}
 
 
 def with_system(row: Row, system: str | None) -> Row:
     if not system or row.error:
         return row
     if row.messages[0]["role"] == "system":
-        return replace(row, error="The row has a system message of its own. Leave out --system.")
+        return replace(row, error="The row has a system message of its own. Leave out `system`.")
     return replace(row, messages=[{"role": "system", "content": [{"type": "text", "text": system}]}, *row.messages])
 
 
 def by_page(row: Row) -> Iterator[Row]:
-    """A PDF beside other pictures is not split: all its pages join them in the message."""
+    """A document beside other pictures is not split: all its pages join them in the message."""
     if row.error or len(row.pictures) != 1 or not is_pdf(row.pictures[0]):
         yield row
         return

@@ -12,10 +12,10 @@ from tqdm import tqdm
 from ..cli.reporting import one_line
 from ..errors import InputError
 from .jobs import Outcome
-from .ledger import Ledger, open_ledger
+from .ledger_v1 import Ledger, open_ledger
 from .outputs import Captions, Drawings, Table, replacing
 from .plan import Plan, is_pending
-from .rows import Row
+from .rows_v1 import Row
 
 Work = Callable[[Iterable[Row], int], Generator[Outcome, None, None]]  # given the rows, and their number
 

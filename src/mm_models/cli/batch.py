@@ -64,7 +64,7 @@ def batch(
     from ..batch.drawings import DrawJob
     from ..batch.jobs import Job, Loading, in_this_process
     from ..batch.outputs import Captions, Drawings, output_for
-    from ..batch.rows import rows_of
+    from ..batch.rows_v1 import rows_of
     from ..batch.run import Run
     from ..data.prompts import read_prompts
     from ..data.sources import home_of
