@@ -3,6 +3,8 @@ from .bagel.configuration import MMBagelConfig as MMBagelConfig
 from .bagel.modeling import MMBagelForCausalLM as MMBagelForCausalLM
 from .bagel.modeling import MMBagelModel as MMBagelModel
 from .bagel.processing import MMBagelProcessor as MMBagelProcessor
+from .batch.api import run_batch as run_batch
+from .batch.run import BatchResult as BatchResult
 from .chameleon.configuration import MMChameleonConfig as MMChameleonConfig
 from .chameleon.modeling import MMChameleonForCausalLM as MMChameleonForCausalLM
 from .chameleon.modeling import MMChameleonModel as MMChameleonModel

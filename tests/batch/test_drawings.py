@@ -1,24 +1,34 @@
+from contextlib import ExitStack
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from mm_models import Engine, run_batch
+from mm_models.errors import InputError
 from mm_models.generation.png_record import read_record
-from tests.batch.helpers import column, table
+from tests.batch.helpers import column, counts, table
 from tests.checkpoints import DRAWING, EDITING
+from tests.conversations import SMALL
 from tests.data.helpers import write_rows
+from tests.processes import PATIENCE
+from tests.sweeps import sweep
 
-QUICK = {"bagel": ["--size", 32, "--steps", 2]}
+QUICK = {"bagel": {"size": "32", "steps": 2}}
 
 
 @pytest.fixture
-def draw(command, checkpoint):
-    def draw(source, *arguments, model="janus_pro_hf"):
-        quick = QUICK.get(model, [])
-        return command("batch", source, "--output", "drawn", "--model", checkpoint(model), *quick, *arguments)
+def draw(photos, checkpoint):
+    def draw(data, name="janus_pro_hf", **keywords):
+        return run_batch(data, "drawn", **({"model": checkpoint(name)} | QUICK.get(name, {}) | keywords))
 
     return draw
+
+
+def drawings():
+    return {file.name: file.read_bytes() for file in Path("drawn").glob("*.png")}
 
 
 def assert_draw_repeats(command, file):
@@ -27,10 +37,10 @@ def assert_draw_repeats(command, file):
     assert np.abs(difference).max() <= 1  # a batch adds in another order
 
 
-@pytest.mark.parametrize("name", DRAWING)
+@pytest.mark.parametrize("name", sweep(DRAWING, "janus_pro_hf"))
 def test_a_file_of_prompts_draws_what_draw_does(draw, command, name):
     Path("prompts.txt").write_text("a pear\n\n" + "long " * 50_000 + "\na ripe fig\na pear\n")
-    assert "3 new, 1 failed" in draw("prompts.txt", "--seed", 5, "--batch-size", 2, model=name).out
+    assert counts(draw("prompts.txt", name, seed=5, max_batch_size=2)) == (3, 0, 1)
     assert column("drawn/drawings.jsonl", "drawing") == ["000001.png", None, "000003.png", "000004.png"]
     records = [read_record(file) for file in sorted(Path("drawn").glob("*.png"))]
     assert [(record.prompt, record.seed) for record in records] == [("a pear", 5), ("a ripe fig", 7), ("a pear", 8)]
@@ -38,32 +48,70 @@ def test_a_file_of_prompts_draws_what_draw_does(draw, command, name):
         assert_draw_repeats(command, file)
 
 
-@pytest.mark.parametrize("name", EDITING)
+@pytest.mark.parametrize("name", sweep(EDITING, "bagel"))
 def test_a_folder_is_edited(draw, command, name):
-    assert "3 new" in draw("photos", "--prompt", "Make it red", model=name).out
+    assert draw("photos", name, prompt="Make it red").new == 3
     assert table("drawn/drawings.jsonl")[0] == {"image": "a.png", "drawing": "000001.png", "error": None}
     assert_draw_repeats(command, "drawn/000002.png")
+    assert not any(bytes(Path.cwd()) in content for content in drawings().values())
+
+
+def test_drawings_are_submitted_together(draw, tiny, monkeypatch):
+    model, processor = tiny("janus_pro_hf")
+    submitted, all_in, original = [], Event(), Engine.draw
+
+    def watched(*arguments, **options):
+        submitted.append(original(*arguments, **options))
+        if len(submitted) == 3:
+            all_in.set()
+        return submitted[-1]
+
+    def hold(*_):
+        assert all_in.wait(PATIENCE)
+
+    monkeypatch.setattr(Engine, "draw", watched)
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(hold))
+        assert draw([{"prompt": "a pear"}] * 3, model=(model, processor)).new == 3
+    assert len(set(drawings().values())) == 3
 
 
 def test_a_second_run_draws_what_is_missing_and_replaces_nothing(draw):
-    write_rows(Path("rows.csv"), [{"id": "x", "text": text} for text in ("a pear", "a fig", "a plum")])
+    write_rows(Path("rows.csv"), [{"text": text} for text in ("a pear", "a fig", "a plum")])
     draw("rows.csv")
-    files = {file: file.read_bytes() for file in Path("drawn").glob("*.png")}
+    before = drawings()
     Path("drawn/000002.png").unlink()
-    write_rows(Path("rows.csv"), [{"id": "x", "text": text} for text in ("a pear", "a fig", "a lime")])
-    result = draw("rows.csv")
-    assert "1 new, 1 kept from before, 1 failed" in result.out and "changed since 000003.png" in result.err
-    assert {file: file.read_bytes() for file in Path("drawn").glob("*.png")} == files
-    assert "had --guidance None" in draw("rows.csv", "--guidance", 2).code
-    assert "3 new" in draw("rows.csv", "--overwrite").out and read_record(Path("drawn/000003.png")).prompt == "a lime"
+    write_rows(Path("rows.csv"), [{"text": text} for text in ("a lime", "a pear", "a fig")])
+    assert counts(draw("rows.csv")) == (2, 2, 0)
+    assert column("drawn/drawings.jsonl", "drawing") == ["000004.png", "000001.png", "000002.png", "000003.png"]
+    assert drawings().keys() > before.keys() and read_record(Path("drawn/000002.png")).seed == 1
+    assert all(drawings()[name] == before[name] for name in ("000001.png", "000003.png"))
+    with pytest.raises(InputError, match="had `guidance_scale` None"):
+        draw("rows.csv", guidance=2)
+    assert draw("rows.csv", overwrite=True).new == 3 and read_record(Path("drawn/000001.png")).prompt == "a lime"
+
+
+def test_the_edit_of_a_picture_that_changed_stays(draw):
+    draw("photos", "bagel", prompt="Make it red")
+    before = drawings()
+    SMALL.save("photos/a.png")
+    assert counts(draw("photos", "bagel", prompt="Make it red")) == (0, 2, 1) and drawings() == before
+    assert "changed since 000001.png" in table("drawn/drawings.jsonl")[0]["error"]
 
 
 def test_mistakes(draw, monkeypatch):
     monkeypatch.delattr("mm_models.hub.loading.Checkpoint.inference_model")
     Path("prompts.txt").write_text("a pear")
-    assert "cannot draw. Janus-Pro" in draw("prompts.txt", model="smolvlm").code
-    assert "no num inference steps" in draw("prompts.txt", "--steps", 3).code
-    assert "No row can be drawn into the folder drawn" in draw("photos").code
+    for data, keywords, complaint in [
+        ("prompts.txt", {"name": "smolvlm"}, "cannot draw. Janus-Pro"),
+        ("prompts.txt", {"steps": 3}, "no `num_inference_steps`"),
+        ("prompts.txt", {"vq_decoder": "vqgan.ckpt"}, "is for Chameleon"),
+        ("photos", {}, "No row can be drawn into the folder drawn"),
+    ]:
+        with pytest.raises(InputError, match=complaint):
+            draw(data, **keywords)
     assert not Path("drawn").exists()
     Path("photos").rename("drawn")
-    assert "drawn exists" in draw("prompts.txt").code
+    with pytest.raises(InputError, match="drawn exists"):
+        draw("prompts.txt")

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mm_models import Chat, read_picture
+from mm_models import Engine, read_picture
 from mm_models.processing.pdf import page_numbers, pictures_in
-from tests.batch.helpers import table, write_pdf
+from tests.batch.helpers import counts, table, write_pdf
 from tests.checkpoints import FAMILIES
 from tests.conversations import SMALL, TALL, WIDE
+from tests.sweeps import sweep
 
 PAGES = [WIDE, TALL, SMALL]
 
@@ -29,27 +30,32 @@ def test_pages_keep_their_pixels_and_their_rotation(tmp_path):
     assert (turned.size, poster.size, poster.getpixel((5, 5))) == (WIDE.size[::-1], (2400, 1200), (255, 255, 255))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "mllama"))
 def test_ask_reads_the_chosen_pages(command, checkpoint, monkeypatch, name):
     write_pdf("scan.pdf", PAGES)
-    pages, seen, stream = pictures_in("scan.pdf"), [], Chat.stream
-    monkeypatch.setattr(Chat, "stream", lambda *given, **options: seen.append(given[2]) or stream(*given, **options))
+    pages, seen, submit = pictures_in("scan.pdf"), [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda *given, **options: seen.append(given[1]) or submit(*given, **options))
     result = command("ask", "What?", "scan.pdf", "--pages", "3,1", "--model", checkpoint(name), "--max-new-tokens", 3)
-    assert result.code == 0 and seen == [[pages[2], pages[0]]]
+    assert result.code == 0
+    assert [part["image"] for part in seen[0][-1]["content"] if "image" in part] == [pages[2], pages[0]]
 
 
 def test_batch_answers_each_page(batch, alone):
     write_pdf("photos/scan.pdf", PAGES)
     Path("photos/torn.pdf").write_bytes(b"%PDF-1.4 and no more")
     wanted = [alone(page) for page in pictures_in("photos/scan.pdf")]
-    assert "6 new, 1 failed" in batch("photos", "out.parquet").out
+    assert counts(batch("photos", "out.parquet")) == (6, 0, 1)
     *_, first, second, third, torn = table("out.parquet")
     assert [(row["image"], row["page"], row["answer"]) for row in (first, second, third)] == [
         ("scan.pdf", number, answer) for number, answer in enumerate(wanted, 1)
     ]
     assert "Cannot read the PDF" in torn["error"]
-    assert "3 new" in batch("photos/scan.pdf", ".txt").out
-    assert Path("photos/scan.pdf.page-2.txt").read_bytes().decode() == wanted[1] + "\n"
+
+
+def test_each_page_gets_a_caption(batch, echo):
+    write_pdf("scan.pdf", PAGES)
+    assert batch("scan.pdf", ".txt").new == 3
+    assert Path("scan.pdf.page-2.txt").read_text() == "2\n"
 
 
 @pytest.mark.parametrize(

@@ -39,14 +39,15 @@ def cluster(tmp_path_factory):
         yield running
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_workers_give_one_process_answers_although_one_is_killed(command, checkpoint, cluster):
     write_rows(Path("rows.jsonl"), [*questions(120), {"image": "gone.png"}])
     arguments = ["batch", "rows.jsonl", "--model", str(checkpoint("mllama")), "--temperature", "1"]
-    arguments += ["--max-new-tokens", "8", "--batch-size", "1", "--output"]
+    arguments += ["--max-new-tokens", "8", "--max-batch-size", "1", "--output"]
     shared = [sys.executable, "-m", "mm_models", *arguments, "shared.jsonl", "--ray", cluster.address]
     draft = Path("shared.jsonl.part")
-    with Path("log").open("w") as log, subprocess.Popen(shared, env=cluster.environment, stderr=log) as process:
+    impatient = cluster.environment | {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "1"}  # shorter than loading
+    with Path("log").open("w") as log, subprocess.Popen(shared, env=impatient, stderr=log) as process:
         while process.poll() is None and not (draft.exists() and draft.stat().st_size):
             time.sleep(0.01)
         workers = cluster.processes("BlockWorker")
@@ -58,7 +59,7 @@ def test_two_workers_give_one_process_answers_although_one_is_killed(command, ch
     assert table("shared.jsonl") == table("alone.jsonl")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_replicas_answer_behind_one_port(command, checkpoint, cluster, alone):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -120,8 +121,9 @@ def test_a_mistake_on_a_worker_comes_back_as_it_was_raised():
         assert repr(pickle.loads(found)) == "InputError('No such thing.')"
 
 
-def test_no_cluster_is_started_unasked(batch):
-    assert "running cluster" in batch("photos", "out.csv", "--ray", "local").code
+def test_no_cluster_is_started_unasked(batch, checkpoint):
+    with pytest.raises(InputError, match="running cluster"):
+        batch("photos", "out.csv", model=checkpoint("mllama"), ray="local")
 
 
 def test_the_deployments_arguments_are_honoured_or_refused():

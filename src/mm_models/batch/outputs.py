@@ -1,136 +1,143 @@
 """Where a run's results go: a table, a text file beside each picture, or a folder of drawings."""
 
+import csv
+import json
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
 
 from ..data.folders import ledger_of
 from ..data.options import folded
 from ..data.pictures import is_image_name
 from ..errors import InputError
-from ..processing.pdf import Page
-from .ledger_v1 import Ledger
-from .plan import Plan
-from .rows_v1 import Row
-from .writers import WRITERS
+from ..processing.pdf import Page, is_pdf
+from .ledger import Entry
+from .rows import Row
+
+Cells = Mapping[str, Any]  # values of the types that JSON has
+Columns = Mapping[str, set[str]]  # in order, each with the kinds of its values
+
+FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001 (Asian spreadsheets obey the wide signs too)
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+GROUP_ROWS = 1000
+ARROW_TYPES = [({"bool"}, pa.bool_()), ({"int", "long"}, pa.int64()), ({"int", "float"}, pa.float64())]
 
 
 class Table:
     """A row for each of the input's. The other outputs build on it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.ledger = path, ledger_of(path)
-        self.place, self.name = path, str(path)  # what the readers must not take for input, and what messages call it
+    own_columns: tuple[str, ...] = ("answer", "finish_reason", "error")
 
-    def name_for(self, source: str) -> str:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.place = path  # as the user knows the output
+        self.ledger = ledger_of(path)
+
+    def name_for(self, source: str | os.PathLike[str]) -> str:
         """A name that stays the same from any working directory, and when the source and the output move together."""
         path = Path(source).expanduser()
-        return os.path.relpath(path.resolve(), self.ledger.parent.resolve()) if path.exists() else source
+        return os.path.relpath(path.resolve(), self.ledger.parent.resolve()) if path.exists() else str(source)
 
     def exists(self) -> bool:
         return self.path.exists()
 
-    def holds_others_work(self, earlier: Ledger | None) -> bool:
-        return self.path.exists() and not (earlier and earlier.wrote(self.path))
+    def file_for(self, row: Row) -> Path | None:
+        return None
 
-    def placed(self, row: Row) -> Row:
-        """The row with its own file, where this output has such."""
-        return row
+    def own_cells(self, entry: Entry) -> Cells:
+        return {column: entry[column] for column in self.own_columns}
 
-    def own_cells(self, row: Row) -> dict[str, Any]:
-        return {"answer": row.answer, "error": row.error}
+    def write(self, draft: Path, planned: Iterable[Entry], finished: Iterable[Entry]) -> None:
+        """Both are the same rows. The first pass finds the columns, and the second waits for each answer."""
+        kinds: dict[str, set[str]] = {}
+        leading = {"image": {"str"}}
+        for entry in planned:
+            if entry["page"]:
+                leading["page"] = {"int"}
+            for column, value in json.loads(entry["cells"]).items():
+                kinds.setdefault(column, set()).add(kind_of(value))
+        del kinds["image"]
+        names = free_names(kinds, taken=[*leading, *self.own_columns])
+        columns = leading | {names[column]: kinds[column] for column in kinds}
+        columns |= {column: {"str"} for column in self.own_columns}
 
-    def write(self, plan: Plan, rows: Iterable[Row], ledger: Ledger) -> None:
-        leading = {"image": {"str"}} | ({"page": {"int"}} if plan.has_pages else {})
-        trailing = {name: {"str"} for name in self.own_cells(Row("", {}, None, []))}
-        names = free_names(plan.columns, taken=[*leading, *trailing])
-        columns = leading | {names[column]: kinds for column, kinds in plan.columns.items()} | trailing
-        cells = (
-            {"image": row.image, "page": row.page}
-            | {names[column]: value for column, value in row.cells.items()}
-            | self.own_cells(row)
-            for row in rows
-        )
-        with replacing(self.path) as draft:
-            WRITERS[self.path.suffix.lower()](draft, columns, cells)
-            ledger.record_table(draft)
+        def cells(entry: Entry) -> Cells:
+            given = {names.get(column, column): value for column, value in json.loads(entry["cells"]).items()}
+            return {"page": entry["page"], **given, **self.own_cells(entry)}
+
+        WRITERS[self.path.suffix.lower()](draft, columns, map(cells, finished))
 
 
 class Drawings(Table):
     """Numbered PNG files, and a table that lists them."""
 
+    own_columns = ("drawing", "error")
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / "drawings.jsonl")
-        self.place, self.name = folder, str(folder)
+        self.place = folder
 
     def exists(self) -> bool:
         return any(not entry.name.startswith(".") for entry in self.place.iterdir())
 
-    def holds_others_work(self, earlier: Ledger | None) -> bool:
-        return super().holds_others_work(earlier) if earlier else self.exists()
+    def file_for(self, row: Row) -> Path:
+        return self.place / f"{row.number:06}.png"
 
-    def placed(self, row: Row) -> Row:
-        return replace(row, file=self.place / f"{row.number:06}.png")
-
-    def own_cells(self, row: Row) -> dict[str, Any]:
-        return {"drawing": None if row.error or not row.file else row.file.name, "error": row.error}
+    def own_cells(self, entry: Entry) -> Cells:
+        file = self.place / f"{entry['number']:06}.png"
+        is_drawn = entry["answer"] is not None and file.exists()
+        return {"drawing": file.name if is_drawn else None, "error": entry["error"]}
 
 
 class Captions(Table):
     """pear.txt beside pear.jpg, as the data readers pair them. There is no table."""
 
-    def __init__(self, source: Path, overwrite: bool) -> None:
-        folder = source if source.is_dir() else source.parent
-        super().__init__(folder / f"{'captions' if source.is_dir() else source.name}.txt")  # only its ledger is written
-        self.overwrite, self.name = overwrite, f"text files in {folder}"
+    def __init__(self, source: Path) -> None:
+        self.place = source if source.is_dir() else source.parent
+        self.ledger = ledger_of(self.place / f"{'captions' if source.is_dir() else source.name}.txt")
+        self.path = self.ledger.with_suffix("")  # never written
         self.stems = lru_cache(16)(picture_stems)
 
     def exists(self) -> bool:
         return True
 
-    def holds_others_work(self, earlier: Ledger | None) -> bool:
-        return False  # `placed` keeps it
-
-    def placed(self, row: Row) -> Row:
-        if row.error:
-            return row
+    def file_for(self, row: Row) -> Path:
         (source,) = row.pictures
         picture = Path(os.fsdecode(source.pdf if isinstance(source, Page) else source))
         if row.page:
-            file = picture.with_name(f"{picture.name}.page-{row.page}.txt")
-        elif self.stems(picture.parent)[picture.stem.casefold()] > 1:
-            file = picture.with_name(f"{picture.name}.txt")
-        else:
-            file = picture.with_suffix(".txt")
-        return replace(row, file=file, answer="" if file.exists() and not self.overwrite else None)
-
-    def write(self, plan: Plan, rows: Iterable[Row], ledger: Ledger) -> None:
-        for _ in rows:  # each saves its own file on the way
-            pass
+            return picture.with_name(f"{picture.name}.page-{row.page}.txt")
+        if self.stems(picture.parent)[picture.stem.casefold()] > 1:
+            return picture.with_name(f"{picture.name}.txt")
+        return picture.with_suffix(".txt")
 
 
-def output_for(output: str, source: str, overwrite: bool) -> Table:
-    path, origin = Path(output).expanduser(), Path(source).expanduser()
+def output_for(output: str, data: Any) -> Table:
+    path = Path(output).expanduser()
+    source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if output in (".txt", "*.txt"):
-        if not (origin.is_dir() or (origin.is_file() and (is_image_name(source) or source.lower().endswith(".pdf")))):
-            raise InputError(f"--output .txt writes beside pictures, but {source} is not a picture or a folder.")
-        return Captions(origin, overwrite)
-    if path.exists() and origin.exists() and path.samefile(origin):
-        raise InputError(f"{output} is the input. Choose another --output.")
+        if source and (source.is_dir() or (source.is_file() and (is_image_name(source.name) or is_pdf(str(source))))):
+            return Captions(source)
+        raise InputError(f"`output` .txt writes beside pictures, but {source or 'the data'} is no picture or folder.")
+    if source and path.exists() and source.exists() and path.samefile(source):
+        raise InputError(f"{output} is the input. Choose another `output`.")
     if not output:
-        raise InputError("--output is empty.")
+        raise InputError("`output` is empty.")
     if path.is_dir() or output.endswith(("/", os.sep)) or not (path.suffix or path.name.startswith(".")):
         if path.is_file():
             raise InputError(f"{output} is a file, and not a folder to draw into.")
         return Drawings(path)
     if path.suffix.lower() not in WRITERS:
         raise InputError(
-            f"Cannot write {output}. --output takes a file that ends in {', '.join(WRITERS)}; just .txt, for a text "
+            f"Cannot write {output}. `output` takes a file that ends in {', '.join(WRITERS)}; just .txt, for a text "
             "file beside each picture; or a folder to draw into."
         )
     return Table(path)
@@ -161,3 +168,54 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def kind_of(value: Any) -> str:
+    if type(value) is int and abs(value) > 2**53:  # which a float would round
+        return "long" if abs(value) < 2**63 else "str"
+    return type(value).__name__
+
+
+def write_json_lines(path: Path, columns: Columns, rows: Iterable[Cells]) -> None:
+    with path.open("w", encoding="utf-8", buffering=1) as file:
+        for row in rows:
+            file.write(json.dumps({column: row.get(column) for column in columns}, ensure_ascii=False) + "\n")
+
+
+def write_csv(path: Path, columns: Columns, rows: Iterable[Cells]) -> None:
+    # Without the byte-order mark, Excel would read it in the system's code page.
+    with path.open("w", encoding="utf-8-sig", newline="", buffering=1) as file:
+        writer = csv.writer(file)
+        writer.writerow(map(harmless, columns))
+        writer.writerows([harmless(as_cell(row.get(column)) or "") for column in columns] for row in rows)
+
+
+def harmless(cell: str) -> str:
+    """Spreadsheets take what follows an apostrophe for text."""
+    return f"'{cell}" if FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
+
+
+def as_cell(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def write_parquet(path: Path, columns: Columns, rows: Iterable[Cells]) -> None:
+    schema = pa.schema({column: arrow_type(kinds) for column, kinds in columns.items()})
+    texts = {column.name for column in schema if column.type == pa.string()}
+    typed = ({name: as_cell(value) if name in texts else value for name, value in row.items()} for row in rows)
+    with parquet.ParquetWriter(path, schema) as writer:
+        while group := list(islice(typed, GROUP_ROWS)):
+            writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def arrow_type(kinds: set[str]) -> pa.DataType:
+    """Text, unless all values are numbers or all are truth values."""
+    kinds = kinds - {"NoneType"}
+    return next((found for fitting, found in ARROW_TYPES if kinds and kinds <= fitting), pa.string())
+
+
+WRITERS: dict[str, Callable[[Path, Columns, Iterable[Cells]], None]] = {
+    ".jsonl": write_json_lines,
+    ".csv": write_csv,
+    ".parquet": write_parquet,
+}

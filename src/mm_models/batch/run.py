@@ -1,119 +1,234 @@
-"""One run from its first row to its last, going on from wherever an earlier one ended."""
+"""One run from its first row to its last, resuming wherever an earlier one ended."""
 
 import json
+import logging
+import os
 import sys
+import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+import torch
+from tqdm.auto import tqdm
 
-from ..cli.reporting import one_line
 from ..errors import InputError
-from .jobs import Outcome
-from .ledger_v1 import Ledger, open_ledger
+from ..hub.loading import Checkpoint, ModelSource, unwrapped
+from ..processing.wording import printable
+from .ledger import Entry, Ledger
 from .outputs import Captions, Drawings, Table, replacing
-from .plan import Plan, is_pending
-from .rows_v1 import Row
+from .rows import Outcome, Row
 
-Work = Callable[[Iterable[Row], int], Generator[Outcome, None, None]]  # given the rows, and their number
+logger = logging.getLogger(__name__)
+Work = Callable[[Iterable[Row], int], Generator[tuple[int, Outcome], None, None]]  # given the rows, and their number
 
-ERRORS_SHOWN = 10  # where a table has them all
+MAX_ERRORS_LOGGED = 10  # where a table has them all
+SAMPLED_VALUES = 4096  # of each of a loaded model's tensors
+V1_WARNING = (
+    "An earlier release's answers are kept, and have no finish_reason. On a CPU it did not enlarge small pictures "
+    "for SmolVLM. `overwrite` answers them again."
+)
 
 
 @dataclass
-class Run:
-    output: Table
-    settings: dict[str, Any]  # all that decides an answer, besides its row
-    flags: dict[str, str]  # for the wording of errors
-    overwrite: bool
+class BatchResult:
+    """What `run_batch` did. Each of the output's rows is `new`, `kept` or `failed`.
+
+    Attributes:
+        output: The table, or the folder of the drawings or captions.
+        new: Rows that this run answered.
+        kept: Rows that were answered before.
+        failed: Rows that have an `error`.
+        cut: Answers whose `finish_reason` is `"length"`. A rerun with a higher `max_new_tokens` redoes them.
+        removed: Kept rows that the input no longer has. They are the table's last.
+    """
+
+    output: Path
     new: int = 0
+    kept: int = 0
     failed: int = 0
     cut: int = 0
+    removed: int = 0
 
-    def perform(self, rows: Iterable[Row], work: Work) -> None:
-        with open_ledger(self.output.ledger) as ledger:
-            earlier = ledger if self.goes_on(ledger) else None
-            if not self.overwrite and self.output.holds_others_work(earlier):
-                raise InputError(f"{self.output.name} exists. Choose another --output, or pass --overwrite.")
-            with closing(Plan(ledger.folder, earlier, self.overwrite)) as plan:
-                for row in tqdm(rows, "Reading", unit=" rows", delay=2, leave=False, disable=None):
-                    plan.add(self.output.placed(row))
-                self.refuse_if_useless(plan)
-                if earlier:
-                    print(f"Going on: {plan.pending} of {plan.total} rows are left.", file=sys.stderr)
-                ledger.begin(self.settings, afresh=earlier is None)
-                with closing(work(plan.pending_rows(), plan.pending)) as outcomes:
-                    self.output.write(plan, self.finished_rows(plan, outcomes, ledger), ledger)
-            ledger.finish()
-        self.report(plan.total)
 
-    def goes_on(self, ledger: Ledger) -> bool:
-        now = json.loads(json.dumps(self.settings))
-        changed = [name for name in now | ledger.settings if now.get(name) != ledger.settings.get(name)]
-        if ledger.is_finished and (self.overwrite or not self.output.exists()):
+class Run:
+    def __init__(self, output: Table, ledger: Ledger, overwrite: bool, token_limit: int) -> None:
+        self.output = output
+        self.ledger = ledger
+        self.overwrite = overwrite
+        self.token_limit = token_limit
+        self.result = BatchResult(output.place)
+        self.first_error = ""
+
+    def begin(self, settings: dict[str, Any], model: ModelSource, revision: str | None) -> Checkpoint:
+        """`settings` are all that decides an answer, besides its row and the model's commit, which this pins."""
+        earlier = self.ledger.settings
+        pins = earlier.pop("pins", {})
+        resumes = bool(earlier) and self.resumes(earlier, settings)
+        is_pinned = resumes and pins and revision in (None, pins["asked"])
+        checkpoint = Checkpoint.find(model, pins["found"]["revision"] if is_pinned else revision)
+        found = {"revision": checkpoint.commit}
+        if checkpoint.is_adapter:
+            base = checkpoint.base()
+            found["base_model"] = base.commit or model_identity(base.name)
+        if resumes and pins:
+            resumes = self.resumes(pins["found"], found)
+        if isinstance(self.output, Drawings) and not (resumes or self.overwrite) and self.output.exists():
+            raise InputError(f"{self.output.place} exists. Choose another `output`, or pass `overwrite`.")
+        pins = {"asked": pins["asked"] if is_pinned else revision, "found": found}
+        self.ledger.begin(settings | {"pins": pins}, afresh=not resumes)
+        self.refuse_to_replace()
+        return checkpoint
+
+    def resumes(self, earlier: dict[str, Any], now: dict[str, Any]) -> bool:
+        if self.ledger.is_finished and self.overwrite:
             return False
-        if changed and ledger.has_answers and not self.overwrite:
+        now = json.loads(json.dumps(now))
+        changed = [name for name in now | earlier if unless_off(now.get(name)) != unless_off(earlier.get(name))]
+        was_deleted = self.ledger.is_finished and not self.output.exists()
+        if changed and self.ledger.has_answers() and not (self.overwrite or was_deleted):
             name = changed[0]
             raise InputError(
-                f"The run that wrote {self.output.name} had `{name}` {ledger.settings.get(name)!r:.200}, not "
-                f"{now.get(name)!r:.200}. Repeat its options to go on, or pass --overwrite to start again."
+                f"The run that wrote {self.output.place} had `{name}` {earlier.get(name)!r:.200}, not "
+                f"{now.get(name)!r:.200}. Repeat its options to resume, or pass `overwrite` to start again."
             )
         return not changed
 
-    def finished_rows(self, plan: Plan, outcomes: Iterator[Outcome], ledger: Ledger) -> Iterator[Row]:
+    def refuse_to_replace(self) -> None:
+        """Someone else's file, or our table with their edits."""
+        if self.output.path.exists() and not self.overwrite and not self.ledger.wrote(self.output.path):
+            raise InputError(f"{self.output.path} exists. Choose another `output`, or pass `overwrite`.")
+
+    def plan(self, rows: Iterable[Row], home: Path) -> int:
+        """Enters every row in the ledger, and returns how many need work."""
+        ledger, output = self.ledger, self.output
+        position = pending = faulty = 0
+        for position, row in enumerate(tqdm(rows, "Reading", unit=" rows", delay=2, leave=False, disable=None), 1):
+            if (entry := ledger.claim(row, position, home)) is None:
+                continue
+            row = replace(row, number=entry["number"])
+            if row.error:
+                faulty += 1
+                self.record(row, Outcome(error=row.error))
+                continue
+            row = replace(row, file=output.file_for(row))
+            if entry["answer"] is None and ledger.has_v1_answers():
+                entry = ledger.adopt_v1_answer(row)
+            if self.needs_work(row, entry) and self.may_save(row):
+                pending += 1
+                ledger.add_pending(row)
+        if faulty == position:  # no picture has been opened yet, so the mistake is in the call
+            how = f"drawn into the folder {output.place}" if isinstance(output, Drawings) else "answered"
+            raise InputError(f"No row can be {how}. {self.first_error}" if position else "The input has no rows.")
+        if ledger.was_v1 and ledger.has_v1_answers() and output.path.exists():
+            raise InputError(
+                f"An earlier release wrote {output.path}, and some of its answers are to rows or pictures that are now "
+                "absent or edited. Bring them back, or rename that table to keep it: the run then resumes without them."
+            )
+        was_deleted = ledger.is_finished and not output.path.exists()
+        self.result.removed = ledger.choose_listed(keep_removed=not (was_deleted or isinstance(output, Captions)))
+        return pending
+
+    def needs_work(self, row: Row, entry: Entry) -> bool:
+        if entry["answer"] is None or (row.file and not row.file.exists()):
+            return True
+        if row.stamp is None:  # the pictures are absent, which is no reason to give up their answer
+            return False
+        may_be_cut = entry["finish_reason"] != "stop"  # version 1 did not record it
+        return row.stamp != entry["stamp"] or (may_be_cut and entry["token_limit"] < self.token_limit)
+
+    def may_save(self, row: Row) -> bool:
+        if self.overwrite or not (row.file and row.file.exists()):
+            return True
+        if isinstance(self.output, Drawings):
+            self.record(row, Outcome(error=f"The row has changed since {row.file.name} was made. Move that file."))
+        return False  # a caption that is there already is the answer
+
+    def perform(self, rows: Iterable[Row], home: Path, work: Work) -> BatchResult:
+        ledger, result = self.ledger, self.result
+        pending = self.plan(rows, home)
+        total = ledger.count("is_listed")
+        if ledger.has_answers():
+            logger.info("Resuming: %d of %d rows are left.", pending, total)
+        if ledger.was_v1 and ledger.has_answers() and not isinstance(self.output, Drawings):
+            logger.warning(V1_WARNING)
+        with closing(work(ledger.pending_rows(), pending)) as outcomes:
+            finished = self.finished(outcomes, total, pending)
+            if isinstance(self.output, Captions):
+                deque(finished, maxlen=0)  # each is saved on the way
+            else:
+                with replacing(self.output.path) as draft:
+                    self.output.write(draft, ledger.listed(), finished)
+                    if self.overwrite and self.output.path.exists() and not ledger.has_answers():
+                        raise InputError(f"No row could be answered, so {self.output.path} stays. {self.first_error}")
+                    self.refuse_to_replace()  # it may have been edited meanwhile
+                    ledger.record_table(draft)
+        ledger.finish()
+        if result.failed == total:
+            raise InputError(f"None of the {total} row(s) could be answered. {self.first_error}")
+        result.kept = total - result.new - result.failed
+        result.cut = ledger.count("is_listed AND finish_reason = 'length' AND answer NOT NULL")
+        return result
+
+    def finished(self, outcomes: Iterator[tuple[int, Outcome]], total: int, pending: int) -> Iterator[Entry]:
+        """The table's rows in order, each once it has its outcome."""
         pause = 0.1 if sys.stderr.isatty() else 10  # a log needs few lines
-        bar = None
-        try:
-            for key, row in plan.rows():
-                if is_pending(row):
-                    row = self.keep(key, row, next(outcomes), ledger)
-                    # Begun at the first answer, so that loading does not count in the time left.
-                    if bar is None:
-                        done = plan.total - plan.pending + 1
-                        bar = tqdm(total=plan.total, initial=done, unit=" rows", mininterval=pause, smoothing=0)
-                    else:
-                        bar.update()
-                yield self.noted(row) if row.error else row
-        finally:
-            if bar is not None:
-                bar.close()
+        done = total - pending
+        with tqdm(total=total, initial=done, unit=" rows", mininterval=pause, smoothing=0, disable=not pending) as bar:
+            for entry in self.ledger.listed():
+                while self.ledger.is_pending(entry["number"]):
+                    number, outcome = next(outcomes)
+                    self.save(self.ledger.take_pending(number), outcome)
+                    if bar.n == done:
+                        bar.unpause()  # so that loading does not count in the time left
+                    bar.update()
+                yield self.ledger.entry(entry["number"])
 
-    def keep(self, key: str, row: Row, outcome: Outcome, ledger: Ledger) -> Row:
-        """Errors are not recorded, so that the next run tries those rows again."""
-        if outcome.answer is None:
-            return replace(row, error=outcome.error or "It failed.")
-        if row.file:
-            with replacing(row.file) as draft:
-                draft.write_bytes(outcome.png or f"{outcome.answer}\n".encode())
-        ledger.record(key, outcome.answer, row.file)
-        self.new += 1
-        self.cut += outcome.was_cut
-        return replace(row, answer=outcome.answer)
+    def save(self, row: Row, outcome: Outcome) -> None:
+        if outcome.error:
+            self.record(row, outcome)
+        elif self.may_save(row):  # someone may have written its file meanwhile
+            if row.file and self.overwrite:
+                row.file.unlink(missing_ok=True)  # or after a kill, the old file would pass for the new answer
+            self.record(row, outcome)
+            self.ledger.database.commit()
+            if row.file:
+                with replacing(row.file) as draft:
+                    draft.write_bytes(outcome.png or f"{outcome.answer}\n".encode())
+            self.result.new += 1
 
-    def noted(self, row: Row) -> Row:
-        row = replace(row, error=one_line(row.error, self.flags))
-        self.failed += 1
-        if self.failed <= ERRORS_SHOWN or isinstance(self.output, Captions):
-            tqdm.write(f"{one_line(row.where, {})}: {row.error}", file=sys.stderr)
-        return row
+    def record(self, row: Row, outcome: Outcome) -> None:
+        if outcome.error:
+            outcome = outcome._replace(error=printable(" ".join(outcome.error.split())))
+            line = f"{printable(row.where)}: {outcome.error}"
+            self.first_error = self.first_error or line
+            self.result.failed += 1
+            if self.result.failed <= MAX_ERRORS_LOGGED or isinstance(self.output, Captions):
+                logger.warning("%s", line)
+        self.ledger.record(row, outcome)
 
-    def report(self, total: int) -> None:
-        if self.failed == total:
-            raise InputError(f"None of the {total} row(s) could be answered.")
-        counts = {"new": self.new, "kept from before": total - self.new - self.failed, "failed": self.failed}
-        print(
-            f"Wrote {self.output.name}: " + ", ".join(f"{count} {how}" for how, count in counts.items() if count) + "."
-        )
-        if self.cut:
-            print(f"{self.cut} of the new answers reached --max-new-tokens, and are cut short.", file=sys.stderr)
 
-    def refuse_if_useless(self, plan: Plan) -> None:
-        """No picture has been opened yet, so if all rows are bad, the mistake is in the command."""
-        if not plan.total:
-            raise InputError("The input has no rows.")
-        if plan.faulty == plan.total:
-            _, first = next(plan.rows())
-            how = f"drawn into the folder {self.output.name}" if isinstance(self.output, Drawings) else "answered"
-            raise InputError(f"No row can be {how}. {first.where}: {first.error}")
+def unless_off(setting: Any) -> Any:
+    return None if setting is False else setting
+
+
+def model_identity(model: ModelSource) -> str:
+    """A model that is trained again keeps its name, but not the date of its files or a sample of its weights."""
+    if isinstance(model, str | os.PathLike):
+        times = [file.stat().st_mtime for file in Path(model).glob("*") if file.suffix in (".safetensors", ".bin")]
+        saved = f", saved {datetime.fromtimestamp(max(times), UTC):%Y-%m-%d %H:%M:%S} UTC" if times else ""
+        return f"{model}{saved}"
+    processor = Checkpoint.find(model).processor()
+    inner = unwrapped(model[0])
+    lora_layers = [layer for layer in inner.modules() if hasattr(layer, "adapter_layer_names")]
+    adapters = [(layer.active_adapters, layer.disable_adapters) for layer in lora_layers]
+    checksum = zlib.crc32(repr((processor.settings, inner.generation_config, adapters)).encode())
+    for tensor in inner.state_dict().values():
+        if not tensor.is_meta:  # offloaded
+            sample = tensor.flatten()[:: tensor.numel() // SAMPLED_VALUES + 1]
+            checksum = zlib.crc32(sample.to("cpu", torch.float32).numpy().tobytes(), checksum)
+    return f"loaded, with the checksum {checksum:08x}"

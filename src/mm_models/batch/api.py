@@ -1,0 +1,200 @@
+"""`run_batch`: from its keywords to a job, its rows and a run."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ..data.prompts import read_prompts
+from ..data.sources import home_of
+from ..errors import InputError
+from ..generation.answers import ANSWER_TOKENS
+from ..generation.drawing_request import drawing_settings
+from ..generation.structured import read_schema
+from ..hub.defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
+from ..hub.loading import ModelSource
+from ..parallel.ray_data import joined_cluster
+from .ledger import open_ledger
+from .outputs import Captions, Drawings, output_for
+from .rows import rows_of
+from .run import BatchResult, Run, model_identity
+from .workers import AnswerJob, DrawJob, Worker, in_this_process
+
+ROWS_PREVIEWED = 64  # to choose between the models that draw and edit
+
+
+def run_batch(
+    data: Any,
+    output: str | os.PathLike[str],
+    *,
+    model: ModelSource | None = None,
+    revision: str | None = None,
+    prompt: str | None = None,
+    system: str | None = None,
+    json_schema: Any = None,
+    overwrite: bool = False,
+    think: bool = False,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int = 0,
+    longest_edge: int | None = None,
+    pictures: bool = False,
+    split: str | None = None,
+    image_root: str | os.PathLike[str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
+    encoding: str | None = None,
+    size: str | None = None,
+    guidance: float | None = None,
+    image_guidance: float | None = None,
+    steps: int | None = None,
+    step_cache: bool = False,
+    vq_decoder: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    bits: int | None = None,
+    max_batch_size: int | None = None,
+    max_num_batched_tokens: int | None = None,
+    kv_memory: int | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+) -> BatchResult:
+    """Answer or draw for every picture, page or row. After an interruption, the same call resumes.
+
+    `split`, `image_root`, `columns` and `encoding` are those of `load_conversations`; `revision`, `device`, `dtype`,
+    `bits` and `longest_edge` those of `load`; `max_batch_size`, `max_num_batched_tokens` and `kv_memory` the engine's.
+
+    Args:
+        data: What `load_conversations` takes, a picture or a folder of them, a PDF, or a text file of prompts.
+        output: A `.jsonl`, `.csv` or `.parquet` file; `".txt"` for captions beside pictures; a folder to draw into.
+        model: A name, a folder or a loaded `(model, processor)`. By default SmolVLM, to draw Janus-Pro, to edit BAGEL.
+        prompt: Asked of each row's pictures, in place of the row's own prompt.
+        system: A system message for every row.
+        json_schema: A schema that every answer follows: a dict, a pydantic class, JSON text or its file.
+        overwrite: Start again, and replace what is there. An unfinished run with the same settings still resumes.
+        think: Let BAGEL think first.
+        max_new_tokens: The limit of an answer. A rerun with a higher one redoes the rows that were cut.
+        temperature: 0 is greedy. By default the checkpoint decides.
+        seed: The first row's. Each further row takes the next.
+        pictures: Take a folder's pictures, even if it holds data files.
+        size: Of drawings, as `"WIDTHxHEIGHT"` or one number.
+        guidance: The scale of classifier-free guidance.
+        image_guidance: The scale of guidance by the picture that is edited.
+        steps: Of BAGEL's flow.
+        step_cache: Extrapolate most of those steps.
+        vq_decoder: For Meta's Chameleon: `vqgan.ckpt`, or Anole.
+        ray: A running Ray cluster's `"HOST:PORT"`, or `"auto"`.
+        workers: On that cluster. By default one for each GPU, or else for each machine.
+
+    Returns:
+        The output's path, and how many rows are new, kept, failed and cut. A row that fails stops no other.
+
+    Example:
+        ```python
+        result = mm_models.run_batch("photos", "answers.csv", prompt="What is this?")
+        ```
+    """
+    destination = output_for(os.fspath(output), data)
+    draws = isinstance(destination, Drawings)
+    captions = isinstance(destination, Captions)
+    answering = given(json_schema=plain_schema(json_schema), max_new_tokens=max_new_tokens, temperature=temperature)
+    drawing = given(guidance_scale=guidance, image_guidance_scale=image_guidance, num_inference_steps=steps)
+    loading = {"device": device, "dtype": dtype, "bits": bits}
+    limits = {
+        "max_batch_size": max_batch_size,
+        "max_num_batched_tokens": max_num_batched_tokens,
+        "kv_memory": kv_memory,
+    }
+    if draws:
+        unfit = given(**answering, system=system, longest_edge=longest_edge)
+        refuse(unfit, f"is for answers, but {output} is a folder to draw into")
+    else:
+        unfit = given(size=size, guidance=guidance, image_guidance=image_guidance, steps=steps, step_cache=step_cache)
+        refuse(unfit | given(vq_decoder=vq_decoder), "is for drawing, which needs a folder as `output`")
+    if not isinstance(model, str | os.PathLike | None):
+        refuse(given(**loading, vq_decoder=vq_decoder, ray=ray), "needs a model's name or folder, not a loaded pair")
+    if ray is None:
+        refuse(given(workers=workers), "is for `ray`. One process answers `max_batch_size` rows at a time")
+    elif device not in (None, "auto", "cpu"):
+        raise InputError("Ray gives each worker its GPU. Leave `device` out, or pass cpu.")
+    if not 0 <= seed <= 2**62:
+        raise InputError(f"`seed` must be from 0 to 2**62, not {seed}.")
+
+    reading = {"split": split, "image_root": image_root, "columns": columns or None, "encoding": encoding}
+    prompts = read_prompts(
+        data,
+        prompt,
+        check_pictures=False,
+        task="draw" if draws else None,
+        only_pictures=pictures or captions,
+        ignore=[] if captions else [destination.place],
+        documents=(".pdf",),
+        **reading,
+    )
+    rows = rows_of(prompts, home_of(data), system)
+    preview = list(islice(rows, ROWS_PREVIEWED))
+    if model is None:
+        drawing_model = DEFAULT_EDITING_MODEL if any(row.pictures for row in preview) else DEFAULT_DRAWING_MODEL
+        model = drawing_model if draws else DEFAULT_MODEL
+    if isinstance(model, str | os.PathLike):
+        model = lasting_name(model)
+    vq_decoder = vq_decoder and lasting_name(vq_decoder)
+
+    options = answering | {"think": think}
+    if draws:
+        options = drawing_settings(size and str(size), **drawing, step_cache=step_cache, think=think)
+    settings = {
+        "input": destination.name_for(data) if isinstance(data, str | os.PathLike) else "data in memory",
+        **reading,
+        "image_root": image_root and destination.name_for(image_root),
+        **given(prompt=prompt, system=system, pictures=pictures, seed=seed, longest_edge=longest_edge),
+        **given(model=model_identity(model), dtype=dtype, bits=bits, vq_decoder=vq_decoder),
+        **{name: value for name, value in options.items() if name != "max_new_tokens"},  # that one may be raised
+    }
+    with ExitStack() as stack:
+        ledger = stack.enter_context(open_ledger(destination.ledger))
+        run = Run(destination, ledger, overwrite, max_new_tokens or ANSWER_TOKENS)
+        checkpoint = run.begin(settings, model, revision)
+        job: AnswerJob | DrawJob
+        if draws:
+            job = DrawJob(checkpoint, loading, limits, seed, options, vq_decoder)
+        else:
+            job = AnswerJob(
+                checkpoint, loading, limits, seed, options, longest_edge, captions or "json_schema" in options
+            )
+        job.check()
+        work = partial(in_this_process, job)
+        if ray is not None:
+            cluster = stack.enter_context(joined_cluster(ray, workers, use_gpus=device != "cpu"))
+            block_size = job.batches_per_block * (max_batch_size or (64 if cluster.gpus else 8))
+            work = partial(cluster.map, partial(Worker, job), block_size)
+        return run.perform(chain(preview, rows), Path(image_root or home_of(data)).expanduser(), work)
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def refuse(options: dict[str, Any], reason: str) -> None:
+    if options:
+        raise InputError(f"`{next(iter(options))}` {reason}.")
+
+
+def lasting_name(name: str | os.PathLike[str]) -> str:
+    """From another directory, a relative path would be taken for a Hub name."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else os.fspath(name)
+
+
+def plain_schema(schema: Any) -> dict[str, Any] | None:
+    """As the user wrote it, so that a later release finds the same in the ledger."""
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, os.PathLike) or (isinstance(schema, str) and not schema.lstrip().startswith("{")):
+        schema = Path(schema).expanduser().read_bytes()
+    if schema is not None:
+        read_schema(schema)
+    return json.loads(schema) if isinstance(schema, str | bytes) else schema
