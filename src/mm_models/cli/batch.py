@@ -9,7 +9,7 @@ from ..errors import require_extra
 from .ask import System, Temperature
 from .data_options import Columns, Encoding, ImageRoot, Split, reading_options
 from .draw import AUTHORS
-from .options import Bits, Device, Dtype, JsonSchema, LongestEdge, MaxNewTokens, Think
+from .options import Bits, Device, Dtype, JsonSchema, LongestEdge, MaxNewTokens, Revision, Think
 
 OUTPUT_HELP = "A .jsonl, .csv or .parquet file; just .txt, for a file beside each picture; or a folder to draw into."
 
@@ -24,7 +24,7 @@ def batch(
     prompt: Annotated[str | None, typer.Option(help="Asked of each row's pictures.", show_default="the row's")] = None,
     json_schema: JsonSchema = None,
     model: Annotated[str | None, typer.Option(show_default="SmolVLM; to draw, Janus-Pro-1B; to edit, BAGEL")] = None,
-    revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hub.")] = None,
+    revision: Revision = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there already.")] = False,
     system: System = None,
     think: Think = False,
