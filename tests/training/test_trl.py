@@ -12,9 +12,13 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 from mm_models import ConversationCollator, load_conversations, lora_config
 from tests.checkpoints import FAMILIES
+from tests.sweeps import sweep
 from tests.training.helpers import ANSWERS, BLUE, DRAWING_ROWS, RED, TEXT_ROWS, cheap
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", FAMILIES)]
+pytestmark = pytest.mark.slow
+
+# Mllama's image token lies beyond its text head.
+EACH_FAMILY = pytest.mark.parametrize("name", sweep(FAMILIES, "mllama", "janus_pro_hf"))
 
 ARGUMENTS = {
     "use_cpu": True,
@@ -40,6 +44,7 @@ def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+@EACH_FAMILY
 def test_sft_on_completions_starts_from_our_loss_and_lowers_it(name, load, tmp_path):
     model, processor = load(name)
     processor = cheap(processor)
@@ -57,6 +62,7 @@ def test_sft_on_completions_starts_from_our_loss_and_lowers_it(name, load, tmp_p
     assert last < first
 
 
+@EACH_FAMILY
 def test_dpo_learns_to_prefer_the_chosen_answers(name, load, tmp_path):
     model, processor = load(name)
     data = Dataset.from_dict(
@@ -87,6 +93,7 @@ def our_rows(folder, rows):
 
 
 @pytest.mark.parametrize("answers_only", [False, True])
+@EACH_FAMILY
 def test_sft_on_our_rows_sees_the_pictures(name, load, tmp_path, answers_only):
     if answers_only and Version(transformers.__version__) < Version("5.18"):
         pytest.skip("TRL refuses assistant_only_loss with pictures here")
@@ -108,6 +115,7 @@ def test_sft_on_our_rows_sees_the_pictures(name, load, tmp_path, answers_only):
             trainer.data_collator([DRAWING_ROWS[0] | {"images": []}])
 
 
+@EACH_FAMILY
 def test_assistant_only_loss_on_text_labels_what_we_do(name, load, tmp_path):
     model, processor = load(name)
     args = SFTConfig(str(tmp_path), **ARGUMENTS, assistant_only_loss=True)
@@ -116,6 +124,7 @@ def test_assistant_only_loss_on_text_labels_what_we_do(name, load, tmp_path):
 
 
 @pytest.mark.parametrize("images", [[[RED, BLUE], []], [[RED, BLUE], [BLUE]]], ids=["2 and 0", "2 and 1"])
+@EACH_FAMILY
 def test_grpo_scores_each_row_with_its_own_pictures(name, load, tmp_path, images):
     model, processor = load(name)
     processor = cheap(processor)
@@ -137,3 +146,21 @@ def test_grpo_scores_each_row_with_its_own_pictures(name, load, tmp_path, images
     assert math.isfinite(losses(trainer)[0])
     counts = {("Compare." in processor.decode(ids), int((sizes[:, 0] > 0).sum())) for ids, sizes in seen}
     assert counts == {(True, 2), (False, len(images[1]))}
+
+
+@pytest.mark.parametrize("trainer_class", [SFTTrainer, DPOTrainer])
+def test_tools_and_picture_answers_that_trl_would_drop_are_refused(trainer_class, load, tmp_path):
+    model, processor = load("janus_pro_hf")
+    config, column = (SFTConfig, "completion") if trainer_class is SFTTrainer else (DPOConfig, "chosen")
+    row = {"prompt": PROMPT, "images": [RED], column: answer("A pear.")}
+    row |= {} if trainer_class is SFTTrainer else {"rejected": answer("No.")}
+
+    def trainer(**columns):
+        keywords = {"train_dataset": Dataset.from_list([row | columns]), "processing_class": processor}
+        return trainer_class(model, args=config(str(tmp_path), **ARGUMENTS), peft_config=lora_config(model), **keywords)
+
+    with pytest.raises(ValueError, match="answer that is a picture"):
+        trainer(tools=None).data_collator([row | {column: answer([{"type": "image", "image": BLUE}])}])
+    model, processor = load("janus_pro_hf")
+    with pytest.raises(ValueError, match="leave out the `tools`"):
+        trainer(tools=[{"name": "weather"}])

@@ -13,8 +13,8 @@ from transformers import (
 
 from ..checkpoints.source import Source
 from ..core.family import Family
+from ..core.model import MultimodalModel
 from ..integrations.accelerate import adapt_fsdp
-from ..integrations.deepspeed import import_only_when_used
 from ..integrations.patching import Patches
 from ..integrations.transformers_auto import (
     announce_to_server,
@@ -24,6 +24,7 @@ from ..integrations.transformers_auto import (
     seat_pipelines,
 )
 from ..integrations.trl import adapt_trl
+from ..processing.processor import MultimodalProcessor
 from .chat_pipeline import ChatPipeline
 from .defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
 from .families import FAMILIES, add_family, family_of
@@ -60,9 +61,8 @@ def register() -> None:
         for task, (pipeline, model) in PIPELINES.items()
     }
     seat_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
-    adapt_trl(patches)
-    adapt_fsdp(patches)
-    import_only_when_used(patches)
+    adapt_trl(patches, MultimodalProcessor)
+    adapt_fsdp(patches, MultimodalModel)
 
 
 def unregister() -> None:

@@ -8,35 +8,34 @@ and all the rest. accelerate has no setting for that.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
-import accelerate.accelerator
 import torch
 from torch import nn
 
-from ..core.model import MultimodalModel
 from .patching import Patches
 
 
-def adapt_fsdp(patches: Patches) -> None:
-    stock = accelerate.accelerator.fsdp2_prepare_model
+def adapt_fsdp(patches: Patches, model_class: type) -> None:
+    accelerate = import_module("accelerate.accelerator")
+    if (stock := getattr(accelerate, "fsdp2_prepare_model", None)) is None:
+        return
 
     @wraps(stock)
     def prepare(accelerator: Any, model: nn.Module) -> nn.Module:
         from torch.distributed import fsdp
 
         with Patches() as meanwhile:
-            if bases := [module for module in model.modules() if isinstance(module, MultimodalModel)]:
+            if bases := [module for module in model.modules() if isinstance(module, model_class)]:
                 shard = sharding_in_step(fsdp.fully_shard, model, bases, accelerator.device)
                 meanwhile.set_attribute(fsdp, "fully_shard", shard)
             return stock(accelerator, model)
 
-    patches.set_attribute(accelerate.accelerator, "fsdp2_prepare_model", prepare)
+    patches.set_attribute(accelerate, "fsdp2_prepare_model", prepare)
 
 
-def sharding_in_step(
-    fully_shard: Callable[..., Any], root: nn.Module, bases: list[MultimodalModel], device: torch.device
-) -> Callable[..., None]:
+def sharding_in_step(fully_shard: Any, root: nn.Module, bases: list[Any], device: torch.device) -> Callable[..., None]:
     units = [root, *(layer for base in bases for layer in base.language_model.layers)]
     # Left whole, and so in float32, which their codes depend on. They never train.
     autoencoders = nn.ModuleList(base.autoencoder for base in bases if hasattr(base, "autoencoder"))

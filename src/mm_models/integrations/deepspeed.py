@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,17 +14,16 @@ from torch import Tensor, nn
 from .patching import Patches
 
 
-def import_only_when_used(patches: Patches) -> None:
+@contextmanager
+def import_only_when_used() -> Iterator[None]:
     """To unwrap any model, accelerate imports DeepSpeed if it is installed, which takes seconds and prints a warning.
 
     It only wants the engine's class, and no model can be such an engine before someone has imported DeepSpeed.
     """
-
-    def adapt(module: ModuleType) -> None:
-        is_installed = module.is_deepspeed_available
-        patches.set_attribute(module, "is_deepspeed_available", lambda: "deepspeed" in sys.modules and is_installed())
-
-    patches.after_import("accelerate.utils.other", adapt)
+    other = import_module("accelerate.utils.other")
+    with Patches() as patches:
+        patches.set_attribute(other, "is_deepspeed_available", lambda: sys.modules.get("deepspeed") is not None)
+        yield
 
 
 def quieten() -> None:

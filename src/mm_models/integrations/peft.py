@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from functools import wraps
+from contextlib import ExitStack
+from functools import partial, wraps
 from importlib import import_module
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -12,7 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import require_extra
-from ..layers.stored import stored_layers_hidden
 from .bitsandbytes import import_without_download
 from .patching import Patches
 
@@ -73,25 +73,34 @@ def translating(load: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def translate_adapters(module: ModuleType) -> None:
-    """peft builds an adapter's layers from its config before it calls any method of the model, so there is no hook."""
-    peft_model = module.PeftModel
-    peft_model.from_pretrained = classmethod(translating(peft_model.from_pretrained.__func__))
-    peft_model.load_adapter = translating(peft_model.load_adapter)
-
-
-def pass_over_stored_layers(module: ModuleType) -> None:
-    """peft refuses a target that is no layer, and a model cannot exclude its own modules."""
-    inject = module.BaseTuner.inject_adapter
+def hiding_stored(inject: Callable[..., None]) -> Callable[..., None]:
+    """A `StoredOnly` module's parts are named as layers are, such as `q_proj`, and peft refuses them as targets."""
 
     @wraps(inject)
-    def inject_adapter(tuner: Any, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
-        with stored_layers_hidden(model):
+    def call(tuner: Any, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
+        owners = [module for module in model.modules() if getattr(module, "is_stored_only", False)]
+        parts = [(owner, name, child) for owner in owners for name, child in owner.named_children()]
+        with ExitStack() as hidden:
+            for owner, name, child in reversed(parts):
+                delattr(owner, name)
+                hidden.callback(owner.add_module, name, child)
             inject(tuner, model, *arguments, **keywords)
 
-    module.BaseTuner.inject_adapter = inject_adapter
+    return call
 
 
-# They affect only our models, which outlive `unregister()`, so they are never undone.
-Patches().after_import("peft.peft_model", translate_adapters)
-Patches().after_import("peft.tuners.tuners_utils", pass_over_stored_layers)
+def wrap(owner: str, wrapper: Callable[[Any], Any], names: str, module: ModuleType) -> None:
+    """A method that this release lacks is passed over. An adapter that needed the wrapper is then refused."""
+    for name in names.split():
+        if method := inspect.getattr_static(getattr(module, owner, None), name, None):
+            wrapped = classmethod(wrapper(method.__func__)) if isinstance(method, classmethod) else wrapper(method)
+            setattr(getattr(module, owner), name, wrapped)
+
+
+def adapt_peft(patches: Patches) -> None:
+    """peft builds an adapter's layers before it calls any method of the model, so there is no hook."""
+    patches.after_import("peft.peft_model", partial(wrap, "PeftModel", translating, "from_pretrained load_adapter"))
+    patches.after_import("peft.tuners.tuners_utils", partial(wrap, "BaseTuner", hiding_stored, "inject_adapter"))
+
+
+adapt_peft(Patches())  # never undone: only our models notice, and they outlive `unregister()`

@@ -1,105 +1,122 @@
-"""TRL's trainers, whose ideas of where pictures are differ from ours in three places.
+"""TRL's trainers in users' programs. Their ideas of where pictures are differ from ours, and they have no hooks.
 
-TRL has no hooks for these, so its classes are wrapped once it is imported. With others' processors the wrappers do
-nothing.
+Only their constructors are wrapped, and with others' processors the wrappers do nothing.
 """
 
+import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, wraps
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from ..errors import InputError
-from ..layers.loss import IGNORED
-from ..processing.image_batch import Purpose, unpack_images
-from ..processing.processor import MultimodalProcessor
 from .patching import Patches
 
-
-def adapt_trl(patches: Patches) -> None:
-    patches.after_import("trl.trainer.sft_trainer", lambda module: adapt_sft(patches, module))
-    patches.after_import("trl.trainer.grpo_trainer", lambda module: adapt_rewards(patches, module.GRPOTrainer))
-    patches.after_import("trl.trainer.rloo_trainer", lambda module: adapt_rewards(patches, module.RLOOTrainer))
+Row = Mapping[str, Any]
+USE_TRAINER = "Use Trainer with ConversationCollator."
+GENERATE, SCORE = "_generate_and_score_completions", "_get_per_token_logps_and_entropies"
 
 
-def adapt_sft(patches: Patches, module: ModuleType) -> None:
-    """SFTTrainer passes pictures on only if the rows have an `images` column. Ours hold them in their messages."""
-    stock = module.SFTTrainer.__init__
+def adapt_trl(patches: Patches, processor_class: type) -> None:
+    def wrap(name: str, module: ModuleType) -> None:
+        if (trainer_class := getattr(module, f"{name}Trainer", None)) is None:
+            return
+        stock = trainer_class.__init__
 
-    @wraps(stock)
-    def init(trainer: Any, *arguments: Any, **keywords: Any) -> None:
-        call = inspect.signature(stock).bind(trainer, *arguments, **keywords)
-        given = call.arguments
-        names = [name for name in ("train_dataset", "eval_dataset") if given.get(name) is not None]
-        may_be_ours = isinstance(given.get("processing_class"), MultimodalProcessor | None)
-        if may_be_ours and any(has_images_in_messages(given[name]) for name in names):
-            given |= {name: with_images_column(given[name]) for name in names}
-        stock(*call.args, **call.kwargs)
-        is_stock_collator = isinstance(trainer.data_collator, module.DataCollatorForVisionLanguageModeling)
-        if is_stock_collator and isinstance(trainer.processing_class, MultimodalProcessor):
-            head = trainer.model.get_output_embeddings()
-            trainer.data_collator = TextLabels(trainer.data_collator, head.out_features)
+        @wraps(stock)
+        def init(trainer: Any, *arguments: Any, **keywords: Any) -> None:
+            call = inspect.signature(stock).bind(trainer, *arguments, **keywords)
+            given = call.arguments
+            data = {key: given[key] for key in ("train_dataset", "eval_dataset") if given.get(key) is not None}
+            may_be_ours = isinstance(given.get("processing_class"), processor_class | None)
+            if name == "SFT" and may_be_ours and any(map(has_images_in_messages, splits(data))):
+                given |= with_images_column(data)
+            stock(*call.args, **call.kwargs)
+            if not isinstance(trainer.processing_class, processor_class):
+                return
+            if name in ("GRPO", "RLOO"):
+                count_one_picture_a_row(trainer)
+            elif type(trainer.data_collator).__name__.startswith("DataCollatorForVision"):
+                if any(map(has_tools, splits(data))):
+                    raise InputError(f"TRL would leave out the `tools` of rows with pictures. {USE_TRAINER}")
+                trainer.data_collator = TextAnswers(trainer.data_collator, trainer.model)
 
-    patches.set_attribute(module.SFTTrainer, "__init__", init)
+        patches.set_attribute(trainer_class, "__init__", init)
+
+    for name in ("SFT", "DPO", "GRPO", "RLOO"):
+        patches.after_import(f"trl.trainer.{name.lower()}_trainer", partial(wrap, name))
+
+
+def splits(data: Any) -> list[Any]:
+    return [split for value in data.values() for split in splits(value)] if isinstance(data, Mapping) else [data]
+
+
+def has_image(messages: Iterable[Row]) -> bool:
+    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
+    return any(isinstance(part, Mapping) and part.get("type") == "image" for part in parts)
+
+
+def has_tools(data: Any) -> bool:
+    """A stream cannot be read ahead, so there the column is enough."""
+    return "tools" in next(iter(data), {}) and (not hasattr(data, "__len__") or any(data["tools"]))
 
 
 def has_images_in_messages(data: Any) -> bool:
     """Of a stream, only the first row is looked at."""
-    if isinstance(data, Mapping):
-        return any(map(has_images_in_messages, data.values()))
-    first: Mapping[str, Any] = next(iter(data), {})
+    first: Row = next(iter(data), {})
     if "messages" not in first or "images" in first or "image" in first:
         return False
-    rows = data if hasattr(data, "__len__") else [first]
-    contents = (message.get("content") for row in rows for message in row["messages"])
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return any(isinstance(part, Mapping) and part.get("type") == "image" for part in parts)
+    return any(has_image(row["messages"]) for row in (data if hasattr(data, "__len__") else [first]))
 
 
 def with_images_column(data: Any) -> Any:
-    """The column is empty: TRL then hands the messages to the processor as they are."""
+    """SFTTrainer passes pictures on only if there is such a column. If it is empty, the messages stay as they are."""
     if isinstance(data, Mapping):
         return {name: with_images_column(split) for name, split in data.items()}
     if {"images", "image"} & next(iter(data), {}).keys():
         return data
-    if hasattr(data, "__len__"):
-        return data.add_column("images", [[]] * len(data))
-    return data.map(lambda row: {"images": []})
+    return (
+        data.add_column("images", [[]] * len(data)) if hasattr(data, "__len__") else data.map(lambda _: {"images": []})
+    )
 
 
-class TextLabels:
+class TextAnswers:
     """TRL labels every token and scores it with the text head, which lacks Mllama's and Molmo's image tokens."""
 
-    def __init__(self, collator: Callable[[Any], Any], head_rows: int) -> None:
-        self.collator, self.head_rows = collator, head_rows
+    def __init__(self, collator: Callable[[Any], Any], model: Any) -> None:
+        self.collator = collator
+        self.vocab_size = model.get_output_embeddings().out_features
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
+    def __call__(self, rows: Sequence[Row]) -> Any:
+        columns = (row.get(name) for row in rows for name in ("messages", "completion", "chosen", "rejected"))
+        if has_image(m for column in columns if isinstance(column, list) for m in column if m["role"] == "assistant"):
+            raise InputError(f"TRL cannot learn an answer that is a picture. {USE_TRAINER}")
         batch = self.collator(rows)
-        images = unpack_images(batch.get("pixel_values"), batch.get("image_sizes"))
-        if any(image.geometry.purpose == Purpose.TARGET for image in images):
-            raise InputError("TRL cannot learn an answer that is a picture. Use Trainer with ConversationCollator.")
-        batch["labels"] = batch["labels"].masked_fill(batch["labels"] >= self.head_rows, IGNORED)
+        if "labels" in batch:
+            batch["labels"] = batch["labels"].masked_fill(batch["labels"] >= self.vocab_size, -100)
         return batch
 
 
-def adapt_rewards(patches: Patches, trainer_class: Any) -> None:
+def grpo_trainer(model: Any, **keywords: Any) -> Any:
+    """For `finetune`. TRL would load a full model's reference by name, which may by now stand for other weights."""
+    module = import_module("trl.trainer.grpo_trainer")
+    with Patches() as patches:
+        patches.set_attribute(module, "create_model_from_path", lambda *_, **__: copy.deepcopy(model))
+        trainer = module.GRPOTrainer(model, **keywords)
+    count_one_picture_a_row(trainer)
+    return trainer
+
+
+def count_one_picture_a_row(trainer: Any) -> None:
     """GRPO and RLOO cut `image_sizes` by each row's number of pictures. Ours has one entry a row, so they get 1."""
-    stock_generate = trainer_class._generate_and_score_completions
-    stock_score = trainer_class._get_per_token_logps_and_entropies
+    if not (hasattr(trainer, GENERATE) and hasattr(trainer, SCORE)):
+        raise ImportError(f"mm_models cannot train with this release's {type(trainer).__name__}. Install trl==1.20.0.")
+    generate, score = getattr(trainer, GENERATE), getattr(trainer, SCORE)
 
-    def one_a_row(trainer: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(trainer.processing_class, MultimodalProcessor) or inputs.get("num_images") is None:
-            return inputs
-        return inputs | {"num_images": [1] * len(inputs["num_images"])}
+    def one_a_row(inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs if inputs.get("num_images") is None else inputs | {"num_images": [1] * len(inputs["num_images"])}
 
-    @wraps(stock_generate)
-    def generate(trainer: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        return one_a_row(trainer, stock_generate(trainer, *arguments, **keywords))
-
-    @wraps(stock_score)
-    def score(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-        return stock_score(trainer, *arguments, **one_a_row(trainer, keywords))
-
-    patches.set_attribute(trainer_class, "_generate_and_score_completions", generate)
-    patches.set_attribute(trainer_class, "_get_per_token_logps_and_entropies", score)
+    setattr(trainer, GENERATE, lambda *arguments, **keywords: one_a_row(generate(*arguments, **keywords)))
+    setattr(trainer, SCORE, lambda *arguments, **keywords: score(*arguments, **one_a_row(keywords)))
