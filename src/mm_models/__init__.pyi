@@ -56,5 +56,7 @@ from .smolvlm.modeling import MMSmolVLMModel as MMSmolVLMModel
 from .smolvlm.processing import MMSmolVLMProcessor as MMSmolVLMProcessor
 from .training.collator import ConversationCollator as ConversationCollator
 from .training.features import cache_features as cache_features
+from .training.finetuning import FinetuneResult as FinetuneResult
+from .training.finetuning import finetune as finetune
 from .training.lora import lora_config as lora_config
 from .training.lora import train_only as train_only

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from huggingface_hub import ModelCard
 from PIL import Image
 from transformers import AutoProcessor
 
+from tests import processes
 from tests.training import killed
 from tests.training.helpers import command, saved, write_data
 
@@ -56,7 +58,8 @@ def test_a_plain_run_on_three_rows_reports_trains_and_saves(finetune, tmp_path, 
 
 def test_held_out_results_are_what_evaluate_measures_on_the_saved_adapter(finetune, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    results = finetune("--eval-data", "data.jsonl", "--learning-rate", 1e-2, "--longest-edge", 32)["results"]
+    results = finetune("--eval-data", "data.jsonl", "--learning-rate", 1e-2, "--longest-edge", 32, "--quote-rows")
+    results = results["results"]
     assert (results["before"]["exact_match"], results["after"]["exact_match"]) == (0, 1)
     assert AutoProcessor.from_pretrained("out").settings.longest_edge == 32
     before, after = json.loads((tmp_path / "out" / "evaluation.scores.json").read_text())["models"]
@@ -114,9 +117,9 @@ def test_an_existing_output_is_replaced_only_when_asked_and_when_the_new_run_can
     (output / "notes.txt").write_text("mine")
     before = contents(output)
     for options, model, message in [
-        ((), None, "--resume to go on, or --overwrite"),
+        ((), None, "`resume` to go on, or `overwrite`"),
         (("--resume", "--full", "--epochs", 3), None, "had num_train_epochs 2.0, not 3.0"),
-        (("--overwrite", "--max-length", 5), None, "Row 1: max_length=5"),
+        (("--overwrite", "--max-length", 5), None, "Row 1: `?max_length=5"),
         (("--overwrite",), output, "holds the model to start from"),
         (("--overwrite",), output / "checkpoint-2", "holds the model to start from"),
     ]:
@@ -148,7 +151,7 @@ def test_an_existing_output_is_replaced_only_when_asked_and_when_the_new_run_can
         (("--metric", "anls"), "held-out rows"),
         (("--metric", "points", "--held-out", 1), "needs rows with a picture, and points"),
         (("--reward", "points"), "Row 1: The reward points needs"),
-        (("--reward", "anls", "--pack"), "GRPO, which cannot be combined with --pack"),
+        (("--reward", "anls", "--pack"), "GRPO on text answers, which cannot be combined with `pack`"),
         (("--sample-prompt", "a pear"), "cannot draw"),
         (("--samples", 2), "held-out rows with picture answers"),
         (("--feature-cache", "f", "--no-feature-cache"), "either"),
@@ -194,8 +197,8 @@ def killed_runs(checkpoint, tmp_path_factory):
         "full": [*shared, "--model", checkpoint("molmo_o"), "--task", "caption", "--full"],
     }
     commands = {case: [*map(str, kinds[kill[0]]), "--output", str(folder / case)] for case, kill in KILLS.items()}
-    plan = [(commands[case], moment, step) for case, (_, moment, step, _) in KILLS.items()]
-    subprocess.run([sys.executable, "-P", killed.__file__, json.dumps(plan)], check=True)
+    for case, (_, moment, step, _) in KILLS.items():
+        assert processes.run(killed.command, commands[case], moment, step).returncode == -signal.SIGKILL
     for kind, words in kinds.items():
         command(*words, "--output", folder / kind)
     return folder, commands

@@ -1,7 +1,9 @@
 """Rows, and a short way to train on them with the stock Trainer."""
 
 import json
+from contextlib import contextmanager
 
+import pytest
 import torch
 from peft import get_peft_model
 from safetensors.torch import load_file
@@ -91,6 +93,21 @@ def answer_with(monkeypatch, answers):
     """Evaluation gets these answers in turn, in place of a random model's noise."""
     remaining = iter(answers)
     monkeypatch.setattr(Predictor, "answers", lambda _, examples, __: [Prediction(next(remaining)) for _ in examples])
+
+
+@contextmanager
+def stopped_after(steps):
+    """The run inside is interrupted when it has taken this many steps."""
+
+    def training_step(trainer, *given):
+        if trainer.state.global_step == steps:
+            raise InterruptedError
+        return stock(trainer, *given)
+
+    stock = Trainer.training_step
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(Trainer, "training_step", training_step)
+        yield
 
 
 def saved(folder):

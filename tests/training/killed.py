@@ -1,9 +1,7 @@
-"""Runs `mm-models` commands, each in a forked process that gets SIGKILL at a chosen moment."""
+"""Runs an `mm-models` command in a process that gets SIGKILL at a chosen moment."""
 
-import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import torch
@@ -37,9 +35,6 @@ def arrange_kill(moment, step):
         die_after(Trainer, "save_model", lambda trainer, *to: not to and Path(trainer.args.output_dir, weights))
 
 
-if __name__ == "__main__":
-    for command, moment, step in json.loads(sys.argv[1]):
-        if (child := os.fork()) == 0:
-            arrange_kill(moment, step)
-            app(command)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+def command(words, moment, step):
+    arrange_kill(moment, step)
+    app(words)

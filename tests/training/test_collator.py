@@ -1,3 +1,6 @@
+import json
+from itertools import chain
+
 import pytest
 import torch
 
@@ -6,11 +9,16 @@ from mm_models.evaluation.examples import NUMBER
 from mm_models.layers.loss import IGNORED
 from mm_models.processing.image_batch import Purpose, unpack_images
 from mm_models.processing.messages import read_conversation
-from mm_models.training.repeatable import HELD_OUT, RunCollator
+from mm_models.training.objectives import HELD_OUT, RunCollator
 from tests.checkpoints import DRAWING, FAMILIES
 from tests.conversations import assistant, user
 from tests.training.helpers import DRAWING_ROWS, EDITING_ROW, RED, TEXT_ROWS, cheap
 
+TOOL_TEMPLATE = (
+    "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{% for p in m.content %}"
+    "{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}<end_of_utterance>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 DRAWS = 600
 MARGIN = 0.05  # about three standard deviations at the highest rate
 
@@ -38,6 +46,30 @@ def test_rows_without_messages_or_an_answer_are_refused(tiny):
         collate([{}])
     with pytest.raises(ValueError, match="Row 1 has no assistant message"):
         collate([TEXT_ROWS[0], {"messages": [user("Hello")]}])
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_each_rows_tools_reach_its_prompt_or_are_refused(pack, tiny):
+    processor = tiny("smolvlm")[1]
+    weather, clock = ([{"type": "function", "function": {"name": name}}] for name in ("weather", "clock"))
+    rows = [
+        TEXT_ROWS[2] | {"tools": None},
+        TEXT_ROWS[0] | {"tools": weather},
+        TEXT_ROWS[1] | {"tools": json.dumps(clock)},
+    ]
+    with pytest.raises(ValueError, match="no tools"):
+        ConversationCollator(processor, pack=pack)(rows)
+    batch = ConversationCollator(processor, pack=pack, chat_template=TOOL_TEMPLATE)(rows)
+    alone = [
+        ConversationCollator(processor, chat_template=TOOL_TEMPLATE, tools=tools)([{"messages": row["messages"]}])
+        for row, tools in zip(rows, [None, weather, clock], strict=True)
+    ]
+    for read in (real_ids, labels):
+        assert list(chain(*read(batch))) == [token for row in alone for token in read(row)[0]]
+    text = processor.decode(list(chain(*real_ids(batch))))
+    assert text.count("weather") == text.count("clock") == 1
+    images = unpack_images(batch["pixel_values"], batch["image_sizes"])
+    assert [image.row for image in images] == ([0, 0] if pack else [1, 2])
 
 
 @pytest.mark.parametrize("name", DRAWING)

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mm_models.training.preferences import PreferenceCollator
+from mm_models.training.objectives import PreferenceCollator
 from mm_models.training.rewards import visiting_order
 from tests.checkpoints import FAMILIES
 from tests.conformance.seeded import picture

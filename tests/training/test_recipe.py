@@ -5,21 +5,18 @@ import torch
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from transformers import Trainer, TrainingArguments
 
 from mm_models.integrations.transformers_trainer import use_one_device
-from mm_models.training.argument_files import read_arguments
 from mm_models.training.arguments import base_arguments, build_arguments, fitted_arguments
-from mm_models.training.objective import Objective
-from mm_models.training.recipe import Recipe
-from mm_models.training.rows import hold_out, sufficient_edge
-from tests.conversations import assistant, user
+from mm_models.training.objectives import Objective
+from mm_models.training.plan import hold_out
+from mm_models.training.recipe import Recipe, read_arguments
 
 
 def read(tmp_path, text):
     (tmp_path / "a.yaml").write_bytes(text.encode())
-    return read_arguments(tmp_path / "a.yaml")
+    return read_arguments(tmp_path / "a.yaml", {})
 
 
 def test_yaml_reads_as_it_was_meant(tmp_path):
@@ -36,7 +33,7 @@ def test_yaml_reads_as_it_was_meant(tmp_path):
         ("learning_rte: 1", "Did you mean learning_rate"),
         ("learning_rate: fast", "must be a number"),
         ("bf16: 'false'", "true or false"),
-        ("output_dir: there", "pass --output"),
+        ("output_dir: there", "pass `output`"),
         ("label_smoothing_factor: 0.1", "logits"),
         ("- learning_rate", "lines such as"),
         ("a: [", "not valid YAML"),
@@ -58,15 +55,9 @@ def test_a_default_run_has_at_least_thirty_steps_of_four_rows_a_process(rows, ba
 
 @pytest.mark.parametrize(("rows", "held"), [(1, 0), (9, 0), (10, 1), (250, 25), (5000, 100)])
 def test_each_row_is_either_trained_on_or_held_out(rows, held):
-    training, held_out = hold_out(Dataset.from_dict({"n": range(rows)}), None, seed=0)
+    training, held_out = hold_out(Dataset.from_dict({"n": range(rows)}), None, 0, "row")
     numbers = list(held_out["n"]) if held_out else []
     assert len(numbers) == held and sorted([*training["n"], *numbers]) == list(range(rows))
-
-
-@pytest.mark.parametrize(("side", "edge"), [(28, 512), (512, 512), (513, 1024), (1025, 2048), (3000, 2048)])
-def test_the_edge_is_lowered_only_while_no_picture_shrinks(side, edge):
-    rows = [{"messages": [user(Image.new("L", (size, 4))), assistant("x")]} for size in (8, side, 8)]
-    assert sufficient_edge(2048, rows) == edge
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from transformers import Trainer, TrainerState
 
 from mm_models import MMSmolVLMModel
 from mm_models.data.load import read_data
-from mm_models.training import rows
+from mm_models.evaluation import examples
+from mm_models.training.callbacks import LossBar
 from mm_models.training.features import FeatureStore
 from mm_models.training.output import RunFolder
-from mm_models.training.progress import LossBar
 from tests.training.helpers import saved, write_data, write_rows
 
 pytestmark = pytest.mark.slow
@@ -74,7 +74,7 @@ def test_a_run_inside_its_data_resumes_after_a_move_but_not_with_other_held_out_
     interrupted("data", *options, yaml=FOUR_STEPS, output="data/out", after=3)
     Path("data").rename("moved")
     with pytest.raises(ValueError, match="held-out rows' fingerprint"):
-        run("moved", "--resume", *options, "--eval-data", "other.jsonl", yaml=FOUR_STEPS, output="moved/out")
+        run("moved", "--resume", *options[2:], "--eval-data", "other.jsonl", yaml=FOUR_STEPS, output="moved/out")
     resumed = run("moved", "--resume", *options, yaml=FOUR_STEPS, output="moved/out")
     assert resumed["results"] == unbroken["results"]
     assert Path("moved/out/evaluation.html").read_bytes() == Path("out/evaluation.html").read_bytes()
@@ -128,7 +128,7 @@ def test_the_row_check_shows_its_progress_and_the_plot_starts_at_step_zero(run, 
         return stock(axes, steps, values, *style, label=label, **options)
 
     monkeypatch.setattr(Axes, "plot", plot)
-    monkeypatch.setattr(rows, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(examples, "QUIET_SECONDS", 0)
     before = run(data, "--eval-data", data, "--max-new-tokens", 2)["results"]["before"]["loss"]
     assert "Checking rows" in capsys.readouterr().err
     assert list(curves["held out"]) == [0, 1, 2] and curves["held out"][0] == before
@@ -166,7 +166,10 @@ def test_samples_show_each_checkpoint_and_leave_the_training_as_it_was(run, inte
     run(*options, "--resume", **keywords)
     for folder in ("usual", "out"):
         torch.testing.assert_close(saved(Path(folder)), saved(Path("plain")), rtol=0, atol=0)
-        assert "](samples.png)" in ModelCard.load(f"{folder}/README.md").text
+    assert "](samples.png)" in ModelCard.load("out/README.md").text
+    # Held-out prompts are rows of the data.
+    assert "samples.png" not in ModelCard.load("usual/README.md").text
+    assert [file.name for file in Path("usual").glob("*samples.png")] == ["held-out-samples.png"]
     drawn = sorted(file.stem.split("-", 2)[2] for file in Path("out/.finetune").rglob("sample-*"))
     assert drawn == ["0-0", "0-1", "2-0", "2-1", "4-0", "4-1"] and not Path("plain/samples.png").exists()
     assert Image.open("out/samples.png").height > 3 * 64

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations import get_reporting_integration_callbacks
 
-from ..errors import InputError
+from ..errors import InputError, require_extra
 from ..integrations.transformers_trainer import under_current_names, use_one_device
-from .argument_files import defaults_of
-from .objective import Objective
-from .recipe import Recipe
+from .objectives import Objective
+from .recipe import Recipe, defaults_of
 
-EPOCHS, FEWEST_STEPS, SHORT_RUN_STEPS = 3, 30, 100
+EPOCHS = 3
+MIN_STEPS = 30
+SHORT_RUN_STEPS = 100
 CHECKPOINTING_FROM = 10**9  # parameters
-MOST_WORKERS = 4
+MAX_WORKERS = 4
 
 
 def base_arguments(recipe: Recipe) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def base_arguments(recipe: Recipe) -> dict[str, Any]:
     if on_cuda:
         # A GPU would wait for pictures to be decoded and resized. On a CPU, workers only take cores from the model.
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        defaults["dataloader_num_workers"] = min(MOST_WORKERS, (os.cpu_count() or 1) // ranks)
+        defaults["dataloader_num_workers"] = min(MAX_WORKERS, (os.cpu_count() or 1) // ranks)
     if on_cuda and not recipe.arguments.keys() & {"bf16", "fp16"}:
         defaults["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
     # Without use_cpu, CPU ranks each believe that they are alone.
@@ -53,16 +55,17 @@ def early_arguments(recipe: Recipe) -> dict[str, Any]:
 
 
 def fitted_arguments(
-    objective: Objective, rows: int, longest: int, processes: int, evaluates: bool, parameters: int
+    objective: Objective, rows: int, max_tokens: int, processes: int, evaluates: bool, parameters: int
 ) -> dict[str, Any]:
-    """All arguments, for this many training rows of at most `longest` tokens."""
+    """All arguments, for this many training rows of at most `max_tokens` tokens."""
     recipe = objective.recipe
-    given = objective.defaults() | base_arguments(recipe)
-    batch, accumulation, rows_per_step = objective.step_size(longest, processes)
+    given = objective.defaults | base_arguments(recipe)
+    batch, accumulation, rows_per_step = objective.step_size(max_tokens, processes)
     steps_per_epoch = math.ceil(rows / rows_per_step)
-    epochs = given.get("num_train_epochs", max(EPOCHS, math.ceil(FEWEST_STEPS / steps_per_epoch)))
+    epochs = given.get("num_train_epochs", max(EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch)))
     steps = given["max_steps"] if given.get("max_steps", 0) > 0 else math.ceil(epochs * steps_per_epoch)
-    interval, rates = min(500, math.ceil(steps / 10)), objective.learning_rates
+    interval = min(500, math.ceil(steps / 10))
+    rates = objective.learning_rates
     defaults = {
         "learning_rate": rates.full if recipe.full else rates.short_lora if steps < SHORT_RUN_STEPS else rates.lora,
         "per_device_train_batch_size": batch,
@@ -86,7 +89,7 @@ def evaluation_arguments(objective: Objective, given: Mapping[str, Any], evaluat
     usual = evaluates and (needs_best or objective.evaluates_while_training)
     strategy = given.get("eval_strategy", ("steps" if saves == "best" else saves) if usual else "no")
     if not evaluates and (needs_best or strategy != "no" or given.get("eval_on_start")):
-        raise InputError("The YAML file asks for evaluation, but no rows are held out. Pass --held-out or --eval-data.")
+        raise InputError("`arguments` asks for evaluation, but no rows are held out. Pass `held_out` or `eval_data`.")
     if not needs_best:
         return {"eval_strategy": strategy}
     if "no" in (strategy, saves):
@@ -103,11 +106,14 @@ def build_arguments(
     """This also joins the launcher's other ranks."""
     try:
         args = arguments_class(str(output), **under_current_names(arguments))
+        get_reporting_integration_callbacks(args.report_to)
     except (ValueError, TypeError) as error:
         raise InputError(f"The training arguments cannot be used: {error}") from None
+    if "tensorboard" in args.report_to:
+        require_extra("tensorboard", "Logging to TensorBoard", "tensorboard")
     wanted = torch.device(device or args.device)
     if wanted.type != args.device.type:
-        raise InputError(f"Trainer cannot train on {device} here. Pass --device cpu or --device {args.device.type}.")
+        raise InputError(f"Trainer cannot train on {device} here. Set `device` to cpu or {args.device.type}.")
     if args.world_size == 1:
         use_one_device(args, args.device if wanted.index is None or wanted.type == "cpu" else wanted)
     elif device and wanted.index is not None:

@@ -1,15 +1,29 @@
-"""What a run adds to the trainer's loop."""
+"""What a run adds to the trainer's loop: its guard, its seeds, its progress bar and its samples."""
 
+import hashlib
 import math
-from collections.abc import Callable, Mapping
+import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from random import Random
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import get_total_norm
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.utils.logging import tqdm
 
 from ..errors import InputError
-from .output import RunFolder
+from ..evaluation.examples import Messages, text_of
+from ..evaluation.predictions import Predictor
+from ..generation.contact_sheet import contact_sheet
+from ..processing.images import read_picture
+from .output import PRIVATE_SAMPLES, SAMPLES, RunFolder
+
+THUMBNAIL = (384, 384)
+LABEL_LETTERS = 45
+MAX_STEPS_SHOWN = 12
 
 
 class StopOnDivergence(TrainerCallback):
@@ -39,28 +53,107 @@ class StopOnDivergence(TrainerCallback):
         kept = self.folder.last_whole_checkpoint()
         return InputError(
             f"Training diverged at step {state.global_step}: {sign}. "
-            + (f"The last good weights are in {kept}, which works as --model. " if kept else "")
-            + "Try a lower --learning-rate, or bfloat16 in place of float16."
+            + (f"The last good weights are in {kept}, which works as `model`. " if kept else "")
+            + "Try a lower `learning_rate`, or bfloat16 in place of float16."
         )
 
 
-class BeforeTraining(TrainerCallback):
-    """Only now has DeepSpeed put the model on its devices. A resumed run has loaded its checkpoint by then."""
+class Reseed(TrainerCallback):
+    """Noise and dropout depend only on the step and on the `replica` of the model, which several ranks may share."""
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
+    def __init__(self, replica: int) -> None:
+        self.replica = replica
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        torch.manual_seed(Random(repr((args.seed, state.global_step, self.replica))).getrandbits(63))
+
+
+class LossBar(ProgressCallback):
+    """transformers' bar, with the latest figures beside it instead of a line for each."""
+
+    training_bar: Any
+
+    def __init__(self, figure: str) -> None:
+        super().__init__()
+        self.names = (figure, f"eval_{figure}")
+        self.latest: dict[str, str] = {}
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        """The bar waits for the first step, or its estimate would count the evaluation before it."""
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if state.is_world_process_zero and self.training_bar is None:
+            self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training")
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if self.training_bar is not None:
+            self.training_bar.update(1)
+
+    def on_log(self, *_: object, logs: Mapping[str, float | None], **__: object) -> None:
+        self.latest |= {name: f"{logs[name]:.4f}" for name in self.names if logs.get(name) is not None}
+        if self.training_bar is not None:
+            self.training_bar.set_postfix(self.latest)
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        if self.training_bar is not None:
+            self.training_bar.close()
+
+
+class DrawSamples(TrainerCallback):
+    """Draws prompt n with seed n at each checkpoint. Every rank draws, since ranks may share the model."""
+
+    def __init__(self, prompts: Sequence[Messages], predictor: Predictor, folder: RunFolder, private: bool) -> None:
+        self.prompts = prompts
+        self.predictor = predictor
+        self.folder = folder
+        self.sheet = folder.path / (PRIVATE_SAMPLES if private else SAMPLES)
+        self.texts = [text_of(prompt[-1:]) for prompt in prompts]
+        # A resumed run may have other prompts, whose samples must not continue the earlier columns.
+        self.key = hashlib.sha256(repr(self.texts).encode()).hexdigest()[:8]
+        last_files = folder.progress.glob(self.file("*", len(prompts) - 1).name)
+        self.steps = {int(file.stem.split("-")[2]) for file in last_files}
+
+    def file(self, step: int | str, seed: int) -> Path:
+        return self.folder.progress / f"sample-{self.key}-{step}-{seed}.png"
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        if state.global_step == 0:
-            self.action()
-
-
-class AfterSaving(TrainerCallback):
-    """Calls `action` with each new checkpoint, on the rank that wrote it."""
-
-    def __init__(self, action: Callable[[Path], None]) -> None:
-        self.action = action
+        self.draw(state.global_step, args.should_save)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        if args.should_save:
-            self.action(Path(args.output_dir) / f"checkpoint-{state.global_step}")
+        self.draw(state.global_step, args.should_save)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if state.global_step >= state.max_steps and args.save_strategy != "steps":  # so it may not be saved
+            self.draw(state.global_step, args.should_save)
+
+    def draw(self, step: int, writes: bool) -> None:
+        if step in self.steps:
+            return
+        for seed, prompt in enumerate(self.prompts):
+            image = self.predictor.draw(prompt, seed)
+            image.thumbnail(THUMBNAIL)
+            if writes:
+                draft = self.folder.progress / "draft.png"
+                image.save(draft)
+                draft.replace(self.file(step, seed))
+        self.steps.add(step)
+        if writes:
+            with self.folder.writing_files():
+                (self.folder.path / SAMPLES).unlink(missing_ok=True)  # the card would show an earlier one
+                self.write_sheet()
+
+    def write_sheet(self) -> None:
+        """A row for each step, and a column for each prompt."""
+        cells = [
+            (step, seed) for step in spread(sorted(self.steps), MAX_STEPS_SHOWN) for seed in range(len(self.texts))
+        ]
+        images = [read_picture(self.file(step, seed)) for step, seed in cells]
+        labels = [
+            f"step {step}, seed {seed}: {textwrap.shorten(self.texts[seed], LABEL_LETTERS)}" for step, seed in cells
+        ]
+        contact_sheet(images, labels, columns=len(self.texts)).save(self.sheet)
+
+
+def spread(steps: Sequence[int], count: int) -> list[int]:
+    """The first, the last, and evenly between them."""
+    return sorted({steps[round(index * (len(steps) - 1) / (count - 1))] for index in range(count)})

@@ -1,26 +1,42 @@
 """Conversations to training batches."""
 
+import json
 from collections.abc import Mapping, Sequence
 from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import InputError
 from ..layers.loss import IGNORED
-from ..processing.image_batch import pack_images, unpack_images
-from .aliases import Processor
+from ..processing.image_batch import PreparedImage, pack_images, unpack_images
+from ..processing.processor import MultimodalProcessor
 
 PADDING_KEYWORDS = ("padding", "padding_side", "pad_to_multiple_of")
 
+Processor = MultimodalProcessor[Any]
+Row = Mapping[str, Any]
+
 
 class ConversationCollator:
-    """Labels the assistant's turns and nothing else. Each row is {"messages": ...}, with "images" if parts name none.
+    """A `data_collator` for `Trainer` that labels the assistant's turns and nothing else.
 
-    With `drop_conditioning`, picture answers sometimes lose their prompt, so that guidance keeps working. With `pack`,
-    the rows lie end to end in a batch of one, which gives the same loss without padding. Other keywords go to
-    `apply_chat_template`.
+    Each row has "messages", and "images" if its image parts name none. Its "tools", "documents" and
+    "chat_template_kwargs" go to the chat template, and are refused if that has no place for them.
+
+    Args:
+        processor: The model's processor.
+        max_length: Cuts longer rows to this many tokens. A cut inside a picture or before the answer is an error.
+        drop_conditioning: Picture answers sometimes lose their prompt, so that classifier-free guidance keeps working.
+        pack: Lays the rows end to end in a batch of one, which gives the same loss without padding.
+        **keywords: Others of `apply_chat_template`.
+
+    Example:
+        ```python
+        Trainer(model, args, train_dataset=data, data_collator=mm_models.ConversationCollator(processor))
+        ```
     """
 
     def __init__(
@@ -34,31 +50,59 @@ class ConversationCollator:
     ) -> None:
         if pack and (given := [name for name in PADDING_KEYWORDS if name in keywords]):
             raise InputError(f"Packed rows have no padding. Leave out {given[0]}, or pack=True.")
-        self.processor, self.drop_conditioning, self.pack = processor, drop_conditioning, pack
+        self.processor = processor
+        self.drop_conditioning = drop_conditioning
+        self.pack = pack
         self.keywords = {"max_length": max_length, "padding_side": "right", **keywords}
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         if not all("messages" in row for row in rows):
             raise InputError("Each row needs 'messages'. With Trainer, set remove_unused_columns=False.")
-        batch = self.processor.apply_chat_template(
-            [row["messages"] for row in rows],
-            images=[row.get("images") for row in rows],
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-            return_assistant_tokens_mask=True,
-            drop_conditioning=self.chance(rows) if self.drop_conditioning else None,
-            **self.keywords,
-        )
+        chance = self.chance(rows) if self.drop_conditioning else None
+        if any(map(template_variables, rows)):  # one call takes one set of them
+            batch = self.stacked([self.encode([row], chance) for row in rows])
+        else:
+            batch = self.encode(rows, chance)
         answers = batch.pop("assistant_masks").bool()
         if not (answered := answers.any(1)).all():
             raise InputError(f"Row {int(answered.long().argmin())} has no assistant message to learn from.")
         padded = {**batch, "labels": batch["input_ids"].masked_fill(~answers, IGNORED)}
         return packed(padded) if self.pack else padded
 
-    def chance(self, rows: Sequence[Mapping[str, Any]]) -> Random:
+    def encode(self, rows: Sequence[Row], chance: Random | None) -> dict[str, Tensor]:
+        return self.processor.apply_chat_template(
+            [row["messages"] for row in rows],
+            images=[row.get("images") for row in rows],
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            return_assistant_tokens_mask=True,
+            drop_conditioning=chance,
+            **self.keywords | template_variables(rows[0]),
+        )
+
+    def stacked(self, rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """Batches of one row each, as one batch."""
+        fillers = {"input_ids": self.processor.tokenizer.pad_token_id, "attention_mask": 0, "assistant_masks": 0}
+        side = self.keywords["padding_side"]
+        padded = {key: pad_sequence([row[key][0] for row in rows], True, fillers[key], side) for key in fillers}
+        images = [image._replace(row=index) for index, row in enumerate(rows) for image in images_of(row)]
+        return padded | pack_images(images, len(rows))
+
+    def chance(self, rows: Sequence[Row]) -> Random:
         """Seeded by torch, whose state `Trainer` sets, and varies between workers."""
         return Random(int(torch.randint(2**62, ())))
+
+
+def template_variables(row: Row) -> dict[str, Any]:
+    """Data sets often store them as JSON, since Arrow would give every tool the parameters of all others."""
+    cells = {key: row[key] for key in ("tools", "documents", "chat_template_kwargs") if row.get(key)}
+    values = {key: json.loads(cell) if isinstance(cell, str) else cell for key, cell in cells.items()}
+    return {**values.pop("chat_template_kwargs", {}), **values}
+
+
+def images_of(batch: Mapping[str, Tensor]) -> list[PreparedImage]:
+    return unpack_images(batch.get("pixel_values"), batch.get("image_sizes"))
 
 
 def packed(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -72,5 +116,5 @@ def packed(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         "position_ids": torch.arange(mask.shape[1]).expand_as(mask),
         "labels": batch["labels"].index_fill(1, torch.tensor(0), IGNORED),  # no row predicts the next one's start
     }
-    images = [image._replace(row=0) for image in unpack_images(batch.get("pixel_values"), batch.get("image_sizes"))]
+    images = [image._replace(row=0) for image in images_of(batch)]
     return {name: values[in_row][None] for name, values in columns.items()} | pack_images(images, 1)

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,10 +25,16 @@ VALUES_SAMPLED = 8
 
 
 def cache_features(model: nn.Module, folder: str | os.PathLike[str] | None) -> None:
-    """From now on, keep what the model's frozen vision tower and autoencoder compute in `folder`. None ends this.
+    """From now on, keep what the model's frozen vision tower and autoencoder compute on disk.
 
-    A tower that trains or has an adapter is always run. Processes may share the folder, and it may be deleted at
-    any time.
+    Args:
+        model: A model, with or without an adapter. A tower that trains or has an adapter is always run.
+        folder: Processes may share it, and it may be deleted at any time. None ends the caching.
+
+    Example:
+        ```python
+        mm_models.cache_features(model, "features")
+        ```
     """
     base = base_model(model)
     base.feature_store = None if folder is None else FeatureStore(base, Path(folder).absolute())
@@ -44,7 +50,8 @@ def base_model(model: nn.Module) -> MultimodalModel:
 class FeatureStore:
     def __init__(self, model: MultimodalModel, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.model, self.folder = model, folder
+        self.model = model
+        self.folder = folder
         self.config = config_text(model.config)
         # Features are large, and checkpoints need room too. Those of earlier runs count toward their half.
         stored = sum(file.stat().st_size for file in folder.glob("*/*.safetensors"))
@@ -82,7 +89,8 @@ class FeatureStore:
         """Prepared pixels stand for both the picture and its preprocessing."""
         if weights is None or image.pixels.requires_grad:
             return None
-        device, autocast = image.pixels.device.type, autocast_dtype(image)
+        device = image.pixels.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         key = digest(FORMAT, weights, device, autocast, self.model.backend, image.geometry, image.pixels)
         return self.folder / key[:2] / f"{key}.safetensors"
 
@@ -105,11 +113,6 @@ class FeatureStore:
                 draft.replace(path)
 
 
-def autocast_dtype(image: PreparedImage) -> torch.dtype | None:
-    device = image.pixels.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
 def config_text(config: MultimodalConfig) -> str:
     """Without the keys that trainers rewrite and no tower reads."""
     keys = json.loads(config.to_json_string())
@@ -128,8 +131,12 @@ def glance(tower: nn.Module) -> list[object]:
     """A cheap sign of changed weights. Writes through `.data`, as when LoRA is merged, show only in the values."""
     tensors = [*tower.parameters(), *tower.buffers()]
     versions = [(t.data_ptr(), t.dtype, times_written(t)) for t in tensors]
+    return [versions, sampled_digest(tensors)]
+
+
+def sampled_digest(tensors: Iterable[Tensor]) -> str:
     samples = [t.detach().flatten()[:: max(1, t.numel() // VALUES_SAMPLED)] for t in tensors]
-    return [versions, digest(torch.cat([sample.to(samples[0].device, torch.float32) for sample in samples]))]
+    return digest(torch.cat([sample.to(samples[0].device, torch.float32) for sample in samples]) if samples else None)
 
 
 def digest(*values: object) -> str:

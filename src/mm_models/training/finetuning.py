@@ -1,211 +1,145 @@
-"""One fine-tuning run, from the check of the data to the saved weights and their reports."""
+"""`finetune`. This module can be imported without the `train` extra."""
 
-import json
-import math
-import shlex
-import sys
-from contextlib import nullcontext
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-from transformers import PreTrainedConfig, ProgressCallback, Trainer, TrainingArguments, set_seed
-
-from ..checkpoints.weight_files import follow_umask
-from ..evaluation.predictions import Predictor
-from ..evaluation.scores import Evaluation
-from ..evaluation.sheet import write_reports
-from ..hub.loading import Checkpoint
-from ..hub.registration import register
-from ..integrations.deepspeed import whole_shape
-from ..parallel.training import deepspeed_config
-from .aliases import Say
-from .arguments import build_arguments, early_arguments
-from .callbacks import AfterSaving, BeforeTraining, StopOnDivergence
-from .features import cache_features
-from .measuring import HeldOut
-from .output import FEATURES, PLOT, SHEET, RunFolder, is_finished
-from .plan import Plan, make_plan
-from .progress import LossBar, curve, plot_curves
+from ..core.ranks import is_main_rank
+from ..data.load import load_conversations
+from ..errors import require_extra
+from ..hub.defaults import DEFAULT_MODEL
+from ..hub.loading import ModelSource
+from ..hub.push import check_push, push_to_hub
 from .recipe import Recipe
-from .repeatable import Reseed
-from .resuming import check_same_run
-from .run_card import write_run_card
-from .samples import DrawSamples
-from .trainable import base_name, trainable_model
 
 
-def run_finetuning(
-    recipe: Recipe, output: Path, resume: bool = False, overwrite: bool = False, say: Say = print
-) -> dict[str, Any]:
-    """Returns what finetune.json holds. Every rank calls this."""
-    register()  # the command starts without it, but the trainers need its patches and its Auto classes
-    folder = RunFolder(output)
-    for model in (recipe.model, base_name(recipe.model)):
-        folder.check_apart_from(model, recipe.data)
-    folder.check(resume, overwrite)
-    parallel = deepspeed_arguments(recipe, Checkpoint.find(recipe.model).config())
-    early = build_arguments(TrainingArguments, output, early_arguments(recipe) | parallel, recipe.device)
-    say = say if early.process_index == 0 else lambda _: None
-    if early.device.type == "cuda" and early.world_size == 1 and not recipe.device and torch.cuda.device_count() > 1:
-        say(launcher_advice(torch.cuda.device_count()))
-    plan = make_plan(recipe, early, say)
-    # Mistakes show before any weight is read. ZeRO-3 also partitions weights as they load only while these live.
-    early = run_arguments(plan, output, parallel)
+@dataclass(frozen=True)
+class FinetuneResult:
+    """What `finetune` returns. It can stand for its folder, as in `evaluate(data, model=run)`.
 
-    with folder.locked() if early.process_index == 0 else nullcontext():
-        folder.check(resume, overwrite)  # another run may have begun while the rows were checked
-        earlier, start = folder.summary() if resume else {}, None
-        if earlier:
-            check_same_run(earlier, plan.summary, plan.first_fingerprint, output)
-            if is_finished(earlier):
-                say(f"The run in {output} has already finished.")
-                return earlier
-            plan.summary["results"], start = earlier["results"], folder.last_whole_checkpoint()
-            say(f"Resuming from {start}." if start else "There is no whole checkpoint yet, so the run starts again.")
-        run = Run(plan, make_trainer(plan, early, say), folder, say)
-        run.begin(resumes=bool(earlier))
-        run.train(start)
-        run.finish()
-    say(f"Saved to {output}. Use it with --model {output}")
-    return plan.summary
+    Attributes:
+        folder: Holds the adapter or model, its processor, its card and the reports.
+        before: The figures of the held-out rows before training, by name. Empty if no rows were held out.
+        after: The same after training.
+        cut_answers: How many held-out answers reached their limit of tokens, "before" and "after".
+        steps: The number of optimizer steps.
+        url: The repository's address, if the result was pushed.
+        summary: All that `finetune.json` holds.
+    """
+
+    folder: Path
+    before: dict[str, float | None]
+    after: dict[str, float | None]
+    cut_answers: dict[str, int]
+    steps: int
+    url: str | None
+    summary: dict[str, Any] = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
 
-def launcher_advice(gpus: int) -> str:
-    command = shlex.join(["torchrun", "--nproc-per-node", str(gpus), "-m", "mm_models", *sys.argv[1:]])
-    return f"This run uses one of the {gpus} GPUs. To use them all:\n  {command}"
+def finetune(
+    data: Any,
+    output: str | os.PathLike[str],
+    *,
+    model: ModelSource = DEFAULT_MODEL,
+    revision: str | None = None,
+    rewards: Sequence[str | Callable[..., float]] | None = None,
+    epochs: float | None = None,
+    learning_rate: float | None = None,
+    batch_size: int | None = None,
+    report_to: str | Sequence[str] | None = None,
+    arguments: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    parts: Sequence[str] | None = None,
+    rank: int | None = None,
+    full: bool = False,
+    bits: int | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    longest_edge: int | None = None,
+    max_length: int | None = None,
+    pack: bool = False,
+    held_out: int | None = None,
+    eval_data: Any = None,
+    eval_split: str | None = None,
+    metrics: Sequence[str | Callable[..., float]] | None = None,
+    max_new_tokens: int | None = None,
+    sample_prompts: Sequence[str] | None = None,
+    samples: int | None = None,
+    feature_cache: str | os.PathLike[str] | bool | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    tensor_parallel: int = 1,
+    zero: int = 0,
+    quote_rows: bool = False,
+    push: str | None = None,
+    private: bool | None = None,
+    **data_options: Any,
+) -> FinetuneResult:
+    """Fine-tune a model, with LoRA unless `full` is set. Preference rows run DPO, and `rewards` run GRPO.
 
+    Args:
+        data: Whatever `load_conversations` takes: a path, a Hub name, a list of dicts, a DataFrame or a `Dataset`.
+        output: A folder for the weights, the checkpoints and the reports.
+        model: A Hub name, a folder, an adapter to train further, or a loaded `(model, processor)`, which is copied.
+        revision: A branch, tag or commit of a Hub model. A resumed run keeps the commit that it began with.
+        rewards: Names of metrics, or functions as `evaluate` takes them. Several are added up.
+        epochs: By default 3, or enough for 30 steps.
+        learning_rate: By default 3e-4, or 1e-3 below 100 steps, and 2e-5 with `full`. DPO and GRPO take less.
+        batch_size: Rows at a time on each device. By default 4, or fewer for long rows, which then accumulate.
+        report_to: Where `Trainer` logs its figures, such as `"tensorboard"`.
+        arguments: Any `TrainingArguments`, as a dict or a YAML file. The four keywords above win over them.
+        parts: Any of "language", "vision", "connector" and "drawing". By default the first, with the last if there
+            are picture answers, and all with `full`.
+        rank: Of the LoRA adapter. By default 16.
+        full: Train the weights themselves, in float32, and save a whole model.
+        bits: Keep the frozen weights in 4 or 8 bits (QLoRA).
+        dtype: Of the loaded weights. By default bfloat16 on a GPU, and float32 on a CPU.
+        device: By default the first GPU, or the CPU.
+        longest_edge: Lowers pictures to this many pixels, for speed. It is saved with the result's processor.
+        max_length: Cuts longer rows to this many tokens.
+        pack: Lay a batch's rows end to end, without padding.
+        held_out: How many rows to evaluate on instead of training on them. By default a tenth, up to 100.
+        eval_data: Evaluate on this data, and hold nothing out.
+        eval_split: Evaluate on this split of `eval_data` or `data`, and hold nothing out.
+        metrics: For the held-out rows, as in `evaluate`. By default the rewards, or what suits each row.
+        max_new_tokens: Bounds each held-out answer, and each that GRPO samples.
+        sample_prompts: Draw these before training and at each checkpoint.
+        samples: How many held-out prompts to draw likewise. By default 3, or none with `sample_prompts`.
+        feature_cache: A folder that keeps the frozen towers' features, True for one that lasts as long as the run, or
+            False. By default True on a CPU, if pictures recur.
+        resume: Go on from the last whole checkpoint in `output`, or begin if there is none.
+        overwrite: Replace an earlier run in `output`.
+        tensor_parallel: Split the model between this many of a launcher's processes.
+        zero: DeepSpeed's ZeRO stage: 2 or 3, or 0 for none.
+        quote_rows: Let the model card quote the data: one row with the model's answer, and the held-out samples.
+        push: Then upload the result to this Hub repository.
+        private: A new repository is private unless this is False. Writing to a public one needs False too.
+        **data_options: The keywords of `load_conversations`, such as `task`, `split` and `columns`.
 
-def deepspeed_arguments(recipe: Recipe, model: nn.Module | PreTrainedConfig) -> dict[str, Any]:
-    if recipe.tensor_parallel == 1 and not recipe.zero:
-        return {}
-    return {"deepspeed": deepspeed_config(model, recipe.tensor_parallel, recipe.zero)}
+    Returns:
+        The folder, and the figures before and after.
 
+    Example:
+        ```python
+        run = mm_models.finetune("train.jsonl", "my-adapter", epochs=3, longest_edge=512)
+        print(run.before, run.after)
+        ```
+    """
+    given = dict(locals())
+    require_extra("train", "Fine-tuning", "datasets", "filelock", "matplotlib", "peft", "rapidfuzz", "scipy", "trl")
+    from .run import run_finetuning
 
-def run_arguments(plan: Plan, output: Path, parallel: dict[str, Any]) -> TrainingArguments:
-    arguments = plan.summary["settings"]["arguments"] | parallel
-    return build_arguments(plan.objective.arguments_class(), output, arguments, plan.recipe.device)
-
-
-def make_trainer(plan: Plan, early: TrainingArguments, say: Say) -> Trainer:
-    recipe, settings = plan.recipe, plan.summary["settings"]
-    set_seed(early.seed)  # for the adapter's first values
-    model = trainable_model(recipe, plan.checkpoint, settings["parts"], plan.draws, early.device)
-    sizes = [(math.prod(whole_shape(weight)), weight.requires_grad) for weight in model.parameters()]
-    trainable, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
-    plan.summary["results"]["trainable_parameters"] = trainable
-    method = "all weights" if recipe.full else f"LoRA of rank {settings['rank']}"
-    parts = ", ".join(settings["parts"] or [recipe.model])
-    say(f"Trainable: {trainable:,} of {total:,} parameters ({trainable / total:.2%}), {method} in {parts}.")
-    say(f"Objective: {plan.objective.title}. {plan.objective.show(plan.training[0])}")
-    args = run_arguments(plan, Path(early.output_dir), deepspeed_arguments(recipe, model))
-    return plan.objective.trainer(model, args, plan.training, plan.held_out)
-
-
-class Run:
-    """Every rank takes each step, and one writes."""
-
-    def __init__(self, plan: Plan, trainer: Trainer, folder: RunFolder, say: Say) -> None:
-        self.plan, self.trainer, self.folder, self.say = plan, trainer, folder, say
-        self.writes, self.results = trainer.args.should_save, plan.summary["results"]
-        batch_size = plan.objective.prediction_batch_size(trainer.args, plan.longest)
-        shows_bar = self.writes and not trainer.args.disable_tqdm
-        self.predictor = Predictor(trainer.model, plan.processor, batch_size, plan.recipe.max_length, shows_bar)
-        self.held_out = HeldOut(plan, self.predictor, folder)
-        self.before: Evaluation | None = None
-
-    def begin(self, resumes: bool) -> None:
-        plan, trainer = self.plan, self.trainer
-        trainer.accelerator.wait_for_everyone()  # each rank has now seen the folder as it was
-        if self.writes:
-            self.folder.begin(plan.summary, resumes)
-            for checkpoint in self.folder.checkpoints():  # a kill may have come before this
-                self.complete(checkpoint)
-        trainer.accelerator.wait_for_everyone()
-        cache_features(trainer.model, feature_folder(plan, trainer.args))
-        self.before = self.held_out.kept("before")
-        trainer.add_callback(Reseed(trainer.args.process_index // trainer.get_tp_size()))
-        trainer.add_callback(StopOnDivergence(trainer.model, self.folder))
-        trainer.add_callback(BeforeTraining(self.measure_before))
-        trainer.add_callback(AfterSaving(self.complete))
-        if plan.sample_prompts:
-            trainer.add_callback(DrawSamples(plan.sample_prompts, self.predictor, self.folder))
-        if trainer.pop_callback(ProgressCallback):
-            trainer.add_callback(LossBar(plan.objective.figure))
-        trainer.accelerator.wait_for_everyone()  # all agree on what is left to measure and to draw
-
-    def train(self, start: Path | None) -> None:
-        args = self.trainer.args
-        if start:
-            args.eval_on_start = False
-            state = json.loads((start / "trainer_state.json").read_bytes())
-            if state["global_step"] >= state["max_steps"]:
-                # Only load it. In the middle of an epoch, Trainer would take one more step before it noticed.
-                args.max_steps, args.num_train_epochs = -1, 0
-        self.trainer.train(resume_from_checkpoint=start and str(start))
-
-    def finish(self) -> None:
-        """The weights are saved first, so that nothing which fails later can lose them."""
-        plan, state, output = self.plan, self.trainer.state, self.folder.path
-        with self.folder.writing_files() if self.writes else nullcontext():
-            self.trainer.save_model()
-            if self.writes:
-                self.complete(output)
-                before = plan.objective.figure_before(self.results.get("before", {}))
-                plot_curves(state.log_history, plan.objective.figure, before, output / PLOT)
-        if self.trainer.args.load_best_model_at_end and state.best_model_checkpoint:
-            self.results["best_step"] = state.best_global_step
-            self.say(f"The result is the best checkpoint, that of step {state.best_global_step}.")
-        after = self.measure("after")
-        losses = list(curve(state.log_history, "loss").values())
-        self.results |= {"steps": state.global_step, "training_loss": losses[-1] if losses else None}
-        self.trainer.accelerator.wait_for_everyone()
-        if self.writes:
-            self.report(after)
-
-    def complete(self, saved: Path) -> None:
-        """Makes a checkpoint usable as a model. Given the processor, `Trainer` would rewrite the model's token ids."""
-        self.plan.processor.save_pretrained(saved)
-        self.plan.objective.tidy(saved)
-        follow_umask(saved)
-
-    def measure(self, when: str) -> Evaluation | None:
-        if self.plan.held_out is None:
-            return None
-        with self.trainer.accelerator.autocast():
-            evaluation = self.held_out.measure(when)
-        self.results[when] = evaluation.results()
-        self.say(f"Held-out rows {when} training: {evaluation}")
-        return evaluation
-
-    def measure_before(self) -> None:
-        self.before = self.before or self.measure("before")
-        if self.before and self.writes:
-            self.folder.write_summary(self.plan.summary)
-            self.held_out.keep(self.before)
-
-    def report(self, after: Evaluation | None) -> None:
-        plan, output = self.plan, self.folder.path
-        with self.folder.writing_files():
-            if after:
-                evaluations = [self.before, after] if self.before else [after]
-                write_reports(
-                    output / SHEET, plan.summary["data"]["held_out_source"], self.held_out.examples, evaluations
-                )
-                self.say(f"Sheet: {output / SHEET}")
-            write_run_card(output, plan, self.held_out.examples, after)
-        if plan.recipe.feature_cache is None:
-            self.folder.remove_features()
-        self.folder.write_summary(plan.summary)  # last, since it says that the run has finished
-
-
-def feature_folder(plan: Plan, args: TrainingArguments) -> Path | None:
-    """By default only on a CPU, and only if pictures recur. A GPU is likely to compute faster than a disk reads."""
-    recipe = plan.recipe
-    if recipe.feature_cache or recipe.no_feature_cache:
-        return recipe.feature_cache
-    rows_seen = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    repeats = rows_seen > len(plan.training) if args.max_steps > 0 else args.num_train_epochs > 1
-    recurs = repeats or args.eval_strategy != "no" or plan.objective.rereads_rows
-    return Path(args.output_dir) / FEATURES if args.device.type == "cpu" and recurs else None
+    inspect.signature(load_conversations).bind(data, **data_options)  # refuses a misspelt keyword
+    recipe = Recipe.of(given)
+    if push is not None:
+        check_push(push, private=private)  # now, not after hours of training
+    folder = Path(output).expanduser()
+    summary = run_finetuning(recipe, folder, resume, overwrite)
+    url = push_to_hub(folder, push, private=private) if push is not None and is_main_rank() else None
+    before, after, cut = (summary["results"].get(name, {}) for name in ("before", "after", "cut_answers"))
+    return FinetuneResult(folder, before, after, cut, summary["results"]["steps"], url, summary)

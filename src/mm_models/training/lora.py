@@ -51,7 +51,21 @@ def default_parts(model: MultimodalForCausalLM) -> list[str]:
 
 
 def lora_config(model: MultimodalForCausalLM, parts: str | Iterable[str] | None = None, **options: Any) -> "LoraConfig":
-    """A peft `LoraConfig` for the linear layers of these parts. `options` are its other arguments."""
+    """Choose the linear layers of some parts of a model for LoRA.
+
+    Args:
+        model: The model to adapt.
+        parts: Any of "language", "vision", "connector" and "drawing". By default the first and the last.
+        **options: Other arguments of `LoraConfig`. The rank `r` is 16, and `lora_alpha` twice the rank.
+
+    Returns:
+        peft's `LoraConfig`.
+
+    Example:
+        ```python
+        model = get_peft_model(model, mm_models.lora_config(model, ["language", "connector"], r=8))
+        ```
+    """
     require_extra("train", "LoRA", "peft")
     chosen = chosen_parts(model, default_parts(model) if parts is None else parts)
     pattern = pattern_of({n: adaptable(n, module, part_of(model, n), chosen) for n, module in model.named_modules()})
@@ -78,7 +92,17 @@ def adaptable(name: str, module: nn.Module, part: str | None, chosen: set[str]) 
 
 
 def train_only(model: MultimodalForCausalLM, parts: str | Iterable[str]) -> None:
-    """For full fine-tuning: freeze everything but these parts."""
+    """For full fine-tuning: freeze all of a model but some parts.
+
+    Args:
+        model: The model, which is changed in place.
+        parts: Any of "language", "vision", "connector" and "drawing".
+
+    Example:
+        ```python
+        mm_models.train_only(model, "connector")
+        ```
+    """
     chosen = chosen_parts(model, parts)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(part_of(model, name) in chosen)

@@ -9,14 +9,19 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from .resuming import is_whole
 
-SUMMARY, FEATURES = "finetune.json", "feature-cache"
-PLOT, SHEET, SAMPLES = "loss.png", "evaluation.html", "samples.png"
+SUMMARY = "finetune.json"
+FEATURES = "feature-cache"
+PLOT = "loss.png"
+REPORT = "evaluation.html"
+SAMPLES = "samples.png"
+PRIVATE_SAMPLES = "held-out-samples.png"  # its labels quote rows, so it is neither shown in the card nor pushed
 STATE = ".finetune"  # the lock, the list of our files, and what a resumed run needs besides its checkpoint
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -26,7 +31,7 @@ SHARED_FILES = (
     *("processor_config.json", "preprocessor_config.json"),
 )
 # All that a run may write, or that a loader would take for a part of its result.
-RUN_FILES = (*ADAPTER_FILES, *MODEL_FILES, *SHARED_FILES, SHEET, "evaluation.scores.json", SAMPLES)
+RUN_FILES = (*ADAPTER_FILES, *MODEL_FILES, *SHARED_FILES, REPORT, "evaluation.scores.json", SAMPLES, PRIVATE_SAMPLES)
 
 Manifest = dict[str, str | None]  # for each name or pattern, the hash of its content, or None for any content
 
@@ -47,25 +52,25 @@ class RunFolder:
     def check(self, resume: bool, overwrite: bool) -> None:
         """Raises unless the run may write here. It changes nothing."""
         if resume and overwrite:
-            raise InputError("Pass either --resume or --overwrite.")
+            raise InputError("Pass either `resume` or `overwrite`.")
         if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. --output names a folder.")
+            raise InputError(f"{self.path} is a file. `output` names a folder.")
         summary = self.summary()
         occupied = any(entry.name not in (STATE, f"{SUMMARY}.part") for entry in self.path.glob("*"))
         if occupied and not overwrite and not (resume and summary):
-            advice = "--resume to go on, or --overwrite" if summary else "--overwrite"
-            raise InputError(f"{self.path} exists and is not empty. Choose another --output, or pass {advice}.")
+            advice = "`resume` to go on, or `overwrite`" if summary else "`overwrite`"
+            raise InputError(f"{self.path} exists and is not empty. Choose another `output`, or pass {advice}.")
         if not (resume and is_finished(summary)) and (others := self.in_the_way()):
             raise InputError(
                 f"{self.path} holds {', '.join(path.name for path in others)}, which no run wrote or which you have "
-                "changed. The run needs such names for its own files. Move them, or choose another --output."
+                "changed. The run needs such names for its own files. Move them, or choose another `output`."
             )
 
-    def check_apart_from(self, model: str, data: str) -> None:
-        if Path(model).resolve() in (path.resolve() for path in (self.path, *self.checkpoints()) if path.exists()):
-            raise InputError(f"{self.path} holds the model to start from. Choose another --output.")
-        if Path(data).expanduser().resolve() == self.path.resolve():
-            raise InputError(f"{self.path} is the data set. Choose another --output, such as a folder inside it.")
+    def check_apart_from(self, model: str, data: object) -> None:
+        if model and Path(model).resolve() in (path.resolve() for path in (self.path, *self.checkpoints())):
+            raise InputError(f"{self.path} holds the model to start from. Choose another `output`.")
+        if isinstance(data, str | Path) and Path(data).expanduser().resolve() == self.path.resolve():
+            raise InputError(f"{self.path} is the data set. Choose another `output`, such as a folder inside it.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -75,7 +80,7 @@ class RunFolder:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise InputError(f"Another run is using {self.path}. Wait for it, or choose another --output.") from None
+            raise InputError(f"Another run is using {self.path}. Wait for it, or choose another `output`.") from None
         try:
             yield
         finally:
@@ -95,7 +100,7 @@ class RunFolder:
     def write_json(self, path: Path, value: object) -> None:
         """The file appears whole or not at all."""
         draft = self.state / "draft.json"
-        draft.write_text(json.dumps(value, indent=2) + "\n")
+        draft.write_text(json.dumps(value, indent=2, default=str) + "\n")
         draft.replace(path)
 
     def manifest(self) -> Manifest | None:
@@ -180,3 +185,17 @@ def is_finished(summary: Mapping[str, Any]) -> bool:
 def content_hash(file: Path) -> str | None:
     """None for weights, which are large and which nobody edits in place."""
     return None if file.suffix == ".safetensors" else hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """`Trainer` writes its state last. Other ranks may still have been writing theirs, so each file is tried."""
+    try:
+        json.loads((checkpoint / "trainer_state.json").read_bytes())
+        for file in checkpoint.glob("*.safetensors"):
+            with safe_open(file, "pt"):
+                pass
+    except (OSError, ValueError, SafetensorError):
+        return False
+    sharded = (checkpoint / "latest").exists()  # DeepSpeed keeps weights and optimizer in files of its own
+    present = any(checkpoint.glob("optimizer*")) and any(checkpoint.glob("*model*"))
+    return (sharded or present) and all(map(is_zipfile, [*checkpoint.rglob("*.pt"), *checkpoint.glob("*.pth")]))

@@ -1,15 +1,20 @@
-"""A recipe with every choice made and every row checked. No weight has been read."""
+"""A recipe with every choice made and every row checked, and whether it continues an earlier run."""
 
-from collections.abc import Sequence
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from datasets import Dataset
 from transformers import TrainingArguments
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..core.ranks import is_main_rank
 from ..data.load import read_data
 from ..errors import InputError, cannot_draw
 from ..evaluation.examples import Example, Messages, checked_rows
@@ -17,50 +22,60 @@ from ..evaluation.judgement import Metric
 from ..evaluation.metrics import check_each_applies, named_metrics, needed_answers
 from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingForCausalLM
-from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
-from .aliases import Processor, Say
 from .arguments import fitted_arguments
-from .objective import Objective
-from .preferences import Preferences
+from .collator import Processor
+from .objectives import Objective, Preferences
+from .output import SUMMARY, RunFolder, is_finished
 from .recipe import Recipe
-from .resuming import FORMAT
 from .rewards import Rewards
-from .rows import hold_out, sufficient_edge
-from .trainable import base_name, is_adapter, weight_settings
+from .starting_point import StartingPoint
 
-SAMPLES = 3
+SAMPLE_COUNT = 3
+MAX_HELD_OUT = 100
+FORMAT = 2  # of finetune.json
+FORMAT_1_SETTINGS = {"objective": "sft", "pack": False, "rewards": [], "metrics": [], "max_new_tokens": None}
+# Arguments that begin like this leave the weights as they are, so a resumed run may change them.
+HARMLESS = (
+    *("save_", "eval_", "logging_", "report_to", "disable_tqdm"),
+    *("dataloader_num_workers", "dataloader_persistent_workers", "dataloader_prefetch_factor"),
+)
+
+logger = logging.getLogger("mm_models.training")
+logger.addFilter(lambda _: is_main_rank())
 
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe
-    checkpoint: Checkpoint
-    processor: Processor
+    start: StartingPoint
     objective: Objective
     training: Dataset
     held_out: Dataset | None
-    longest: int  # of all rows, in tokens
+    examples: list[Example]  # the held-out rows
+    max_tokens: int  # of any row
     metrics: list[Metric]  # for the held-out rows; none lets each row choose
     sample_prompts: list[Messages]
     draws: bool  # whether the drawing weights are needed
-    first_fingerprint: str  # of the data, as the first release computed it
+    first_fingerprint: str  # of the data, as format 1 has it
     summary: dict[str, Any]  # what finetune.json holds
 
 
-def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
-    checkpoint = Checkpoint.find(recipe.model)
-    processor, skeleton = checkpoint.processor(longest_edge=recipe.longest_edge), checkpoint.skeleton()
-    weight_settings(recipe, skeleton, draws=False)  # misspelt parts and metrics are refused before the data is read
+def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[str, Any]) -> Plan:
+    """No weight is loaded. `earlier` is the summary of the run that is resumed, or empty."""
+    recipe = start.recipe
+    edge = recipe.longest_edge or earlier.get("settings", {}).get("longest_edge")
+    processor = start.checkpoint.processor(longest_edge=edge)
+    skeleton = start.checkpoint.skeleton()
+    start.weight_settings(skeleton, draws=False)  # misspelt parts and metrics are refused before the data is read
     metrics = named_metrics(recipe.metrics or recipe.rewards)
 
-    answers = "optional" if recipe.rewards else needed_answers(metrics)
-    names, loaded = [recipe.data], [read_data(recipe.data, answers=answers, say=say, **recipe.reading)]
-    if recipe.eval_data or recipe.eval_split:
-        names.append(recipe.eval_data or recipe.data)
-        loaded.append(read_data(names[1], answers=answers, say=say, **{**recipe.reading, "split": recipe.eval_split}))
-    if recipe.longest_edge is None:
-        processor = with_sufficient_edge(processor, [data.rows for data in loaded], say)
+    options = {**recipe.data_options, "answers": "optional" if recipe.rewards else needed_answers(metrics)}
+    names = [data_name(recipe.data)]
+    loaded = [read_data(recipe.data, **options)]
+    if recipe.has_eval_data:
+        source = recipe.data if recipe.eval_data is None else recipe.eval_data
+        names.append(data_name(source))
+        loaded.append(read_data(source, **options | {"split": recipe.eval_split}))
 
     kind = Rewards if recipe.rewards else Preferences if "rejected" in loaded[0].rows.column_names else Objective
     objective = kind(recipe, processor)
@@ -68,21 +83,25 @@ def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
         checked_rows(data.rows, name, processor, recipe.max_length, objective.check_example)
         for name, data in zip(names, loaded, strict=True)
     ]
-    training, held_out = (
-        (checked[0].data, checked[1].data) if checked[1:] else hold_out(checked[0].data, recipe.held_out, args.seed)
-    )
+    split_by = earlier["data"].get("split_by", "row") if earlier else "picture"
+    if recipe.has_eval_data:
+        training, held_out = (rows.data for rows in checked)
+    else:
+        training, held_out = hold_out(checked[0].data, recipe.held_out, args.seed, split_by)
     examples = [] if held_out is None else [Example.of(row) for row in held_out]
-    check_metrics(recipe, metrics, examples)
-    longest = max(rows.longest for rows in checked)
-    say(f"Rows: {len(training)} to train on, {len(examples)} held out. The longest has {longest} tokens.")
+    if not examples and (recipe.metrics or (recipe.max_new_tokens and not recipe.rewards)):
+        raise InputError("`metrics` and `max_new_tokens` are for held-out rows. Pass `held_out` or `eval_data`.")
+    if recipe.metrics:
+        check_each_applies(metrics, examples, "the held-out set")
+    max_tokens = max(rows.longest for rows in checked)
+    logger.info(f"Rows: {len(training)} to train on, {len(examples)} held out. The longest has {max_tokens} tokens.")
 
     replicas = args.world_size // recipe.tensor_parallel
     summary = {
         "format": FORMAT,
-        "base_model": base_name(recipe.model),
-        "adapter": stable_name(recipe.model) if is_adapter(recipe.model) else None,
+        **start.summary(),
         "data": {
-            "source": recipe.data,
+            "source": names[0],
             "rows": len(training),
             "fingerprint": loaded[0].content_fingerprint,
             "held_out_source": names[-1] if examples else None,
@@ -91,62 +110,47 @@ def make_plan(recipe: Recipe, args: TrainingArguments, say: Say) -> Plan:
         },
         "settings": {
             "objective": objective.name,
-            "rewards": [without_folder(name) for name in recipe.rewards],
-            "metrics": [without_folder(name) for name in recipe.metrics],
-            **weight_settings(recipe, skeleton, checked[0].draws),
-            "dtype": recipe.dtype,
+            "rewards": list(map(metric_name, recipe.rewards)),
+            "metrics": list(map(metric_name, recipe.metrics)),
+            **start.weight_settings(skeleton, checked[0].draws),
+            **{name: getattr(recipe, name) for name in ("dtype", "max_length", "max_new_tokens", "pack")},
             "longest_edge": processor.settings.longest_edge,
-            "max_length": recipe.max_length,
-            "max_new_tokens": recipe.max_new_tokens,
-            "pack": recipe.pack,
             "processes": args.world_size,
             "tensor_parallel": recipe.tensor_parallel,
             "zero": recipe.zero,
             "arguments": fitted_arguments(
-                objective, len(training), longest, replicas, bool(examples), skeleton.num_parameters()
+                objective, len(training), max_tokens, replicas, bool(examples), skeleton.num_parameters()
             ),
         },
         "results": {},
     }
-    prompts = sample_prompts(recipe, examples, processor, skeleton, say)
+    prompts = sample_prompts(recipe, examples, processor, skeleton)
+    draws = bool(prompts) or any(rows.draws for rows in checked)
+    fingerprint = loaded[0].fingerprint
     return Plan(
-        recipe=recipe,
-        checkpoint=checkpoint,
-        processor=processor,
-        objective=objective,
-        training=training,
-        held_out=held_out,
-        longest=longest,
-        metrics=metrics,
-        sample_prompts=prompts,
-        draws=bool(prompts) or any(rows.draws for rows in checked),
-        first_fingerprint=loaded[0].fingerprint,
-        summary=summary,
+        start, objective, training, held_out, examples, max_tokens, metrics, prompts, draws, fingerprint, summary
     )
 
 
-def with_sufficient_edge(processor: Processor, data_sets: Sequence[Dataset], say: Say) -> Processor:
-    if not (edge := processor.settings.longest_edge) or (enough := sufficient_edge(edge, *data_sets)) == edge:
-        return processor
-    say(f"No picture needs more, so --longest-edge is {enough} instead of {edge}.")
-    return processor.changed({"longest_edge": enough})
-
-
-def check_metrics(recipe: Recipe, metrics: Sequence[Metric], held_out: Sequence[Example]) -> None:
-    if not held_out and (recipe.metrics or (recipe.max_new_tokens and not recipe.rewards)):
-        raise InputError("--metric and --max-new-tokens are for held-out rows. Pass --held-out or --eval-data.")
-    if recipe.metrics:
-        check_each_applies(metrics, held_out, "the held-out set")
+def hold_out(data: Dataset, count: int | None, seed: int, split_by: str) -> tuple[Dataset, Dataset | None]:
+    """The rows to train on, and those to evaluate on: by default a tenth, so none of fewer than ten."""
+    count = min(len(data) // 10, MAX_HELD_OUT) if count is None else count
+    if count >= len(data):
+        raise InputError(f"Holding out {count} of {len(data)} rows leaves none to train on.")
+    if not count:
+        return data, None
+    chosen = set(Random(seed).sample(range(len(data)), count))
+    return data.select([index for index in range(len(data)) if index not in chosen]), data.select(sorted(chosen))
 
 
 def sample_prompts(
-    recipe: Recipe, held_out: Sequence[Example], processor: Processor, skeleton: MultimodalForCausalLM, say: Say
+    recipe: Recipe, held_out: Sequence[Example], processor: Processor, skeleton: MultimodalForCausalLM
 ) -> list[Messages]:
     """The user's, and the first held-out ones that ask for a picture."""
-    count = (0 if recipe.sample_prompts else SAMPLES) if recipe.samples is None else recipe.samples
+    count = (0 if recipe.sample_prompts else SAMPLE_COUNT) if recipe.samples is None else recipe.samples
     drawable = list(islice((example.prompt for example in held_out if example.wants_image and example.prompt), count))
     if recipe.samples and not drawable:
-        raise InputError("--samples needs held-out rows with picture answers. Pass --sample-prompt instead.")
+        raise InputError("`samples` needs held-out rows with picture answers. Pass `sample_prompts` instead.")
     if not (prompts := [[user_message(text)] for text in recipe.sample_prompts] + drawable):
         return []
     if not isinstance(skeleton, DrawingForCausalLM):
@@ -156,16 +160,53 @@ def sample_prompts(
     except InputError as error:
         if recipe.sample_prompts or recipe.samples:
             raise
-        say(f"There will be no samples. {error}")
+        logger.warning(f"There will be no samples. {error}")
         return []
     processor.apply_chat_template(prompts, generation_mode="image", **MODEL_INPUTS)  # refuses one that is too long
     return prompts
 
 
-def stable_name(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+def data_name(data: object) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else "data in memory"
 
 
-def without_folder(metric: str) -> str:
-    """A run may move with its files, and a card must not tell where they lie."""
-    return Path(metric).name
+def metric_name(metric: Any) -> str:
+    """Without its folder: a run may move with its files, and a card must not tell where they lie."""
+    return Path(metric).name if isinstance(metric, str) else named_metrics([metric])[0].name
+
+
+def check_same_run(earlier: Mapping[str, Any], plan: Plan, folder: RunFolder) -> None:
+    """`earlier` is a summary of any format. Format 1 has no number."""
+    now = json.loads(json.dumps(plan.summary, default=str))
+    then, present = deciding(earlier), deciding(now)
+    if earlier.get("format", 1) > FORMAT:
+        raise InputError(f"The run in {folder.path} was made by a newer mm_models. Upgrade to resume it.")
+    if "format" not in earlier:
+        then = FORMAT_1_SETTINGS | then
+        present["the data's fingerprint"] = plan.first_fingerprint
+        for values, summary in ((then, earlier), (present, now)):
+            # It recorded neither of these. Of the held-out rows it knew only the name.
+            del values["the starting adapter"], values["the held-out rows' fingerprint"]
+            values["held-out rows from"] = Path(summary["data"]["held_out_source"] or "").resolve().name
+    for name in then | present:
+        if then.get(name) != present.get(name) and not name.startswith(HARMLESS):
+            raise InputError(
+                f"The run in {folder.path} had {name} {then.get(name)!r}, not {present.get(name)!r}. Resume it with "
+                "the same data and options, or choose another `output`."
+            )
+
+
+def deciding(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides the weights and the results. The data counts by its content, not by where it lies."""
+    settings, data = dict(summary["settings"]), summary["data"]
+    arguments = settings.pop("arguments")
+    return {
+        "base_model": summary["base_model"],
+        "the starting adapter": summary.get("adapter"),
+        **settings,
+        "the data's rows": data["rows"],
+        "the data's held_out_rows": data["held_out_rows"],
+        "the data's fingerprint": data["fingerprint"],
+        "the held-out rows' fingerprint": data.get("held_out_fingerprint"),
+        **arguments,
+    }

@@ -1,31 +1,56 @@
-"""What a user asks of a fine-tuning run."""
+"""What a user asks of a fine-tuning run, and the mistakes that show without reading anything."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import yaml
+from transformers import TrainingArguments
 
 from ..errors import InputError
+from ..hub.loading import ModelSource
+
+NOT_SUPPORTED = {
+    "output_dir": "pass `output`",
+    "resume_from_checkpoint": "pass `resume`",
+    "push_to_hub": "pass `push`",
+    "hub_token": "it would be saved with the settings, so run `hf auth login`",
+    "remove_unused_columns": "the collator needs every column",
+    "label_smoothing_factor": "training never holds all the logits that it needs",
+    "logging_nan_inf_filter": "it would hide a loss that is not a number",
+}
+SHORTCUTS = {
+    "epochs": "num_train_epochs",
+    "learning_rate": "learning_rate",
+    "batch_size": "per_device_train_batch_size",
+    "report_to": "report_to",
+}
+MINIMUMS = {"held_out": 0, "samples": 0, "rank": 1, "max_length": 1, "max_new_tokens": 1, "tensor_parallel": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """None leaves a choice to the run."""
+    """The keywords of `finetune`. None leaves a choice to the run."""
 
-    model: str
-    data: str
-    reading: Mapping[str, Any] = field(default_factory=dict)  # keywords of `load_conversations`
-    eval_data: str | None = None
+    model: ModelSource
+    data: Any
+    revision: str | None = None
+    data_options: Mapping[str, Any] = field(default_factory=dict)
+    eval_data: Any = None
     eval_split: str | None = None
     held_out: int | None = None
-    metrics: Sequence[str] = ()
-    rewards: Sequence[str] = ()
+    metrics: Sequence[Any] = ()
+    rewards: Sequence[Any] = ()
     max_new_tokens: int | None = None
     sample_prompts: Sequence[str] = ()
-    samples: int | None = None  # how many held-out prompts are drawn at each checkpoint
+    samples: int | None = None
+    quote_rows: bool = False
     full: bool = False
-    parts: Sequence[str] | None = None
+    parts: Sequence[str] = ()
     rank: int | None = None
     bits: int | None = None
     dtype: str | None = None
@@ -33,26 +58,94 @@ class Recipe:
     longest_edge: int | None = None
     max_length: int | None = None
     pack: bool = False
-    feature_cache: Path | None = None
-    no_feature_cache: bool = False
+    feature_cache: str | os.PathLike[str] | bool | None = None
     tensor_parallel: int = 1
     zero: int = 0
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of `TrainingArguments`; they win over our defaults
 
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        given = {entry.name: keywords[entry.name] for entry in fields(cls)}
+        given |= {name: listed(given[name]) for name in ("metrics", "rewards", "sample_prompts")}
+        given["parts"] = [part.strip() for names in listed(given["parts"]) for part in names.split(",")]
+        given["dtype"] = given["dtype"] and str(given["dtype"]).removeprefix("torch.")
+        given["device"] = None if given["device"] in (None, "auto") else str(given["device"])
+        overrides = {name: keywords[keyword] for keyword, name in SHORTCUTS.items() if keywords[keyword] is not None}
+        return cls(**given | {"arguments": read_arguments(given["arguments"] or {}, overrides)})
+
     def __post_init__(self) -> None:
+        for name, minimum in MINIMUMS.items():
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= minimum):
+                raise InputError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
         if self.full and (self.bits or self.rank):
-            raise InputError("--bits and --rank are for LoRA, so they cannot be combined with --full.")
-        if self.bits and (self.tensor_parallel > 1 or self.zero == 3):
-            raise InputError("--bits cannot be combined with --tensor-parallel or --zero 3.")
-        if self.held_out is not None and (self.eval_data or self.eval_split):
-            raise InputError("Pass either --held-out, or --eval-data and --eval-split.")
-        if self.feature_cache and self.no_feature_cache:
-            raise InputError("Pass either --feature-cache or --no-feature-cache.")
+            raise InputError("`bits` and `rank` are for LoRA, so they cannot be combined with `full`.")
+        if self.bits and self.shards_weights:
+            raise InputError("`bits` cannot be combined with `tensor_parallel` or `zero=3`.")
+        if self.held_out is not None and self.has_eval_data:
+            raise InputError("Pass either `held_out`, or `eval_data` and `eval_split`.")
         if not all(prompt.strip() for prompt in self.sample_prompts):
-            raise InputError("A --sample-prompt is empty.")
+            raise InputError("One of `sample_prompts` is empty.")
         for name in ("learning_rate", "num_train_epochs"):
             if not 0 < self.arguments.get(name, 1) < math.inf:
                 raise InputError(f"{name} must be a positive number, not {self.arguments[name]}.")
         for name in ("per_device_train_batch_size", "gradient_accumulation_steps"):
             if self.arguments.get(name, 1) < 1:
                 raise InputError("The batch size and gradient_accumulation_steps must be at least 1.")
+
+    @property
+    def has_eval_data(self) -> bool:
+        return self.eval_data is not None or self.eval_split is not None
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.tensor_parallel > 1 or self.zero == 3
+
+
+def listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str) or callable(value) else list(value or ())
+
+
+def read_arguments(source: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """From a dict or a YAML file. Which of TRL's further arguments apply is known only when the data has been read."""
+    given, where = source, "`arguments`"
+    if isinstance(source, str | os.PathLike):
+        try:
+            given, where = yaml.safe_load(Path(source).expanduser().read_bytes()) or {}, str(source)
+        except (yaml.YAMLError, RecursionError) as error:
+            raise InputError(f"{source} is not valid YAML: {error}") from None
+    if not isinstance(given, Mapping):
+        raise InputError(f"{where} must be a dict, or a YAML file of lines such as 'learning_rate: 1e-4'.")
+    given = {**given, **overrides}
+    if "num_train_epochs" in overrides:
+        given.pop("max_steps", None)  # or it would win
+    defaults = defaults_of(TrainingArguments)
+    if given.keys() - defaults.keys():
+        from trl import DPOConfig, GRPOConfig
+
+        defaults = defaults_of(DPOConfig) | defaults_of(GRPOConfig) | defaults
+    for name, value in given.items():
+        if name not in defaults:
+            hints = [f" Did you mean {close}?" for close in get_close_matches(str(name), defaults, n=1)]
+            raise InputError(f"{where}: TrainingArguments has no {name}.{''.join(hints)}")
+        if name in NOT_SUPPORTED and value:
+            raise InputError(f"{where}: leave out {name}; {NOT_SUPPORTED[name]}.")
+    return {name: typed(value, defaults[name], name) for name, value in given.items() if value is not None}
+
+
+def defaults_of(arguments_class: type[TrainingArguments]) -> dict[str, object]:
+    return {argument.name: argument.default for argument in fields(arguments_class) if argument.init}
+
+
+def typed(value: object, default: object, name: str) -> object:
+    """YAML reads 1e-4 as text, and the strategy `no` as False."""
+    if isinstance(default, str) and value is False:
+        return "no"
+    if isinstance(default, bool) and not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+    if type(default) in (int, float) and type(value) not in (int, float):
+        try:
+            number = float(str(value))
+        except ValueError:
+            raise InputError(f"{name} must be a number, not {value!r}.") from None
+        return int(number) if number.is_integer() else number
+    return value

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from torch.nn import Module
 from transformers import Trainer, TrainingArguments
 
 from ..errors import InputError
@@ -17,24 +18,24 @@ from ..evaluation.judgement import Metric
 from ..evaluation.metrics import named_metrics
 from ..evaluation.predictions import answer_limit
 from ..generation.answers import MODEL_INPUTS
+from ..integrations.trl import grpo_trainer
 from ..processing.images import read_picture
 from ..processing.messages import Message, read_conversation
 from ..processing.pieces import Piece, Text
-from .aliases import Model, Processor
-from .objective import StepSize
-from .progress import marked_example
+from .collator import Processor, Row
+from .objectives import StepSize, TrlObjective, marked_example
 from .recipe import Recipe
-from .trainable import is_adapter
-from .trl_objective import TrlObjective
 
-GENERATIONS, PROMPTS_PER_STEP = 8, 2
+GENERATIONS = 8
+PROMPTS_PER_STEP = 2
 
 
 class Reward:
     """A metric as TRL calls it. A row that the metric cannot judge is left to the other rewards."""
 
     def __init__(self, metric: Metric) -> None:
-        self.metric, self.__name__ = metric, metric.name
+        self.metric = metric
+        self.__name__ = metric.name
 
     def __call__(
         self, completions: Sequence[Sequence[Mapping[str, str]]], example: Sequence[Example], **_: object
@@ -46,7 +47,8 @@ class Reward:
 
 
 class Rewards(TrlObjective):
-    name, title = "grpo", "GRPO"
+    name = "grpo"
+    title = "GRPO"
     figure = "reward"
     evaluates_while_training = False  # sampling a group for each held-out row would take longer than training
     unsupported = (
@@ -63,8 +65,6 @@ class Rewards(TrlObjective):
         self.answer_tokens = self.given_limit or 1  # grows as the rows are checked
         if self.generations < 2:
             raise InputError("GRPO compares answers to one prompt, so num_generations must be at least 2.")
-        if recipe.full and recipe.arguments.get("beta") and is_adapter(recipe.model):
-            raise InputError("With beta and --full, TRL loads its reference by name. Export the adapter first.")
 
     def arguments_class(self) -> type[TrainingArguments]:
         from trl import GRPOConfig
@@ -74,21 +74,22 @@ class Rewards(TrlObjective):
     def check_example(self, example: Example) -> None:
         super().check_example(example)
         if example.rejected:
-            raise InputError("It has a rejected answer, which a reward would ignore. Leave out --reward to run DPO.")
+            raise InputError("It has a rejected answer, which a reward would ignore. Leave out `rewards` to run DPO.")
         if not any(metric.applies(example) for metric in self.metrics):
             raise InputError(f"The reward {self.metrics[0].name} needs {self.metrics[0].needs}.")
         if not self.given_limit:
             self.answer_tokens = max(self.answer_tokens, answer_limit(example, self.processor, self.metrics))
 
-    def step_size(self, longest: int, processes: int) -> StepSize:
+    def step_size(self, max_tokens: int, processes: int) -> StepSize:
         """TRL's batch size counts answers, and a step must hold whole groups of them."""
-        given, context = self.recipe.arguments, self.processor.settings.context_length
-        if context and longest + self.answer_tokens > context:
+        given = self.recipe.arguments
+        context = self.processor.settings.context_length
+        if context and max_tokens + self.answer_tokens > context:
             raise InputError(
-                f"The longest row's {longest} tokens and an answer's {self.answer_tokens} exceed the model's context "
-                f"of {context}. Pass a lower --max-new-tokens."
+                f"The longest row's {max_tokens} tokens and an answer's {self.answer_tokens} exceed the model's "
+                f"context of {context}. Pass a lower `max_new_tokens`."
             )
-        batch = given.get("per_device_train_batch_size", batch_size_for(longest + self.answer_tokens))
+        batch = given.get("per_device_train_batch_size", batch_size_for(max_tokens + self.answer_tokens))
         whole_groups = math.lcm(batch, PROMPTS_PER_STEP * self.generations) // batch
         accumulation = given.get("gradient_accumulation_steps", whole_groups)
         prompts = batch * accumulation * processes / self.generations
@@ -105,15 +106,13 @@ class Rewards(TrlObjective):
         }
         return super().completed(own | arguments | forced, steps)
 
-    def prediction_batch_size(self, args: TrainingArguments, longest: int) -> int:
-        return batch_size_for(longest)  # TRL's counts the answers of a group
+    def prediction_batch_size(self, args: TrainingArguments, max_tokens: int) -> int:
+        return batch_size_for(max_tokens)  # TRL's counts the answers of a group
 
-    def trainer(self, model: Model, args: TrainingArguments, training: Dataset, held_out: Dataset | None) -> Trainer:
-        from trl import GRPOTrainer
-
+    def trainer(self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None) -> Trainer:
         prompts = args.max_steps * args.generation_batch_size // args.num_generations
         chance = Random(args.data_seed) if self.recipe.arguments.get("shuffle_dataset", True) else None
-        trainer = GRPOTrainer(
+        return grpo_trainer(
             model,
             reward_funcs=[Reward(metric) for metric in self.metrics],
             args=args,
@@ -121,9 +120,8 @@ class Rewards(TrlObjective):
             eval_dataset=None if held_out is None else held_out.with_transform(as_prompts),
             processing_class=without_spelled_tokens(self.processor),
         )
-        return self.adopted(trainer)
 
-    def show(self, row: Mapping[str, Any]) -> str:
+    def show(self, row: Row) -> str:
         ids = self.processor.apply_chat_template(Example.of(row).prompt, **MODEL_INPUTS)["input_ids"][0]
         prompt = marked_example(self.processor.tokenizer, ids, torch.zeros_like(ids, dtype=torch.bool))
         return f"A prompt, which gets {self.generations} answers of up to {self.answer_tokens} tokens:\n  {prompt}"
