@@ -33,7 +33,7 @@ from .starting_point import StartingPoint
 
 SAMPLE_COUNT = 3
 MAX_HELD_OUT = 100
-FORMAT = 2  # of finetune.json
+FORMAT = 3  # of finetune.json
 FORMAT_1_SETTINGS = {"objective": "sft", "pack": False, "rewards": [], "metrics": [], "max_new_tokens": None}
 # Arguments that begin like this leave the weights as they are, so a resumed run may change them.
 HARMLESS = (
@@ -107,6 +107,7 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
             "held_out_source": names[-1] if examples else None,
             "held_out_rows": len(examples),
             "held_out_fingerprint": loaded[-1].content_fingerprint if examples else None,
+            "split_by": split_by,
         },
         "settings": {
             "objective": objective.name,
@@ -181,6 +182,9 @@ def check_same_run(earlier: Mapping[str, Any], plan: Plan, folder: RunFolder) ->
     then, present = deciding(earlier), deciding(now)
     if earlier.get("format", 1) > FORMAT:
         raise InputError(f"The run in {folder.path} was made by a newer mm_models. Upgrade to resume it.")
+    if "revisions" not in earlier:
+        del then["the model's revisions"], present["the model's revisions"]
+        check_not_newer(plan.start, folder)
     if "format" not in earlier:
         then = FORMAT_1_SETTINGS | then
         present["the data's fingerprint"] = plan.first_fingerprint
@@ -203,6 +207,7 @@ def deciding(summary: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "base_model": summary["base_model"],
         "the starting adapter": summary.get("adapter"),
+        "the model's revisions": summary.get("revisions"),
         **settings,
         "the data's rows": data["rows"],
         "the data's held_out_rows": data["held_out_rows"],
@@ -210,3 +215,17 @@ def deciding(summary: Mapping[str, Any]) -> dict[str, Any]:
         "the held-out rows' fingerprint": data.get("held_out_fingerprint"),
         **arguments,
     }
+
+
+def check_not_newer(start: StartingPoint, folder: RunFolder) -> None:
+    """Formats 1 and 2 name no commit. Their runs took the Hub's newest, so it cannot be one that was fetched later."""
+    if start.recipe.revision or is_finished(folder.summary()):
+        return
+    begun = (folder.path / SUMMARY).stat().st_mtime
+    for checkpoint in (start.checkpoint, start.base):
+        file = "adapter_config.json" if checkpoint.is_adapter else "config.json"
+        if checkpoint.commit and checkpoint.source.required_path(file).lstat().st_mtime > begun:
+            raise InputError(
+                f"{checkpoint.name} may have changed since the run in {folder.path} began. Pass the commit that it "
+                "began with as `revision`, or 'main' if there has been no other."
+            )

@@ -45,7 +45,10 @@ class StartingPoint:
 
     def summary(self) -> dict[str, Any]:
         adapter = stable_name(self.checkpoint.name) if self.checkpoint.is_adapter else None
-        return {"base_model": self.base.name, "adapter": adapter}
+        revisions = {self.base.name: revision_of(self.base)}
+        if adapter:
+            revisions[adapter] = revision_of(self.checkpoint)
+        return {"base_model": self.base.name, "adapter": adapter, "revisions": revisions}
 
     def weight_settings(self, skeleton: MultimodalForCausalLM, draws: bool) -> dict[str, Any]:
         """Which weights train. `draws` says whether the data has picture answers."""
