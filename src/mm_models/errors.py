@@ -1,6 +1,11 @@
 """The errors that are particular to this library."""
 
+import re
 from importlib.util import find_spec
+
+# Control characters, which a terminal obeys, and the halves of surrogate pairs, which it cannot print.
+UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+LONG_WORD = re.compile(r"(\S{120})\S{100,}(\S{80})")
 
 
 class InputError(ValueError):
@@ -28,3 +33,8 @@ def require_extra(extra: str, feature: str, *packages: str) -> None:
             f"{feature} needs {' and '.join(missing)}. Install the '{extra}' extra: "
             f'pip install ".[{extra}]" in a clone of mm_models.'
         )
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, and the middle of any very long word, such as base64, left out."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], LONG_WORD.sub(r"\1...\2", text))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mm_models import Engine, read_picture
-from mm_models.processing.pdf import page_numbers, pictures_in
+from mm_models.processing.pages import page_numbers, read_pages
 from tests.batch.helpers import counts, table, write_pdf
 from tests.checkpoints import FAMILIES
 from tests.conversations import SMALL, TALL, WIDE
@@ -20,20 +20,20 @@ PAGES = [WIDE, TALL, SMALL]
 def test_pages_keep_their_pixels_and_their_rotation(tmp_path):
     write_pdf(tmp_path / "scan.pdf", PAGES)
     for source in (str(tmp_path / "scan.pdf"), (tmp_path / "scan.pdf").read_bytes()):
-        for page, picture in zip(pictures_in(source), PAGES, strict=True):
+        for page, picture in zip(read_pages(source), PAGES, strict=True):
             np.testing.assert_array_equal(page, picture.quantize().convert("RGB"))
     document = pypdfium2.PdfDocument(tmp_path / "scan.pdf")
     document[0].set_rotation(90)
     document.new_page(14_000, 7_000)
     document.save(tmp_path / "turned.PDF")
-    turned, poster = pictures_in(str(tmp_path / "turned.PDF"), [1, 4])
+    turned, poster = read_pages(str(tmp_path / "turned.PDF"), [1, 4])
     assert (turned.size, poster.size, poster.getpixel((5, 5))) == (WIDE.size[::-1], (2400, 1200), (255, 255, 255))
 
 
 @pytest.mark.parametrize("name", sweep(FAMILIES, "mllama"))
 def test_ask_reads_the_chosen_pages(command, checkpoint, monkeypatch, name):
     write_pdf("scan.pdf", PAGES)
-    pages, seen, submit = pictures_in("scan.pdf"), [], Engine.submit
+    pages, seen, submit = read_pages("scan.pdf"), [], Engine.submit
     monkeypatch.setattr(Engine, "submit", lambda *given, **options: seen.append(given[1]) or submit(*given, **options))
     result = command("ask", "What?", "scan.pdf", "--pages", "3,1", "--model", checkpoint(name), "--max-new-tokens", 3)
     assert result.code == 0
@@ -43,7 +43,7 @@ def test_ask_reads_the_chosen_pages(command, checkpoint, monkeypatch, name):
 def test_batch_answers_each_page(batch, alone):
     write_pdf("photos/scan.pdf", PAGES)
     Path("photos/torn.pdf").write_bytes(b"%PDF-1.4 and no more")
-    wanted = [alone(page) for page in pictures_in("photos/scan.pdf")]
+    wanted = [alone(page) for page in read_pages("photos/scan.pdf")]
     assert counts(batch("photos", "out.parquet")) == (6, 0, 1)
     *_, first, second, third, torn = table("out.parquet")
     assert [(row["image"], row["page"], row["answer"]) for row in (first, second, third)] == [

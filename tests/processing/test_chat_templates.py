@@ -13,7 +13,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from mm_models import ConversationCollator
 from mm_models.hub.families import FAMILIES as REGISTERED
-from mm_models.processing.template_text import fingerprint
+from mm_models.processing.chat_templates import fingerprint
 from tests.checkpoints import ALL, FAMILIES
 from tests.conversations import ENCODE, ONE_PICTURE, SMALL, TWO_PICTURES, WIDE, assistant, message, user
 

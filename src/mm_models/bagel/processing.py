@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..checkpoints.source import Source
 from ..errors import InputError
+from ..processing.chat_templates import READ_TURNS
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation
 from ..processing.pieces import ImagePart, Piece, Text, Token
@@ -16,7 +17,6 @@ from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request, has_image_answer
 from ..processing.settings import Settings
-from ..processing.template_text import READ_TURNS
 from .configuration import (
     BLOCK_END,
     BLOCK_START,

@@ -15,7 +15,7 @@ from typing import Any
 from weakref import WeakSet
 
 from ..errors import InputError
-from ..processing.pdf import Page
+from ..processing.pages import Page
 from .rows import Outcome, Row, digest, picture_name, with_pictures
 
 VERSION = 2  # version 1 left SQLite's user_version at 0
@@ -195,7 +195,7 @@ def file_digest(file: Path) -> str:
 
 def v1_stamp(source: str | bytes | Page, home: Path) -> Any:
     if isinstance(source, Page):
-        return v1_stamp(source.pdf, home), source.number
+        return v1_stamp(source.file, home), source.number
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     with suppress(OSError, ValueError):  # a URL, or an absent file

@@ -19,7 +19,7 @@ from ..data.folders import ledger_of
 from ..data.options import folded
 from ..data.pictures import is_image_name
 from ..errors import InputError
-from ..processing.pdf import Page, is_pdf
+from ..processing.pages import Page
 from .ledger import Entry
 from .rows import Row
 
@@ -124,7 +124,7 @@ def output_for(output: str, data: Any) -> Table:
     path = Path(output).expanduser()
     source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if output in (".txt", "*.txt"):
-        if source and (source.is_dir() or (source.is_file() and (is_image_name(source.name) or is_pdf(str(source))))):
+        if source and (source.is_dir() or (source.is_file() and is_image_name(source.name))):
             return Captions(source)
         raise InputError(f"`output` .txt writes beside pictures, but {source or 'the data'} is no picture or folder.")
     if source and path.exists() and source.exists() and path.samefile(source):

@@ -12,7 +12,7 @@ from ..data.options import folded
 from ..data.prompts import PromptRow
 from ..data.values import json_safe
 from ..processing.images import local_path
-from ..processing.pdf import Page, is_pdf, page_count
+from ..processing.pages import Page, pages_of
 
 Messages = list[dict[str, Any]]
 
@@ -58,7 +58,7 @@ def digest(value: Any) -> str:
 def picture_name(source: str | bytes | Page, home: Path) -> str:
     """The same whether or not the file is there, and wherever `home` is moved."""
     if isinstance(source, Page):
-        return picture_name(source.pdf, home)
+        return picture_name(source.file, home)
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     address = os.path.normpath(source) if Path(source).is_absolute() else source
@@ -66,7 +66,7 @@ def picture_name(source: str | bytes | Page, home: Path) -> str:
 
 
 def stamp_of(pictures: list[Any]) -> str | None:
-    sources = [picture.pdf if isinstance(picture, Page) else picture for picture in pictures]
+    sources = [picture.file if isinstance(picture, Page) else picture for picture in pictures]
     try:
         files = [local_path(source) for source in sources if isinstance(source, str)]
         statuses = [file.stat() for file in files if file]
@@ -104,17 +104,17 @@ def with_system(row: Row, system: str | None) -> Row:
 
 def by_page(row: Row) -> Iterator[Row]:
     """A document beside other pictures is not split: all its pages join them in the message."""
-    if row.error or len(row.pictures) != 1 or not is_pdf(row.pictures[0]):
+    if row.error or len(row.pictures) != 1:
         yield row
         return
     try:
-        count = page_count(row.pictures[0])
+        pages = pages_of(row.pictures[0])
     except (ValueError, OSError) as error:
         yield replace(row, error=str(error))
         return
-    yield from (page_of(row, number) for number in range(1, count + 1))
+    yield from [page_of(row, page) for page in pages] or [row]
 
 
-def page_of(row: Row, number: int) -> Row:
-    messages = with_pictures(row.messages, lambda pdf: [Page(pdf, number)])
-    return replace(row, where=f"{row.where}, page {number}", messages=messages, page=number)
+def page_of(row: Row, page: Page) -> Row:
+    messages = with_pictures(row.messages, lambda _: [page])
+    return replace(row, where=f"{row.where}, page {page.number}", messages=messages, page=page.number)

@@ -16,9 +16,8 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..errors import InputError
+from ..errors import InputError, printable
 from ..hub.loading import Checkpoint, ModelSource, unwrapped
-from ..processing.wording import printable
 from .ledger import Entry, Ledger
 from .outputs import Captions, Drawings, Table, replacing
 from .rows import Outcome, Row

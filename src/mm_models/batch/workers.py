@@ -18,7 +18,7 @@ from ..generation.png_record import DrawingRecord, save_png
 from ..generation.prompt import read_prompt
 from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
-from ..processing.pdf import pictures_in
+from ..processing.pages import read_pages
 from .rows import Outcome, Row, with_pictures
 
 # What one row can cause. Anything else ends the run.
@@ -55,7 +55,7 @@ class AnswerJob:
         return engine
 
     def submit(self, engine: Engine, row: Row) -> Submitted:
-        messages = with_pictures(row.messages, pictures_in)
+        messages = with_pictures(row.messages, read_pages)
         return engine.submit(messages, seed=self.seed + row.number - 1, **self.options), self.outcome
 
     def outcome(self, answer: Answer) -> Outcome:
@@ -97,7 +97,7 @@ class DrawJob:
         *others, last = row.messages[0]["content"]
         if len(row.messages) > 1 or "text" not in last or len(others) != len(row.pictures):
             raise InputError("A row to draw has one message: any pictures to edit, and then one text.")
-        pictures = [picture for source in row.pictures for picture in pictures_in(source)]
+        pictures = [picture for source in row.pictures for picture in read_pages(source)]
         request = DrawingRequest(last["text"], pictures, self.seed + row.number - 1, settings=self.options)
         name = "a loaded model" if self.checkpoint.loaded else self.checkpoint.name  # its files may hold other weights
         record = request.record(

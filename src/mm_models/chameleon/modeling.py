@@ -25,8 +25,8 @@ from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.loss import IGNORED
 from ..layers.norms import PerHeadLayerNorm
 from ..layers.step import Step
+from ..processing.batching import end_with
 from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage, unpack_images
-from ..processing.padding import end_with
 from .checkpoint import LAYOUT, load_vq_decoder
 from .configuration import MMChameleonConfig
 from .interleaved import generate_interleaved

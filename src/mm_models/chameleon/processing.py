@@ -6,6 +6,7 @@ from random import Random
 from PIL import Image
 from torch import Tensor
 
+from ..processing.chat_templates import FOLD_SYSTEM, READ_TURNS, SPLIT_SYSTEM
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation, fold_system
 from ..processing.pieces import ImagePart, Piece, Text, Token
@@ -13,7 +14,6 @@ from ..processing.pixels import cover_square, resize_and_crop, to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import UNCONDITIONAL_RATE, Request, first_target
 from ..processing.settings import Nested, Settings
-from ..processing.template_text import FOLD_SYSTEM, READ_TURNS, SPLIT_SYSTEM
 from .configuration import BOI, BOS, END_OF_TURN, EOI, EOS, PAD, PLACEHOLDER, MMChameleonConfig
 
 TEMPLATE = """\

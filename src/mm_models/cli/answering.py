@@ -9,7 +9,7 @@ from ..core.ranks import is_main_rank
 from ..generation.structured import read_schema
 from ..hub.loading import Checkpoint, best_device
 from ..processing.processor import MultimodalProcessor
-from ..processing.processor_files import OWN_FILE
+from ..processing.settings import OWN_FILE
 
 
 def answering_processor(

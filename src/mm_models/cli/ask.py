@@ -57,15 +57,15 @@ def ask(
     from ..hub.loading import Checkpoint
     from ..parallel.sharding import sharded_model
     from ..processing.messages import user_message
-    from ..processing.pdf import is_pdf, page_numbers, pictures_in
+    from ..processing.pages import document_kind, page_numbers, read_pages
 
     if folders := [name for name in pictures or [] if os.path.isdir(os.path.expanduser(name))]:  # noqa: PTH111, PTH112
         command = shlex.join(["mm-models", "batch", folders[0], "--prompt", question, "--output", "answers.csv"])
         raise InputError(f"{folders[0]} is a folder. To ask about each of its pictures, run: {command}")
-    if pages is not None and not any(map(is_pdf, pictures or [])):
-        raise InputError("--pages is for a PDF, but none was given.")
+    if pages is not None and not any(map(document_kind, pictures or [])):
+        raise InputError("--pages is for a PDF or a TIFF, but none was given.")
     chosen = None if pages is None else page_numbers(pages)
-    sources = [source for picture in pictures or [] for source in pictures_in(picture, chosen)]
+    sources = [source for picture in pictures or [] for source in read_pages(picture, chosen)]
     schema = None if json_schema is None else read_schema(schema_text(json_schema))
     checkpoint = Checkpoint.find(model, revision)
     processor = checkpoint.processor(longest_edge=longest_edge)

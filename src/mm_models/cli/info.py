@@ -22,11 +22,11 @@ def info(
     device: Device = None,
 ) -> None:
     """Say what a model can do, how large it is and what fits this machine, without downloading its weights."""
+    from ..errors import printable
     from ..hub.download import Download
     from ..hub.estimate import Job
     from ..hub.loading import Checkpoint
     from ..hub.machine import best_device, gibibytes
-    from ..processing.wording import printable
 
     checkpoint, download = Checkpoint.find(model), Download.of(model)
     whole, lean = (checkpoint.fit(checkpoint.needed_config(draws), device or best_device()) for draws in (True, False))

@@ -9,8 +9,7 @@ from pickle import UnpicklingError
 
 from safetensors import SafetensorError
 
-from ..errors import CheckpointError, InputError
-from ..processing.wording import printable
+from ..errors import CheckpointError, InputError, printable
 
 # What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
 MISTAKES = (InputError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)

@@ -9,8 +9,8 @@ from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLo
 
 from ..errors import InputError, cannot_draw
 from ..integrations.transformers_generation import CACHE_NAME, HookedGenerationMixin
+from ..processing.batching import pad_on_the_left
 from ..processing.image_batch import pack_images, unpack_images
-from ..processing.padding import pad_on_the_left
 from .config import MultimodalConfig
 from .model import MultimodalModel
 from .placeholders import uncached_claims

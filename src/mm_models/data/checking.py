@@ -9,8 +9,7 @@ from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import TypeVar
 
-from ..errors import InputError
-from ..processing.wording import printable
+from ..errors import InputError, printable
 from .fields import Fields, columns_by_field
 from .forms import Example, read_examples
 from .options import Reading, folded

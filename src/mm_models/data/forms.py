@@ -107,8 +107,7 @@ def read_question(fields: Fields) -> list[Turn]:
     if fields.has("history") or folded(fields.column("question")) in ("instruction", "query"):
         return read_prompt(fields, "question")  # Alpaca's or ms-swift's row, mapped by hand
     # A picture that is missing by mistake must not turn the row into text alone.
-    needs_picture = "image" in fields.columns or (fields.reading.answers == "required" and not is_preference(fields))
-    images = fields.some_images("image") if needs_picture else []
+    images = fields.some_images("image") if "image" in fields.columns else []
     question = with_input(fields, "question")
     if images and "<image>" in question:
         fields.reading.warn(

@@ -11,8 +11,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
 
-from ..errors import InputError
-from ..processing.wording import printable
+from ..errors import InputError, printable
 
 TASKS = ("caption", "draw")
 POINT_UNITS = {"pixels": None, "fraction": 1, "percent": 100, "thousandths": 1000}  # a side's length in each

@@ -37,7 +37,7 @@ class ImageFile(NamedTuple):
 def is_image_name(name: str) -> bool:
     suffix = name[name.rfind(".") :].strip().lower()
     # HEIC counts even where it cannot be read, so that the error names the missing package.
-    return suffix in (".heic", ".heif", ".mpo") or Image.registered_extensions().get(suffix) in Image.OPEN
+    return suffix in (".heic", ".heif", ".mpo", ".pdf") or Image.registered_extensions().get(suffix) in Image.OPEN
 
 
 def looks_like_picture(value: Any) -> bool:

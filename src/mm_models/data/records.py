@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..processing.wording import printable
+from ..errors import printable
 
 MOST_BAD_ROWS = 20
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas as pd
 
 from ..errors import InputError
 from ..processing.images import as_stored
@@ -18,7 +19,7 @@ from .options import Reading, folded
 from .pictures import FoundPath, is_image_name
 from .records import BadRow, Record
 from .splits import choose_split, is_split, no_such_split, split_of
-from .tables import read_dataset, read_parquet
+from .tables import read_dataset, read_objects, read_parquet
 from .text_files import read_prompt_lines
 from .workbooks import read_workbook
 
@@ -44,6 +45,8 @@ def home_of(source: Any) -> Path:
 def read_source(source: Any, reading: Reading) -> Iterator[Record | BadRow]:
     if isinstance(source, datasets.Dataset | datasets.DatasetDict):
         return read_split(source, reading.split, name_of(source), Path())
+    if isinstance(source, list | tuple | pd.DataFrame):
+        return read_objects(source, name_of(source))
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"Expected a file, a folder, a Hub name or a datasets.Dataset, not {type(source).__name__}.")
     path = as_stored(Path(source).expanduser())

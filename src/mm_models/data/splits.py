@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import PurePath
 
-from ..errors import InputError
-from ..processing.wording import printable
+from ..errors import InputError, printable
 
 SPELLINGS = {
     "train": "train|training|trainval",

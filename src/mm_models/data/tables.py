@@ -7,6 +7,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
@@ -44,6 +45,12 @@ def read_dataset(dataset: datasets.Dataset, name: str, folder: Path) -> Iterator
     if dataset.format["type"] == "custom":  # the rows are whatever the user's transform makes of them
         return numbered(dataset, name, folder)
     return numbered(plain_rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features), name, folder)
+
+
+def read_objects(rows: Any, name: str) -> Iterator[Record]:
+    if isinstance(rows, pd.DataFrame):
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    return numbered(rows, name, Path())
 
 
 def numbered(rows: Iterable[dict[str, Any]], name: str, folder: Path) -> Iterator[Record]:

@@ -13,8 +13,8 @@ from transformers.utils.logging import tqdm
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
+from ..processing.batching import pad_on_the_left
 from ..processing.image_batch import unpack_images
-from ..processing.padding import pad_on_the_left
 from ..processing.pixels import to_image
 
 Item = TypeVar("Item")

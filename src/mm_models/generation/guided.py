@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..core.model import MultimodalModel
-from ..processing.padding import stack_prompts
+from ..processing.batching import stack_prompts
 from .drawing import with_progress
 from .sampling import Sampler
 

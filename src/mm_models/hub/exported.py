@@ -7,7 +7,7 @@ from typing import Any
 from transformers import ProcessorMixin
 from transformers.dynamic_module_utils import custom_object_save
 
-from ..processing.processor_files import ProcessorFiles
+from ..processing.settings import ProcessorFiles
 
 
 class ExportedProcessor(ProcessorMixin):

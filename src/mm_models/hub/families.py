@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..janus_pro.family import JANUS_PRO
 from ..mllama.family import MLLAMA
 from ..molmo.family import MOLMO
-from ..processing.processor_files import OWN_FILE
+from ..processing.settings import OWN_FILE
 from ..smolvlm.family import SMOLVLM
 
 BUILT_IN = (SMOLVLM, JANUS_PRO, CHAMELEON, BAGEL, MLLAMA, MOLMO)

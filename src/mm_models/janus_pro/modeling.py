@@ -23,6 +23,7 @@ from ..layers.loss import IGNORED, next_token_pairs, summed_cross_entropy
 from ..layers.mlp import MLP
 from ..layers.step import Step
 from ..layers.vit import SiglipTower
+from ..processing.batching import end_with
 from ..processing.image_batch import (
     EncodedImage,
     ImageGeometry,
@@ -33,7 +34,6 @@ from ..processing.image_batch import (
     of_purpose,
     slots_of,
 )
-from ..processing.padding import end_with
 from .checkpoint import CONVERTED_LAYOUT, original_layout, unused_tensors
 from .configuration import JanusConfigBase, JanusSpec, MMJanusProConfig
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import BatchFeature
 
 from ..errors import InputError
+from ..processing.chat_templates import READ_TURNS, SPLIT_SYSTEM
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation, Message, require_alternation, split_system
 from ..processing.pieces import ImagePart, Piece, Text, Token
@@ -18,7 +19,6 @@ from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import UNCONDITIONAL_RATE, Request, first_target, has_image_answer
 from ..processing.prompt_writer import ChatTemplate
 from ..processing.settings import Nested, Settings
-from ..processing.template_text import READ_TURNS, SPLIT_SYSTEM
 from .configuration import BOI, BOS, EOI, EOS, PAD, PLACEHOLDER, MMJanusProConfig
 
 ROLES = {"user": "<|User|>", "assistant": "<|Assistant|>"}

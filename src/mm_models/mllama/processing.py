@@ -7,6 +7,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from ..processing.chat_templates import READ_TURNS
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation
 from ..processing.pieces import Piece, Text, Token
@@ -14,7 +15,6 @@ from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
 from ..processing.settings import Nested, Settings
-from ..processing.template_text import READ_TURNS
 from .configuration import IMAGE, MMMllamaConfig, tile_grids
 
 HEADER_START, HEADER_END, END_OF_TURN = "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"

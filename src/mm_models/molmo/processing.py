@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..processing.batching import BatchOptions
+from ..processing.chat_templates import FOLD_SYSTEM, READ_TURNS, SPLIT_SYSTEM
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation, as_list, checked_text, fold_system, require_alternation
 from ..processing.pieces import ImagePart, Piece, Text, Token
@@ -17,7 +18,6 @@ from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
 from ..processing.settings import Settings
-from ..processing.template_text import FOLD_SYSTEM, READ_TURNS, SPLIT_SYSTEM
 from .configuration import END_OF_TEXT, PATCH, MMMolmoConfig
 from .tiling import Tiling, centred, fitted_size
 

@@ -8,8 +8,7 @@ from ssl import SSLContext
 
 from huggingface_hub.utils import httpx  # whichever httpx came with transformers, so an export needs nothing more
 
-from ..errors import InputError
-from .wording import printable
+from ..errors import InputError, printable
 
 DOWNLOAD_SECONDS = 60
 LARGEST_DOWNLOAD = 2**28

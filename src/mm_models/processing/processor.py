@@ -15,16 +15,14 @@ from ..checkpoints.source import HUB_OPTIONS, Source
 from ..errors import InputError, cannot_draw
 from ..integrations.huggingface_hub import explaining_push
 from ..integrations.transformers_processing import is_from_pipeline
-from .batching import BatchOptions, stack_rows
+from .batching import BatchOptions, flattened, pop_batch_options, stack_rows, without_harmless
 from .image_batch import PreparedImage, Purpose, pack_images
-from .image_processor import ImageProcessor
 from .images import ImageSource, read_picture
-from .keywords import flattened, pop_batch_options, without_harmless
 from .messages import as_list, checked_text, empty_places, read_conversation, share_out, with_images
 from .pieces import ImagePart, Piece
-from .processor_files import ProcessorFiles, read_own_settings
 from .prompt_format import FamilySettings, Request
 from .prompt_writer import ChatTemplate, PromptWriter
+from .settings import ImageProcessor, ProcessorFiles, read_own_settings
 from .tokenizer_files import read_tokenizer, save_tokenizer
 
 # Passed to every processor by the Auto classes, by TRL and by programs written for transformers' processors.

@@ -12,13 +12,12 @@ from transformers import PreTrainedTokenizerFast
 
 from ..errors import InputError
 from ..integrations.tokenizers import Vocabulary
-from .batching import BatchOptions
+from .batching import BatchOptions, clipped, truncated
 from .image_batch import ImageGeometry, Purpose
 from .images import ImageSource, read_picture
 from .messages import Conversation
 from .pieces import ImagePart, Piece, PlacedImage, Row, Text, Token, any_of, is_answer
 from .settings import Settings
-from .truncation import clipped, truncated
 
 FamilySettings = TypeVar("FamilySettings", bound=Settings)
 

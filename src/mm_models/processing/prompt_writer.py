@@ -9,12 +9,11 @@ from torch import Tensor
 from ..errors import InputError, cannot_draw, cannot_edit
 from ..integrations.tokenizers import Vocabulary, is_special
 from ..integrations.transformers_processing import template_variables
+from .chat_templates import TemplatePrompt, fingerprint, split_tools, with_tools
 from .image_batch import Purpose
 from .messages import Conversation
 from .pieces import ImagePart, Piece, Text, Token, any_of
 from .prompt_format import FamilySettings, PromptFormat, Request, has_image_answer
-from .template_prompt import TemplatePrompt
-from .template_text import fingerprint, split_tools, with_tools
 
 ChatTemplate = str | dict[str, str]  # one, or several by name
 

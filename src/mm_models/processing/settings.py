@@ -1,12 +1,18 @@
-"""What a processor can be told."""
+"""A processor's settings: their fields, the files that hold them, and transformers' view of them."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, ClassVar, NamedTuple, Self
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
+from transformers import BatchFeature
 
+from ..checkpoints.source import Source
 from ..errors import InputError
 
 # Steps that transformers' image processors can leave out, and ours cannot.
@@ -75,3 +81,135 @@ class Settings:
         """(..., 3, height, width) values in 0..255 as the model expects them."""
         mean, std = (torch.tensor(values).reshape(-1, 1, 1) for values in (self.image_mean, self.image_std))
         return ((levels.double() * self.rescale_factor).float() - mean) / std
+
+
+IMAGE_FILE, PROMPT_FILE = PUBLISHED_FILES = ("preprocessor_config.json", "processor_config.json")
+OWN_FILE = "mm_processor.json"
+FORMAT_VERSION = 1
+# `auto_map` names the authors' code, which a saved folder will not hold. The template gets a file of its own.
+NOT_KEPT = ("auto_map", "chat_template")
+
+
+@dataclass(frozen=True)
+class ProcessorFiles:
+    published: dict[str, dict[str, Any]] = field(default_factory=dict)  # file name: content
+
+    @classmethod
+    def read(cls, source: Source) -> "ProcessorFiles":
+        contents = {name: source.json(name) for name in PUBLISHED_FILES}
+        return cls({name: without(content, *NOT_KEPT) for name, content in contents.items() if content})
+
+    @property
+    def image_keys(self) -> dict[str, Any]:
+        """transformers 5 nests these in processor_config.json."""
+        return self.published.get(IMAGE_FILE, {}) | self.published.get(PROMPT_FILE, {}).get("image_processor", {})
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """All settings in one dict."""
+        return self.image_keys | self.published.get(PROMPT_FILE, {})
+
+    def naming(self, code: str) -> "ProcessorFiles":
+        """These files, telling AutoProcessor to load the class `code` ("module.Class") from the same folder."""
+        keys = self.published.get(PROMPT_FILE, {}) | {"auto_map": {"AutoProcessor": code}}
+        return ProcessorFiles(self.published | {PROMPT_FILE: keys})
+
+    def stating(self, settings: Settings) -> "ProcessorFiles":
+        """These files with each changed setting written where other runtimes look for it."""
+        images, prompts = (json.loads(json.dumps(self.published.get(name, {}))) for name in PUBLISHED_FILES)
+        nested = prompts.get("image_processor", {})
+        stated = type(settings).from_published(self.keys).to_published()
+        for key, value in settings.to_published().items():
+            if value != stated.get(key):
+                usual = prompts if key in settings.prompt_keys else nested or images
+                for place in [place for place in (images, nested, prompts) if key in place] or [usual]:
+                    place[key] = value
+        contents = {IMAGE_FILE: images, PROMPT_FILE: prompts}
+        return ProcessorFiles({name: content for name, content in contents.items() if content})
+
+    def write(self, folder: Path, model_type: str, settings: Settings) -> list[Path]:
+        files = self.stating(settings)
+        stated = asdict(type(settings).from_published(files.keys))
+        rest = {name: value for name, value in asdict(settings).items() if value != stated[name]}
+        contents = files.published | {OWN_FILE: {"format": FORMAT_VERSION, "model_type": model_type, "settings": rest}}
+        for name, content in contents.items():
+            (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        return [folder / name for name in contents]
+
+
+def without(content: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {name: value for name, value in content.items() if name not in keys}
+
+
+def read_own_settings(source: Source) -> dict[str, Any] | None:
+    own = source.json(OWN_FILE)
+    if own.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise OSError(f"{OWN_FILE} of {source.name} has format {own['format']}. Upgrade mm_models to read it.")
+    return own.get("settings")
+
+
+class Owner(Protocol):
+    settings: Settings
+    files: ProcessorFiles
+
+    def changed(self, changes: dict[str, Any]) -> "Owner": ...
+    def __call__(self, images: Any = None, **keywords: Any) -> BatchFeature: ...
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> list[str]: ...
+
+
+class ImageProcessor:
+    """A view of a processor: its attributes are that processor's settings, and setting one changes the processor."""
+
+    model_input_names = ("pixel_values", "image_sizes")
+    processor: Owner
+
+    def __init__(self, processor: Owner) -> None:
+        vars(self)["processor"] = processor
+
+    def __call__(self, images: Any, **keywords: Any) -> BatchFeature:
+        return self.processor(images=images, **keywords)
+
+    preprocess = __call__
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: Any) -> list[str]:
+        """The whole processor, because its settings load only together."""
+        return self.processor.save_pretrained(save_directory, **keywords)
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = self.processor.settings
+        published = {key: value for key, value in settings.to_published().items() if key not in settings.prompt_keys}
+        return self.processor.files.image_keys | published
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} {self.to_json_string()}"
+
+    def __getattr__(self, name: str) -> Any:
+        known = vars(self.processor.settings) | self.to_dict() if "processor" in vars(self) else {}
+        if name not in known:
+            raise AttributeError(f"The image processor has no {name!r}. See processor.settings.")
+        value = known[name]
+        return LiveDict(value, partial(setattr, self, name)) if isinstance(value, dict) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.processor.settings = self.processor.changed({name: value}).settings
+
+
+class LiveDict(dict[str, Any]):
+    """Lets `image_processor.size["longest_edge"] = 512` take effect. Copies of it are plain dicts."""
+
+    def __init__(self, values: dict[str, Any], assign: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__(values)
+        self.assign = assign
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *values: Any, **named: Any) -> None:
+        super().update(*values, **named)
+        self.assign(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

@@ -6,8 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from ..errors import InputError
-from ..processing.wording import printable
+from ..errors import InputError, printable
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # The library's words for what a client knows by other names.

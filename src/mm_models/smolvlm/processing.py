@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..integrations.tokenizers import opening_tokens
+from ..processing.chat_templates import READ_TURNS
 from ..processing.image_batch import ImageGeometry, Purpose
 from ..processing.messages import Conversation
 from ..processing.pieces import ImagePart, Piece, Text, Token
@@ -16,7 +17,6 @@ from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
 from ..processing.settings import Nested, Settings
-from ..processing.template_text import READ_TURNS
 from .configuration import MMSmolVLMConfig
 
 AROUND_TILE, OVERVIEW, END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
