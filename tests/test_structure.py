@@ -30,7 +30,7 @@ LEVEL = {package: level for level, packages in enumerate(LEVELS) for package in 
 FILES = sorted(PACKAGE.glob("*/**/*.py"))
 # Public despite their underscores: NamedTuple's, ctypes', the stages of a pipeline, and the suffix of token keys.
 DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_fields_", "_forward", "_sanitize_parameters"}
-DOCUMENTED |= {"_token", "_token_id"}
+DOCUMENTED |= {"_token", "_token_id", "_repr_html_"}
 OPTIONAL = ["peft", "trl", "datasets", "matplotlib", "bitsandbytes", "triton", "deepspeed", "pillow_heif", "skimage"]
 OPTIONAL += ["pypdfium2", "ray"]
 

@@ -21,6 +21,13 @@ from .data.load import load_conversations as load_conversations
 from .engine.engine import Engine as Engine
 from .engine.request import Answer as Answer
 from .errors import CheckpointError as CheckpointError
+from .evaluation.job import evaluate as evaluate
+from .evaluation.metrics import anls as anls
+from .evaluation.metrics import cer as cer
+from .evaluation.metrics import exact_match as exact_match
+from .evaluation.metrics import json_score as json_score
+from .evaluation.metrics import point_score as point_score
+from .evaluation.report import Report as Report
 from .generation.chat import Chat as Chat
 from .generation.optimize import optimize as optimize
 from .hub.export import export as export

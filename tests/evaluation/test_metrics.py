@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from itertools import permutations
 
 import pytest
@@ -8,7 +9,16 @@ from PIL import Image
 
 from mm_models import format_points
 from mm_models.evaluation.examples import Example
-from mm_models.evaluation.metrics import judge, named_metric, named_metrics
+from mm_models.evaluation.metrics import (
+    anls,
+    cer,
+    exact_match,
+    json_score,
+    judge,
+    named_metric,
+    named_metrics,
+    point_score,
+)
 from tests.conversations import assistant, user
 
 SIZE = (200, 100)
@@ -49,7 +59,13 @@ def test_a_row_chooses_its_metrics(expected, names):
 
 @pytest.mark.parametrize(
     ("answer", "expected", "anls", "edits"),
-    [("sitting", "kitten", 4 / 7, 3), ("PEAR", "pear", 1, 4), ("pe", "pear", 0, 2), ("e\u0301", "\u00e9", 1, 0)],
+    [
+        ("sitting", "kitten", 4 / 7, 3),
+        ("PEAR", "pear", 1, 4),
+        ("pe", "pear", 0.5, 2),
+        ("p", "pear", 0, 3),
+        ("e\u0301", "\u00e9", 1, 0),
+    ],
 )
 def test_anls_and_cer_follow_their_definitions(answer, expected, anls, edits):
     assert judged("anls", answer, expected).score == pytest.approx(anls)
@@ -67,6 +83,7 @@ def test_fields_are_counted_one_by_one():
         "field_accuracy.paid": (0, 1),
         "field_accuracy.total": (1, 1),
         "field_accuracy.items[].n": (1, 3),
+        "json": (4 / 8, 1),
     }
     assert (judgement.score, judgement.is_right) == (4 / 8, False)
 
@@ -101,7 +118,7 @@ def test_points_and_targets_pair_up_as_well_as_they_can(points, targets):
     few, many = sorted((points, targets), key=len)
     best = max(sum(abs(a[0] - b[0]) <= 10 for a, b in zip(few, order, strict=False)) for order in permutations(many))
     tallies = judged("points", pointing(*points), pointing(*targets)).tallies
-    assert tallies == {"point_precision": (best, len(points)), "point_recall": (best, len(targets))}
+    assert (tallies["point_precision"], tallies["point_recall"]) == ((best, len(points)), (best, len(targets)))
 
 
 @pytest.fixture
@@ -111,6 +128,7 @@ def functions(tmp_path):
         "    return (answer, expected, prompt, images[0].size, row) == ('a', 'b', 'What?', (200, 100), {'k': 1})\n"
         "def of_trl(completions, **keywords): ...\n"
         "def nothing(answer): ...\n"
+        "def loss(answer): ...\n"
         "def broken(answer): return 1 / 0\n"
     )
     return f"{tmp_path / 'mine.py'}:"
@@ -135,3 +153,51 @@ def test_names_that_cannot_be_used_are_refused(functions):
     ]:
         with pytest.raises(ValueError, match=message):
             named_metrics(names)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "score"),
+    [
+        ("x", "x .", 1),
+        ("A  PEAR.\n", "a pear", 1),
+        ("梨。", "梨", 1),
+        ("", ".", 0),
+        ("1.5", "15", 0),
+        ('```JSON\n{\n  "b": 2,\n  "a": 1.0\n}\n```', '{"a": 1, "b": 2}', 1),
+        ('{"a": 1, "invented": 2}', '{"a": 1}', 0),
+    ],
+)
+def test_an_exact_match_ignores_only_what_a_reader_would(answer, expected, score):
+    assert exact_match(answer, expected) == exact_match(expected, answer) == score
+
+
+@pytest.mark.parametrize("boxes", [[], [[40, 40, 60, 60]]])
+@pytest.mark.parametrize("stray", ["150.0", "-3.0", "far"])
+def test_a_point_off_the_picture_is_a_miss(stray, boxes):
+    answer = f'<points x1="50.0" y1="50.0" x2="{stray}" y2="50.0" alt="it">it</points>'
+    judgement = judged("points", answer, pointing((100, 50)), boxes=boxes)
+    assert (judgement.score, judgement.tallies["point_precision"]) == (2 / 3, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("answer", "score"),
+    [("there are none", 1), ("", 0), ("Two cups, on the left.", 0), ('<point x="150" y="5">it</point>', 0)],
+)
+def test_where_there_is_nothing_only_saying_so_is_right(answer, score):
+    assert judged("points", answer, pointing()).tallies["points"] == (score, 1)
+
+
+def test_the_built_in_metrics_can_be_called_and_passed():
+    assert (anls("ab", "ax"), cer("pea", "pear"), cer("a\nb", "a\r\nb")) == (0.5, 0.25, 0)
+    assert json_score('{"a": 1, "b": 0}', '{"a": 1, "b": 2}') == pytest.approx(2 / 3)
+    assert point_score(pointing((101, 50)), pointing((100, 50)), SIZE) == 1
+    assert named_metrics([cer, json_score, point_score]) == named_metrics(["cer", "json", "points"])
+
+
+def test_any_callable_is_a_metric_under_its_own_name():
+    def longer(answer, than):
+        return len(answer) > than
+
+    metrics = named_metrics([partial(longer, than=1), lambda answer, expected: answer == expected])
+    judgements = judge("ab", example("b"), metrics)
+    assert {name: own.score for name, own in judgements.items()} == {"longer": 1, "<lambda>": 0}

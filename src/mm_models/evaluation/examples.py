@@ -3,9 +3,8 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from datasets import Dataset
 from PIL import Image
 from transformers.utils.logging import tqdm
 
@@ -16,6 +15,9 @@ from ..processing.images import read_picture
 from ..processing.messages import read_conversation
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request, has_image_answer
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 NUMBER = "number"  # the column that counts rows from 1, as error messages do
 FAULTS_SHOWN = 5
@@ -77,7 +79,7 @@ def text_of(messages: Messages) -> str:
 
 @dataclass(frozen=True)
 class Rows:
-    data: Dataset  # with the column NUMBER
+    data: "Dataset"  # with the column NUMBER
     longest: int  # in tokens
     draws: bool  # whether any answer is a picture
 
@@ -88,7 +90,7 @@ def batch_size_for(tokens: int) -> int:
 
 
 def checked_rows(
-    data: Dataset,
+    data: "Dataset",
     name: str,
     processor: MultimodalProcessor[Any],
     max_length: int | None = None,
@@ -115,5 +117,5 @@ def checked_rows(
     return Rows(data, longest, draws)
 
 
-def with_bar(data: Dataset, activity: str) -> Iterable[Mapping[str, Any]]:
+def with_bar(data: "Dataset", activity: str) -> Iterable[Mapping[str, Any]]:
     return tqdm(data, desc=activity, unit="row", leave=False, delay=QUIET_SECONDS, disable=not is_main_rank())

@@ -1,58 +1,216 @@
-"""Choosing metrics: by the names that a user gives, or from the expected answers."""
+"""The metrics: functions to call on one answer, and how an evaluation chooses them and sums them up."""
 
+import inspect
 import math
-from collections.abc import Iterable, Sequence
+import runpy
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from ..errors import InputError
+from ..processing.points import parse_points
+from .comparing import PERCENT, composed, edits, field_name, paired_points, plain, read_fields, says_none, wrong_fields
 from .examples import Example
-from .json_metric import JsonMetric
-from .judgement import Judgement, Metric
-from .point_metric import PointMetric
-from .text_metrics import Anls, CharacterErrorRate, ExactMatch
-from .user_metric import UserMetric
 
-BUILT_IN = {metric.name: metric for metric in (ExactMatch, JsonMetric, PointMetric, Anls, CharacterErrorRate)}
-# Figures and columns that a user's function must not take the place of.
-RESERVED = (*BUILT_IN, "loss", "valid_json", "field_accuracy", "point_precision", "point_recall", "preference_accuracy")
+FIELD_ACCURACY = "field_accuracy"
+ANLS_THRESHOLD = 0.5  # a less similar answer is another one, not a misreading of the right one
+RADIUS = 5.0  # in percent of the picture's longer side
+# What a user's function may ask for beside `answer`, by the names of its parameters.
+PARAMETERS: dict[str, Callable[[Example], object]] = {
+    "expected": lambda example: example.expected,
+    "prompt": lambda example: example.question,
+    "images": lambda example: example.images(),
+    "row": lambda example: dict(example.columns),
+}
+
+MetricChoice = str | Callable[..., object]
 
 
-def named_metrics(names: Iterable[str]) -> list[Metric]:
-    metrics = [named_metric(name) for name in dict.fromkeys(names)]
+def exact_match(answer: str, expected: str) -> float:
+    """1 if the texts are equal but for case, spacing and a final full stop, or hold the same JSON. Otherwise 0."""
+    given, wanted = read_fields(answer), read_fields(expected)
+    if given is not None and wanted is not None:
+        return float(not wrong_fields(given, wanted))
+    return float(plain(answer) == plain(expected))
+
+
+def anls(answer: str, expected: str) -> float:
+    """Normalised Levenshtein similarity in lower case, and 0 below a half, as in DocVQA's scorer."""
+    first, second = (" ".join(composed(text).lower().split()) for text in (answer, expected))
+    similarity = 1 - edits(first, second) / max(len(first), len(second), 1)
+    return similarity if similarity >= ANLS_THRESHOLD else 0.0
+
+
+def cer(answer: str, expected: str) -> float:
+    """The character error rate: edits for each expected character, so lower is better. Case and spacing count."""
+    return edits(composed(answer), composed(expected)) / max(len(composed(expected)), 1)
+
+
+def json_score(answer: str, expected: str) -> float:
+    """(1 + right fields) / (1 + right, wrong, missing and extra fields), or 0 if the answer is no JSON."""
+    given, wanted = read_fields(answer), read_fields(expected)
+    if given is None or wanted is None:
+        return float(given is not None)
+    # Parsing counts as one more field, so that a reward leads to JSON first.
+    return 1 - len(wrong_fields(given, wanted)) / (1 + len(given.keys() | wanted.keys()))
+
+
+def point_score(answer: str, expected: str, size: tuple[int, int], radius: float = RADIUS) -> float:
+    """The F1 of points in Molmo's markup on a picture of `size`. `radius` is in percent of its longer side."""
+    return f1(answer, *paired_points(answer, expected, size, [], radius))
+
+
+def f1(answer: str, hits: int, points: int, targets: int) -> float:
+    """Where there is nothing to point at, only saying so is right."""
+    return 2 * hits / (points + targets) if targets else float(says_none(answer))
+
+
+class Tally(NamedTuple):
+    """A figure is the sum of all rows' amounts over the sum of their totals."""
+
+    amount: float
+    total: float = 1
+
+
+@dataclass(frozen=True)
+class Judgement:
+    score: float  # higher is better. It orders the report, and is the reward in GRPO
+    tallies: Mapping[str, Tally]  # by the name of their figure
+    is_right: bool | None  # None where a score has no known best value
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    judge: Callable[[str, Example], Judgement]
+    applies: Callable[[Example], bool] = lambda example: example.expected is not None
+    needs: str = "an expected answer in text"  # for the message about rows that it cannot judge
+
+
+def judge_text(function: Callable[[str, str], float], answer: str, example: Example) -> Judgement:
+    score = function(answer, example.expected or "")
+    return Judgement(score, {function.__name__: Tally(score)}, score == 1)
+
+
+def judge_characters(answer: str, example: Example) -> Judgement:
+    expected = composed(example.expected or "")
+    count = edits(composed(answer), expected)
+    return Judgement(1 - cer(answer, expected), {"cer": Tally(count, len(expected))}, count == 0)
+
+
+def judge_json(answer: str, example: Example) -> Judgement:
+    given, expected = read_fields(answer), read_fields(example.expected or "")
+    tallies = {"valid_json": Tally(int(given is not None))}
+    if expected is not None:
+        right = expected.keys() - wrong_fields(given or {}, expected)
+        tallies[FIELD_ACCURACY] = Tally(len(right), len(expected))
+        # All the items of a list count toward one figure.
+        right_counts = Counter(field_name(path, indices=False) for path in right)
+        for name, count in Counter(field_name(path, indices=False) for path in expected).items():
+            tallies[f"{FIELD_ACCURACY}.{name}"] = Tally(right_counts[name], count)
+    score = json_score(answer, example.expected or "")
+    return Judgement(score, tallies | {"json": Tally(score)}, score == 1)
+
+
+def judge_points(answer: str, example: Example, radius: float = RADIUS) -> Judgement:
+    size = PERCENT if example.boxes else example.images()[-1].size
+    hits, points, targets = paired_points(answer, example.expected or "", size, example.boxes, radius)
+    score = f1(answer, hits, points, targets)
+    tallies = {"point_precision": Tally(hits, points), "point_recall": Tally(hits, targets), "points": Tally(score)}
+    return Judgement(score, tallies, score == 1)
+
+
+def has_targets(example: Example) -> bool:
+    expected = example.expected or ""
+    return bool(example.boxes or parse_points(expected, PERCENT) or says_none(expected)) and example.has_image
+
+
+ANY_ANSWER = "an answer in text"
+BUILT_IN = {
+    "exact_match": Metric("exact_match", partial(judge_text, exact_match)),
+    "json": Metric("json", judge_json, lambda _: True, ANY_ANSWER),
+    "points": Metric("points", judge_points, has_targets, "a picture, and points or boxes as its answer"),
+    "anls": Metric("anls", partial(judge_text, anls)),
+    "cer": Metric("cer", judge_characters),
+}
+FUNCTIONS = {"exact_match": exact_match, "json": json_score, "points": point_score, "anls": anls, "cer": cer}
+# The figures that are a count of a count, and so are shown in percent.
+SHARES = ("exact_match", "valid_json", FIELD_ACCURACY, "point_precision", "point_recall", "preference_accuracy")
+
+
+def named_metrics(choices: MetricChoice | Iterable[MetricChoice]) -> list[Metric]:
+    listed = [choices] if isinstance(choices, str) or callable(choices) else choices
+    metrics = [named_metric(choice) for choice in dict.fromkeys(listed)]
     taken = [metric.name for metric in metrics]
     if twice := [name for name in taken if taken.count(name) > 1]:
-        raise InputError(f"Two metrics are called {twice[0]}. Keep one.")
+        raise InputError(f"Two metrics are called {twice[0]}. Keep one, or give each function its own name.")
     return metrics
 
 
-def named_metric(name: str) -> Metric:
-    """A built-in one, `points:RADIUS`, or `file.py:function`."""
-    start, _, end = name.rpartition(":")
+def named_metric(choice: MetricChoice) -> Metric:
+    """A built-in one, `points:RADIUS`, a function, or `file.py:function`."""
+    if callable(choice):
+        if own := [name for name, function in FUNCTIONS.items() if function is choice]:
+            return BUILT_IN[own[0]]
+        inner = choice.func if isinstance(choice, partial) else choice
+        return user_metric(choice, getattr(inner, "__name__", type(inner).__name__))
+    start, _, end = str(choice).rpartition(":")
     if start.endswith(".py"):
-        if end in RESERVED:
-            raise InputError(f"{end} is the name of a built-in figure. Give the function in {start} another.")
-        return UserMetric(Path(start).expanduser(), end)
-    if start == PointMetric.name:
-        radius = float(end) if end.replace(".", "", 1).isdecimal() else math.nan
-        if not 0 < radius <= 100:
-            raise InputError(f"The radius in {name} must be a percentage of the picture's longer side, as in points:5.")
-        return PointMetric(radius)
-    if name not in BUILT_IN:
-        raise InputError(f"Unknown metric {name!r}. Use {', '.join(BUILT_IN)}, or file.py:function.")
-    return BUILT_IN[name]()
+        if not (file := Path(start).expanduser()).is_file():
+            raise InputError(f"There is no file {file}.")
+        if not callable(function := runpy.run_path(str(file), run_name=file.stem).get(end)):
+            raise InputError(f"{file} has no function {end!r}.")
+        return user_metric(function, end)
+    if start == "points":
+        if not (end.replace(".", "", 1).isdecimal() and 0 < float(end) <= 100):
+            raise InputError(f"The radius in {choice} must be a percentage of the picture's longer side: points:5.")
+        return replace(BUILT_IN[start], judge=partial(judge_points, radius=float(end)))
+    if choice not in BUILT_IN:
+        raise InputError(f"Unknown metric {choice!r}. Use {', '.join(BUILT_IN)}, or a function, as file.py:function.")
+    return BUILT_IN[choice]
+
+
+def user_metric(function: Callable[..., object], name: str) -> Metric:
+    if name in (*BUILT_IN, *SHARES, "loss"):
+        raise InputError(f"{name} is the name of a built-in figure. Give your function another.")
+    signature = inspect.signature(function)
+    wanted = [parameter for parameter in signature.parameters if parameter in PARAMETERS]
+    try:
+        signature.bind(**dict.fromkeys(["answer", *wanted]))
+    except TypeError:
+        others = ", ".join(PARAMETERS)
+        raise InputError(f"{name}{signature} must take answer, and may also take {others}, by these names.") from None
+
+    def judge(answer: str, example: Example) -> Judgement:
+        try:
+            value = function(answer=answer, **{parameter: PARAMETERS[parameter](example) for parameter in wanted})
+        except Exception as error:
+            error.add_note(f"{name} was judging row {example.number}, whose answer was {answer!r:.200}.")
+            raise
+        if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
+            raise InputError(f"{name} must return a finite number, but gave {value!r:.60} in row {example.number}.")
+        is_right = bool(value) if isinstance(value, bool | np.bool_) else None
+        return Judgement(float(value), {name: Tally(float(value))}, is_right)
+
+    return Metric(name, judge, lambda _: True, ANY_ANSWER)
 
 
 def needed_answers(metrics: Sequence[Metric]) -> str:
     """The reader's option. With "optional" it takes rows without an answer, and keeps each row's other columns."""
-    return "optional" if any(isinstance(metric, UserMetric | JsonMetric) for metric in metrics) else "required"
+    return "optional" if any(metric.needs == ANY_ANSWER for metric in metrics) else "required"
 
 
 def fitting_metrics(example: Example) -> list[Metric]:
     """Those that suit the row's expected answer. The first one decides whether an answer counts as right."""
-    for metric in (JsonMetric(any_row=False), PointMetric()):
-        if metric.applies(example):
-            return [metric, ExactMatch()]
-    return [ExactMatch(), Anls(), CharacterErrorRate()]
+    if read_fields(example.expected or "") is not None:
+        return named_metrics(["json", "exact_match"])
+    return named_metrics(["points", "exact_match"] if has_targets(example) else ["exact_match", "anls", "cer"])
 
 
 def judge(answer: str, example: Example, metrics: Sequence[Metric]) -> dict[str, Judgement]:

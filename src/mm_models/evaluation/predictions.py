@@ -1,11 +1,14 @@
 """What a model makes of a data set: its loss, its greedy answers and its drawings."""
 
 import hashlib
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import json
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import islice, starmap
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from PIL import Image
@@ -13,28 +16,35 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from ..core.model import MultimodalModel
+from ..core.text_generation import listed
 from ..engine.engine import Engine
 from ..errors import InputError
-from ..generation.answers import MODEL_INPUTS, decode_answers
+from ..generation.answers import ANSWER_TOKENS, MODEL_INPUTS, decode_answers
+from ..generation.drawing_request import DrawingRequest
 from ..layers.loss import IGNORED
 from ..processing.image_batch import Encode, PreparedImage
 from ..processing.processor import MultimodalProcessor
 from .examples import Example, Messages
-from .judgement import Metric
-from .user_metric import UserMetric
+from .metrics import BUILT_IN, Metric
 
+Item = TypeVar("Item")
 Model = Any  # one of ours, or a peft model around it
 Processor = MultimodalProcessor[Any]
 
 GREEDY: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
-SPARE_TOKENS, OPEN_ANSWER_TOKENS = 32, 256
-BATCHES_AT_ONCE = 4  # answering needs far less memory than the loss, so it takes more rows at a time
+SPARE_TOKENS = 32
+OPEN_ANSWER_TOKENS = 256
+MAX_FEATURE_BYTES = 2**31  # the same on every rank, since ranks that share weights must run the same modules
 
 
 class Prediction(NamedTuple):
     answer: str | None  # None where the row asks for a picture
     is_cut: bool = False  # by the limit on its length
     prefers_chosen: bool | None = None  # in a preference row
+
+    @property
+    def finish_reason(self) -> str | None:
+        return None if self.answer is None else "length" if self.is_cut else "stop"
 
 
 class Predictions(NamedTuple):
@@ -51,22 +61,32 @@ class Predictor:
     progress_bar: bool = False
 
     @torch.no_grad()
-    def predict(self, examples: Sequence[Example], limits: Sequence[int]) -> Predictions:
-        """The loss covers every answer of a conversation. Only its last is generated, with at most `limits` tokens."""
-        total, labels, rows = 0.0, 0, []
-        bar = tqdm(total=len(examples), desc="Evaluating", unit="row", leave=False, disable=not self.progress_bar)
-        with undisturbed(self.model), bar:
-            for chunk in slices(len(examples), self.batch_size * BATCHES_AT_ONCE):
-                some = examples[chunk]
-                with remembering_features(self.model):
-                    answered = [example.prompt + example.reference for example in some if example.reference]
-                    for batch in slices(len(answered), self.batch_size):
-                        loss, count = self.summed_loss(answered[batch])
-                        total, labels = total + loss, labels + count
-                    for example, prediction in zip(some, self.answers(some, limits[chunk]), strict=True):
-                        rows.append(prediction._replace(prefers_chosen=self.prefers_chosen(example)))
-                bar.update(len(some))
-        return Predictions(total / labels if labels else None, rows)
+    def predict(self, examples: Sequence[Example], max_new_tokens: int | None = None) -> Predictions:
+        """The loss covers every answer of a conversation. Only its last is generated."""
+        asked = [example for example in examples if example.wants_text]
+        # Never less than other routes allow, or a score would not be that of the answer which they give.
+        limits = [max_new_tokens or max(ANSWER_TOKENS, answer_limit(example, self.processor)) for example in asked]
+        with undisturbed(self.model), remembering_features(self.model):
+            loss, preferences = self.losses(examples)
+            answers = iter(list(self.with_bar(self.answers(asked, limits), len(asked), "Answering")))
+        rows = [next(answers) if example.wants_text else Prediction(None) for example in examples]
+        rows = [row._replace(prefers_chosen=prefers) for row, prefers in zip(rows, preferences, strict=True)]
+        return Predictions(loss, rows)
+
+    def with_bar(self, items: Iterable[Item], total: int, activity: str) -> Iterable[Item]:
+        return tqdm(items, total=total, desc=activity, leave=False, disable=not self.progress_bar)
+
+    def losses(self, examples: Sequence[Example]) -> tuple[float | None, list[bool | None]]:
+        total, labels, preferences = 0.0, 0, []
+        starts = range(0, len(examples), self.batch_size)
+        for start in self.with_bar(starts, len(starts), "Measuring the loss"):
+            some = examples[start : start + self.batch_size]
+            if answered := [example.prompt + example.reference for example in some if example.reference]:
+                loss, count = self.summed_loss(answered)
+                total += loss
+                labels += count
+            preferences += map(self.prefers_chosen, some)
+        return total / labels if labels else None, preferences
 
     def summed_loss(self, conversations: Sequence[Messages]) -> tuple[float, int]:
         """And the number of labelled tokens."""
@@ -92,39 +112,40 @@ class Predictor:
         rejected, _ = self.summed_loss([example.prompt + example.rejected])
         return chosen < rejected
 
-    def answers(self, examples: Sequence[Example], limits: Sequence[int]) -> list[Prediction]:
-        asked = [(example.prompt, limit) for example, limit in zip(examples, limits, strict=True) if example.wants_text]
-        if not asked or any(map(is_partitioned, self.model.parameters())):
-            answers = [self.answer_alone(prompt, limit) for prompt, limit in asked]
-        else:
-            with Engine(self.model, self.processor, max_batch_size=len(asked)) as engine:
-                futures = [engine.submit(prompt, max_new_tokens=limit, **GREEDY) for prompt, limit in asked]
-                results = [future.result() for future in futures]
-            answers = [Prediction(result.text.strip(), result.finish_reason == "length") for result in results]
-        remaining = iter(answers)
-        return [next(remaining) if example.wants_text else Prediction(None) for example in examples]
+    def answers(self, examples: Sequence[Example], limits: Sequence[int]) -> Iterator[Prediction]:
+        asked = zip((example.prompt for example in examples), limits, strict=True)
+        if not examples or any(map(is_partitioned, self.model.parameters())):
+            yield from starmap(self.answer_alone, asked)
+            return
+        with Engine(self.model, self.processor) as engine:
+            submitted = (engine.submit(prompt, max_new_tokens=limit, **GREEDY) for prompt, limit in asked)
+            ahead = deque(islice(submitted, 2 * engine.max_batch_size))  # a waiting row holds its pictures
+            while ahead:
+                answer = ahead.popleft().result()
+                ahead.extend(islice(submitted, 1))
+                yield Prediction(answer.text.strip(), answer.finish_reason == "length")
 
     def answer_alone(self, prompt: Messages, limit: int) -> Prediction:
         """Under ZeRO-3 and FSDP, ranks gather each weight together, but their engines would not keep one pace."""
         inputs = self.processor.apply_chat_template(prompt, **MODEL_INPUTS).to(self.model.device)
+        limit = min(limit, self.model.config.context_length - inputs["input_ids"].shape[1])
         sequences = self.model.generate(**inputs, max_new_tokens=limit, use_cache=True, **GREEDY)
         (text,) = decode_answers(self.processor, inputs["input_ids"], sequences)
-        return Prediction(text, sequences.shape[1] - inputs["input_ids"].shape[1] == limit)
+        return Prediction(text, int(sequences[0, -1]) not in listed(self.model.generation_config.eos_token_id))
 
-    def drawings(self, examples: Sequence[Example], most: int) -> dict[int, Image.Image]:
+    def drawings(self, examples: Sequence[Example], count: int) -> dict[int, Image.Image]:
         """For the first rows that ask for a picture, by their index."""
-        wanted = [index for index, example in enumerate(examples) if example.wants_image and example.prompt][:most]
+        wanted = [index for index, example in enumerate(examples) if example.wants_image and example.prompt][:count]
         try:
             return {index: self.draw(examples[index].prompt) for index in wanted}
         except InputError as error:
-            print(f"The sheet has no drawings. {error}", file=sys.stderr)
+            warnings.warn(f"The report has no drawings. {error}", stacklevel=3)
             return {}
 
     def draw(self, prompt: Messages, seed: int = 0) -> Image.Image:
-        inputs = self.processor.apply_chat_template(prompt, generation_mode="image", **MODEL_INPUTS)
-        options = {"generator": torch.Generator().manual_seed(seed), "progress_bar": self.progress_bar}
         with undisturbed(self.model):
-            return self.model.generate_images(**inputs.to(self.model.device), **options).images[0]
+            drawn = DrawingRequest(prompt, seed=seed).run(self.model, self.processor, progress_bar=self.progress_bar)
+        return drawn.images[0]
 
 
 @contextmanager
@@ -142,33 +163,38 @@ def undisturbed(model: Model) -> Iterator[None]:
                 module.training = was_training
 
 
-def slices(length: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, length, size)]
-
-
-def answer_limit(example: Example, processor: Processor, metrics: Sequence[Metric]) -> int:
-    """In tokens. An answer of more than twice the expected length is wrong by every built-in metric."""
-    expected = processor.tokenizer(example.expected or "", add_special_tokens=False, split_special_tokens=True)
-    limit = 2 * len(expected["input_ids"]) + SPARE_TOKENS
-    is_open = example.expected is None or any(isinstance(metric, UserMetric) for metric in metrics)
-    return max(limit, OPEN_ANSWER_TOKENS) if is_open else limit
+def answer_limit(example: Example, processor: Processor, metrics: Sequence[Metric] = ()) -> int:
+    """The tokens in which every right answer fits: twice the expected one's, with its JSON laid out over lines."""
+    expected = example.expected or ""
+    with suppress(ValueError, RecursionError):
+        expected = json.dumps(json.loads(expected), indent=4)
+    ids = processor.tokenizer(expected, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    is_open = example.expected is None or any(metric.name not in BUILT_IN for metric in metrics)
+    return max(2 * len(ids) + SPARE_TOKENS, OPEN_ANSWER_TOKENS if is_open else 0)
 
 
 @contextmanager
 def remembering_features(model: nn.Module) -> Iterator[None]:
-    """Features stay in memory for this block. Evaluation reads each picture twice: for the loss, and to answer."""
+    """Evaluation reads each picture twice, for the loss and to answer, so its features stay in memory if they fit."""
     base = next(module for module in model.modules() if isinstance(module, MultimodalModel))
-    known: dict[str, Tensor] = {}
     store = base.feature_store
+    known: dict[str, Tensor] = {}
+    room = MAX_FEATURE_BYTES
 
     def remembered(images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
+        nonlocal room
         keys = [picture_key(image) for image in images]
+        device = images[0].pixels.device
+        features = {key: known[key].to(device) for key in keys if key in known}
         if new := {key: image for key, image in zip(keys, images, strict=True) if key not in known}:
-            unknown = list(new.values())
             # A trainer's autocast does not reach the engine's thread, and features computed without it suit both.
-            with torch.autocast(unknown[0].pixels.device.type, enabled=False):
-                known.update(zip(new, store(unknown, encode) if store else encode(unknown), strict=True))
-        return [known[key] for key in keys]
+            with torch.autocast(device.type, enabled=False):
+                computed = store([*new.values()], encode) if store else encode([*new.values()])
+            features.update(zip(new, computed, strict=True))
+            room -= sum(own.nbytes for own in computed)
+            if room >= 0:
+                known.update((key, features[key].cpu()) for key in new)
+        return [features[key] for key in keys]
 
     base.feature_store = remembered
     try:

@@ -1,20 +1,14 @@
 """One model's predictions with their scores, and the figures that sum them up."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from .examples import Example
-from .json_metric import FIELD_ACCURACY
-from .judgement import Judgement, Metric, Tally
-from .metrics import judge
+from .metrics import FIELD_ACCURACY, SHARES, Judgement, Metric, Tally, judge
 from .predictions import Predictions
 
-SHARES = ("exact_match", "valid_json", FIELD_ACCURACY, "point_precision", "point_recall", "preference_accuracy")
 FIELDS_PRINTED = 20
-SCORES_SUFFIX = ".scores.json"  # folders of data skip such files
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,10 @@ class Evaluation:
         pairs = zip(predictions.rows, examples, strict=True)
         judgements = [{} if row.answer is None else judge(row.answer, example, metrics) for row, example in pairs]
         return cls(name, predictions, judgements)
+
+    @property
+    def cut_answers(self) -> int:
+        return sum(row.is_cut for row in self.predictions.rows)
 
     def tallies(self) -> dict[str, Tally]:
         """Summed over the rows. Exact match comes first, and the single fields last."""
@@ -60,8 +58,8 @@ class Evaluation:
         figures = self.figures()
         lines = [", ".join(f"{label(name)} {text}" for name, text in figures.items() if not is_field(name))]
         lines += [f"  {label(name)}: {text}" for name, text in figures.items() if is_field(name)][:FIELDS_PRINTED]
-        if cut := sum(row.is_cut for row in self.predictions.rows):
-            lines.append(f"  Answers cut at their limit: {cut}. --max-new-tokens sets another.")
+        if self.cut_answers:
+            lines.append(f"  Answers cut at their limit: {self.cut_answers}. `max_new_tokens` sets another.")
         return "\n".join(lines)
 
 
@@ -77,22 +75,15 @@ def label(figure: str) -> str:
     if is_field(figure):
         return f"field {figure.partition('.')[2]}"
     words = figure.replace("_", " ") if figure in SHARES else figure
-    return {"anls": "ANLS", "cer": "CER", "valid json": "valid JSON"}.get(words, words)
+    return {"anls": "ANLS", "cer": "CER", "json": "JSON score", "points": "point F1", "valid json": "valid JSON"}.get(
+        words, words
+    )
 
 
 def figure_text(figure: str, value: float | None) -> str:
     if value is None:
         return "undefined"
     return f"{value:.1%}" if is_share(figure) else f"{value:.4f}"
-
-
-def write_scores(path: Path, data_name: str, examples: Sequence[Example], evaluations: Sequence[Evaluation]) -> None:
-    models = [
-        {"model": evaluation.name, "results": evaluation.results(), "rows": row_records(examples, evaluation)}
-        for evaluation in evaluations
-    ]
-    text = json.dumps({"data": data_name, "models": models}, indent=2, ensure_ascii=False)
-    path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def row_records(examples: Sequence[Example], evaluation: Evaluation) -> list[dict[str, Any]]:
@@ -102,6 +93,7 @@ def row_records(examples: Sequence[Example], evaluation: Evaluation) -> list[dic
             "prompt": example.question,
             "expected": example.expected,
             "answer": prediction.answer,
+            "finish_reason": prediction.finish_reason,
             "cut": prediction.is_cut,
             **({} if prediction.prefers_chosen is None else {"prefers_chosen": prediction.prefers_chosen}),
             "scores": {name: judgement.score for name, judgement in judgements.items()},

@@ -18,8 +18,7 @@ from ..core.ranks import is_main_rank
 from ..data.load import read_data
 from ..errors import InputError, cannot_draw
 from ..evaluation.examples import Example, Messages, checked_rows
-from ..evaluation.judgement import Metric
-from ..evaluation.metrics import check_each_applies, named_metrics, needed_answers
+from ..evaluation.metrics import Metric, check_each_applies, named_metrics, needed_answers
 from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingForCausalLM
 from ..processing.messages import user_message

@@ -14,8 +14,7 @@ from transformers import Trainer, TrainingArguments
 
 from ..errors import InputError
 from ..evaluation.examples import Example, batch_size_for
-from ..evaluation.judgement import Metric
-from ..evaluation.metrics import named_metrics
+from ..evaluation.metrics import Metric, named_metrics
 from ..evaluation.predictions import answer_limit
 from ..generation.answers import MODEL_INPUTS
 from ..integrations.trl import grpo_trainer

@@ -14,9 +14,9 @@ from torch import nn
 from transformers import PreTrainedConfig, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from ..checkpoints.weight_files import follow_umask
-from ..evaluation.predictions import Prediction, Predictions, Predictor, answer_limit
+from ..evaluation.predictions import Prediction, Predictions, Predictor
+from ..evaluation.report import Report
 from ..evaluation.scores import Evaluation, is_field
-from ..evaluation.sheet import write_reports
 from ..integrations.deepspeed import import_only_when_used, whole_shape
 from ..integrations.transformers_trainer import drop_reference_adapter, remove_saved_reference, write_no_card
 from ..parallel.training import deepspeed_config
@@ -188,11 +188,8 @@ class Run(TrainerCallback):
 
     def measure(self, when: str) -> Predictions:
         plan = self.plan
-        limits = [
-            self.recipe.max_new_tokens or answer_limit(row, self.processor, plan.metrics) for row in plan.examples
-        ]
         with self.trainer.accelerator.autocast():
-            predictions = self.predictor.predict(plan.examples, limits)
+            predictions = self.predictor.predict(plan.examples, self.recipe.max_new_tokens)
         self.score(when, predictions)
         logger.info(f"Held-out rows {when} training: {self.evaluations[when]}")
         return predictions
@@ -209,7 +206,7 @@ class Run(TrainerCallback):
         with self.folder.writing_files():
             if plan.examples:
                 source = plan.summary["data"]["held_out_source"]
-                write_reports(output / REPORT, source, plan.examples, list(self.evaluations.values()))
+                Report(source, plan.examples, list(self.evaluations.values())).save(output / REPORT, overwrite=True)
             write_run_card(output, plan, self.evaluations.get("after"))
         if not isinstance(self.recipe.feature_cache, str | os.PathLike):
             self.folder.remove_features()
