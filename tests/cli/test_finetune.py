@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import cache
 
 import datasets
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from tests import processes
+from tests.sweeps import sweep
 from tests.training import killed
 from tests.training.helpers import command, saved, write_data
 
@@ -185,58 +187,71 @@ KILLED_ARGUMENTS = (
 
 
 @pytest.fixture(scope="module")
-def killed_runs(checkpoint, tmp_path_factory):
-    """BAGEL draws noise and drops conditioning, so its weights depend on every generator."""
+def unbroken(checkpoint, tmp_path_factory):
+    """kind -> the command without its output, and the folder of a run that nothing stopped."""
     folder = tmp_path_factory.mktemp("killed")
     (folder / "arguments.yaml").write_text(KILLED_ARGUMENTS)
     data = write_data(folder, questions=1, captions=6)
     shared = ["finetune", data, "--held-out", 1, "--longest-edge", 32, "--arguments", folder / "arguments.yaml"]
     shared += ["--samples", 0, "--max-new-tokens", 4]
-    kinds = {
-        "bagel": [*shared, "--model", checkpoint("bagel"), "--task", "draw"],
-        "full": [*shared, "--model", checkpoint("molmo_o"), "--task", "caption", "--full"],
-    }
-    commands = {case: [*map(str, kinds[kill[0]]), "--output", str(folder / case)] for case, kill in KILLS.items()}
-    for case, (_, moment, step, _) in KILLS.items():
-        assert processes.run(killed.command, commands[case], moment, step).returncode == -signal.SIGKILL
-    for kind, words in kinds.items():
+
+    @cache
+    def unbroken(kind):
+        # BAGEL draws noise and drops conditioning, so its weights depend on every generator.
+        name, *options = ("bagel", "--task", "draw") if kind == "bagel" else ("molmo_o", "--task", "caption", "--full")
+        words = [*shared, "--model", checkpoint(name), *options]
         command(*words, "--output", folder / kind)
-    return folder, commands
+        return words, folder / kind
+
+    return unbroken
 
 
-@pytest.mark.parametrize("case", KILLS)
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(case, killed_runs, capsys):
-    (folder, commands), (kind, *_, step) = killed_runs, KILLS[case]
-    command(*commands[case], "--resume")
-    assert (f"checkpoint-{step}." if step else "starts again") in capsys.readouterr().out
-    torch.testing.assert_close(saved(folder / case), saved(folder / kind), rtol=0, atol=0)
-    resumed, unbroken = (json.loads((folder / name / "finetune.json").read_text()) for name in (case, kind))
-    assert resumed == unbroken
+@pytest.mark.parametrize("case", sweep(KILLS, "while saving a checkpoint", "while saving the result"))
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(case, unbroken, tmp_path, capsys):
+    kind, moment, step, resumes_from = KILLS[case]
+    words, reference = unbroken(kind)
+    words = [*map(str, words), "--output", str(tmp_path)]
+    assert processes.run(killed.command, words, moment, step).returncode == -signal.SIGKILL
+    command(*words, "--resume")
+    assert (f"checkpoint-{resumes_from}." if resumes_from else "starts again") in capsys.readouterr().out
+    torch.testing.assert_close(saved(tmp_path), saved(reference), rtol=0, atol=0)
+    assert (tmp_path / "finetune.json").read_text() == (reference / "finetune.json").read_text()
 
 
-def test_two_cpu_ranks_train_as_one_process_and_only_one_speaks(checkpoint, tmp_path):
+def on_two_ranks(launcher, words):
+    """What the ranks printed."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    if launcher == "accelerate":
+        # It starts CPU ranks itself only under the name --multi_gpu; --cpu leaves that to mpirun.
+        launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port]
+        line = [sys.executable, *map(str, [*launch, "-m", "mm_models", *words])]
+        ranks = [subprocess.run(line, env=os.environ | env, capture_output=True, text=True, timeout=600)]
+    else:
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+        with (
+            processes.Process(processes.command, *words, env=env | {"RANK": 0, "LOCAL_RANK": 0}) as first,
+            processes.Process(processes.command, *words, env=env | {"RANK": 1, "LOCAL_RANK": 1}) as second,
+        ):
+            ranks = [first.wait(), second.wait()]
+    assert not any(rank.returncode for rank in ranks), [rank.stderr for rank in ranks]
+    return "".join(rank.stdout for rank in ranks)
+
+
+@pytest.mark.parametrize("launcher", sweep(["environment", "accelerate"], "environment"))
+def test_two_cpu_ranks_train_as_one_process_and_only_one_speaks(launcher, checkpoint, tmp_path):
     data = write_data(tmp_path, questions=3)
     with data.open("a") as rows:  # one rank's batch has no picture
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
         rows.write("\n" + json.dumps({"messages": chat}))
     words = ["finetune", data, "--model", checkpoint("smolvlm"), "--parts", "language,connector", "--eval-data", data]
+    words += ["--max-new-tokens", 4]
     for name, accumulation in (("one", 4), ("two", 2)):
         given = f"optim: sgd, learning_rate: 0.1, max_steps: 3, gradient_accumulation_steps: {accumulation}"
         (tmp_path / f"{name}.yaml").write_text(f"{{{given}, per_device_train_batch_size: 1}}")
     command(*words, "--arguments", tmp_path / "one.yaml", "--output", tmp_path / "one")
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    # accelerate starts CPU ranks itself only under the name --multi_gpu; --cpu leaves that to mpirun.
-    launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port]
-    words += ["--arguments", tmp_path / "two.yaml", "--output", tmp_path / "two"]
-    run = subprocess.run(
-        [sys.executable, *map(str, [*launch, "-m", "mm_models", *words])],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.count("Trainable:") == run.stdout.count("Saved to") == 1
+    printed = on_two_ranks(launcher, [*words, "--arguments", tmp_path / "two.yaml", "--output", tmp_path / "two"])
+    assert printed.count("Trainable:") == printed.count("Saved to") == 1
     assert json.loads((tmp_path / "two" / "finetune.json").read_text())["settings"]["processes"] == 2
     torch.testing.assert_close(saved(tmp_path / "two"), saved(tmp_path / "one"))

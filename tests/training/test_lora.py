@@ -1,9 +1,6 @@
 """LoRA from training to every way of using its result."""
 
 import copy
-import json
-import subprocess
-import sys
 from functools import cache
 
 import pytest
@@ -15,8 +12,10 @@ from transformers import AutoModelForCausalLM, pipeline
 from mm_models import ConversationCollator, cache_features, lora_config
 from mm_models.hub.loading import Checkpoint
 from mm_models.training.lora import part_of, present_parts
+from tests import processes
 from tests.checkpoints import DRAWING, FAMILIES
 from tests.conversations import ENCODE
+from tests.sweeps import sweep
 from tests.training.helpers import (
     ANSWERS,
     BLUE,
@@ -32,15 +31,13 @@ from tests.training.helpers import (
 )
 
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": 14}
-RELOAD = """
-import json, sys, torch, mm_models
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
-for folder in json.loads(sys.argv[1]):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        save_file({"logits": model(**load_file(f"{folder}/inputs")).logits}, f"{folder}/logits")
-"""
+
+
+@torch.no_grad()
+def save_logits(folders):
+    for folder in folders:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        save_file({"logits": model(**load_file(folder / "inputs")).logits}, folder / "logits")
 
 
 @torch.no_grad()
@@ -68,7 +65,7 @@ def overfitted(load, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "smolvlm", "molmo_o"))
 class TestOverfitted:
     def test_generate_returns_the_answers(self, name, overfitted):
         model, processor, *_ = overfitted(name)
@@ -117,11 +114,12 @@ class TestOverfitted:
 
 
 @pytest.mark.slow
-def test_a_new_process_gets_the_same_logits_from_each_adapter(overfitted):
-    runs = list(map(overfitted, FAMILIES))
+@pytest.mark.parametrize("names", [["smolvlm", "molmo_o"], pytest.param(FAMILIES, marks=pytest.mark.exhaustive)])
+def test_a_new_process_gets_the_same_logits_from_each_adapter(names, overfitted):
+    runs = list(map(overfitted, names))
     for _, processor, _, folder in runs:
         save_file(dict(processor.apply_chat_template(PROMPTS, **ENCODE)), folder / "inputs")
-    subprocess.run([sys.executable, "-c", RELOAD, json.dumps([str(run[3]) for run in runs])], check=True)
+    assert processes.run(save_logits, [run[3] for run in runs]).result is None
     for model, processor, _, folder in runs:
         torch.testing.assert_close(load_file(folder / "logits")["logits"], logits(model, processor))
 
@@ -131,7 +129,7 @@ def drawing_inputs(processor):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in DRAWING if name != "bagel"])
+@pytest.mark.parametrize("name", sweep([name for name in DRAWING if name != "bagel"], "janus_pro_hf"))
 def test_each_caption_draws_its_own_codes(name, load, tmp_path):
     model, processor = load(name)
     targets = torch.stack(model.encode_images(**processor.prepare_images([RED, BLUE])))

@@ -19,11 +19,13 @@ from mm_models.training.rewards import visiting_order
 from tests.checkpoints import FAMILIES
 from tests.conformance.seeded import picture
 from tests.conversations import assistant, user
+from tests.sweeps import sweep
 from tests.training.helpers import RED, saved
 
 pytestmark = pytest.mark.slow
 
-METHODS = pytest.mark.parametrize("method", [(), ("--full",)], ids=["lora", "full"])
+CASES = [(name, method) for name in FAMILIES for method in ("lora", "full")]
+METHODS = {"lora": (), "full": ("--full",)}
 SMALL = ("--longest-edge", 32, "--max-new-tokens", 4)
 GROUPS = "num_generations: 4, per_device_train_batch_size: 4, gradient_accumulation_steps: 2"
 REWARD = "def low(answer, row):\n    return row['sign'] * sum(map(ord, answer)) % 17"
@@ -62,23 +64,23 @@ def test_only_the_last_answer_of_a_pair_counts_and_text_stays_text(name, tiny):
     assert [text.strip() for text in processor.batch_decode(answers, skip_special_tokens=True)] == ["yes", spelled]
 
 
-@METHODS
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "method"), sweep(CASES, ("mllama", "lora"), ("chameleon_anole", "full")))
 def test_preference_rows_run_dpo(name, method, run, rows):
     data = rows(name, chosen="A pear.", rejected="No.")
     yaml = "max_steps: 3, warmup_steps: 0, save_steps: 3, learning_rate: 5e-4"
-    summary = run(data, "--eval-data", data, *SMALL, *method, model=name, yaml=yaml)
+    summary = run(data, "--eval-data", data, *SMALL, *METHODS[method], model=name, yaml=yaml)
     first, *_, last = history("eval_loss")
     assert first == pytest.approx(math.log(2), abs=1e-4) and last < first - 0.05
     assert summary["settings"]["objective"] == "dpo" and "preference_accuracy" in summary["results"]["after"]
     assert Path("out/loss.png").exists() and "`objective`: `dpo`" in Path("out/README.md").read_text(encoding="utf-8")
 
 
-@METHODS
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "method"), sweep(CASES, ("molmo_o", "lora"), ("bagel", "full")))
 def test_a_reward_runs_grpo(name, method, run, rows):
     data = rows(name, sign=1)
-    summary = run(data, "--reward", "reward.py:low", *SMALL, *method, model=name, yaml=f"max_steps: 2, {GROUPS}")
+    summary = run(
+        data, "--reward", "reward.py:low", *SMALL, *METHODS[method], model=name, yaml=f"max_steps: 2, {GROUPS}"
+    )
     assert all(0 < norm < math.inf for norm in history("grad_norm")) and len(history("reward")) == 2
     assert (summary["settings"]["objective"], summary["settings"]["rewards"]) == ("grpo", ["reward.py:low"])
     first, last = saved(Path("out/checkpoint-1")), saved(Path("out"))
@@ -86,7 +88,7 @@ def test_a_reward_runs_grpo(name, method, run, rows):
 
 
 def test_the_command_alone_sets_trl_up_and_never_imports_deepspeed(rows, checkpoint, tmp_path):
-    """Unlike this process, the command starts with nothing registered. With beta, TRL loads a reference by name."""
+    """Unlike this process, the command starts with nothing registered. With beta, TRL needs a reference model."""
     (tmp_path / "a.yaml").write_text(f"{{max_steps: 1, beta: 0.1, {GROUPS}}}")
     words = ["finetune", rows("smolvlm", sign=1), "--reward", "reward.py:low", "--full", "--arguments", "a.yaml"]
     words += ["--model", checkpoint("smolvlm"), "--output", "out", *SMALL]

@@ -9,6 +9,7 @@ from mm_models.hub.loading import Checkpoint
 from mm_models.layers import loss
 from mm_models.training.lora import part_of, present_parts
 from tests.checkpoints import FAMILIES
+from tests.sweeps import sweep
 from tests.training.helpers import (
     DRAWING_ROWS,
     EDITING_ROW,
@@ -44,7 +45,7 @@ def test_full_fine_tuning_changes_every_part_but_the_autoencoder(name, fresh, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "janus_pro_hf"))
 def test_frozen_parts_stay_as_they_are(name, fresh, tmp_path):
     model, processor = fresh(name)
     for part in present_parts(model):
@@ -55,7 +56,7 @@ def test_frozen_parts_stay_as_they_are(name, fresh, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "molmo_o"))
 def test_trainer_resumes_a_full_fine_tune_from_its_own_checkpoint(name, fresh, tmp_path):
     arguments = {"max_steps": 2, "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 1}
     (unbroken, processor), (resumed, _) = fresh(name), fresh(name)
@@ -144,7 +145,7 @@ def test_training_holds_the_logits_of_one_chunk_of_labels_only(name, fresh, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "bagel"))
 def test_qlora_learns_and_leaves_the_autoencoder_unquantised(name, checkpoint, tiny, tmp_path):
     linear_4bit = pytest.importorskip("bitsandbytes").nn.Linear4bit
     plain, processor = tiny(name)
