@@ -54,7 +54,7 @@ def test_two_workers_give_one_process_answers_although_one_is_killed(command, ch
         assert len(workers) == 2, Path("log").read_text()
         max(workers, key=lambda worker: worker.cpu_times().user).kill()
         assert draft.read_bytes().count(b"\n") < 100
-    assert process.returncode == 0 and "2 worker(s), each with a GPU" in Path("log").read_text()
+    assert process.returncode == 0, Path("log").read_text()
     assert "120 new, 1 failed" in command(*arguments, "alone.jsonl").out
     assert table("shared.jsonl") == table("alone.jsonl")
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from ..data.options import folded
 from ..data.prompts import PromptRow
 from ..data.values import json_safe
+from ..generation.png_record import DrawingRecord
 from ..processing.images import local_path
 from ..processing.pages import Page, pages_of
 
@@ -39,7 +42,7 @@ class Outcome(NamedTuple):
     finish_reason: str | None = None
     error: str | None = None
     token_limit: int = 0  # an answer that was cut needs more than this
-    png: bytes | None = None
+    drawing: tuple[Image.Image, DrawingRecord] | None = None
 
 
 def with_pictures(messages: Messages, pictures_for: Callable[[Any], Iterable[Any]]) -> Messages:

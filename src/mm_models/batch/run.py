@@ -17,6 +17,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..errors import InputError, printable
+from ..generation.png_record import save_png
 from ..hub.loading import Checkpoint, ModelSource, unwrapped
 from .ledger import Entry, Ledger
 from .outputs import Captions, Drawings, Table, replacing
@@ -197,7 +198,11 @@ class Run:
             self.ledger.database.commit()
             if row.file:
                 with replacing(row.file) as draft:
-                    draft.write_bytes(outcome.png or f"{outcome.answer}\n".encode())
+                    if outcome.drawing:
+                        image, record = outcome.drawing
+                        save_png(image, draft, record)
+                    else:
+                        draft.write_bytes(f"{outcome.answer}\n".encode())
             self.result.new += 1
 
     def record(self, row: Row, outcome: Outcome) -> None:

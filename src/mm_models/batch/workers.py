@@ -3,8 +3,6 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from functools import partial
-from io import BytesIO
 from typing import Any, ClassVar
 
 import torch
@@ -12,9 +10,7 @@ import torch
 from ..engine.engine import Engine
 from ..engine.request import Answer
 from ..errors import InputError
-from ..generation.drawing import DrawingOutput
 from ..generation.drawing_request import DrawingRequest
-from ..generation.png_record import DrawingRecord, save_png
 from ..generation.prompt import read_prompt
 from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
@@ -104,13 +100,7 @@ class DrawJob:
             name, dtype=self.loading["dtype"], bits=self.loading["bits"], vq_decoder=self.vq_decoder
         )
         (future,) = request.submit(engine)
-        return future, partial(as_png, record)
-
-
-def as_png(record: DrawingRecord, drawn: DrawingOutput) -> Outcome:
-    file = BytesIO()
-    save_png(drawn.images[0], file, record)
-    return Outcome("", "stop", png=file.getvalue())
+        return future, lambda drawn: Outcome("", "stop", drawing=(drawn.images[0], record))
 
 
 class Worker:
