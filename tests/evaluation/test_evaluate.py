@@ -133,6 +133,17 @@ def test_one_engine_answers_all_rows_in_order_and_each_picture_is_encoded_once(l
         assert [row["answer"] for row in report.rows] == [answer.text.strip() for answer in answers]
 
 
+def test_the_answers_scored_are_the_engines_greedy_ones_under_the_checkpoints_settings(load, tmp_path):
+    model, processor = load("smolvlm")
+    data = write_data(tmp_path, questions=1)
+    plain = mm_models.evaluate(data, model=(model, processor), max_new_tokens=12).rows[0]["answer"]
+    model.generation_config.update(do_sample=True, repetition_penalty=0.01)
+    scored = mm_models.evaluate(data, model=(model, processor), max_new_tokens=12).rows[0]["answer"]
+    with mm_models.Engine(model, processor) as engine:
+        answer = engine.submit(load_conversations(data)[0]["messages"][:-1], temperature=0, max_new_tokens=12).result()
+    assert plain != scored == answer.text.strip()
+
+
 @pytest.mark.parametrize("fields", [2, 150])
 def test_the_default_limit_holds_a_right_answer_in_any_layout(fields, tiny, tmp_path, monkeypatch):
     expected = {"items": [{"n": number} for number in range(fields)]}

@@ -1,5 +1,6 @@
 """`evaluate`, from the names of the data and the model to the report."""
 
+import gc
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -81,12 +82,14 @@ def evaluate(
 
     evaluations, drawn = [], []
     for checkpoint, processor, fit in zip(checkpoints, processors, checked, strict=True):
-        loaded = checkpoint.model(device, dtype, bits, draws=fit.draws)
+        load = checkpoint.model if checkpoint.loaded else checkpoint.inference_model  # as for `ask` and batch runs
+        loaded = load(device, dtype, bits, draws=fit.draws)
         predictor = Predictor(loaded, processor, batch_size or batch_size_for(fit.longest), max_length, True)
         predictions = predictor.predict(examples, max_new_tokens)
         evaluations.append(Evaluation.of(checkpoint.name or "the model", predictions, examples, chosen))
         drawn.append(predictor.drawings(examples, drawings))
-        del loaded, predictor  # one model at a time
+        del loaded, predictor
+        gc.collect()  # one model at a time, and a model refers to itself
     report = Report(data_name, examples, evaluations, drawn)
     if output is not None:
         report.save(output, overwrite)

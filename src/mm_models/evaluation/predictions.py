@@ -31,7 +31,6 @@ Item = TypeVar("Item")
 Model = Any  # one of ours, or a peft model around it
 Processor = MultimodalProcessor[Any]
 
-GREEDY: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
 SPARE_TOKENS = 32
 OPEN_ANSWER_TOKENS = 256
 MAX_FEATURE_BYTES = 2**31  # the same on every rank, since ranks that share weights must run the same modules
@@ -118,7 +117,7 @@ class Predictor:
             yield from starmap(self.answer_alone, asked)
             return
         with Engine(self.model, self.processor) as engine:
-            submitted = (engine.submit(prompt, max_new_tokens=limit, **GREEDY) for prompt, limit in asked)
+            submitted = (engine.submit(prompt, max_new_tokens=limit, do_sample=False) for prompt, limit in asked)
             ahead = deque(islice(submitted, 2 * engine.max_batch_size))  # a waiting row holds its pictures
             while ahead:
                 answer = ahead.popleft().result()
@@ -129,7 +128,7 @@ class Predictor:
         """Under ZeRO-3 and FSDP, ranks gather each weight together, but their engines would not keep one pace."""
         inputs = self.processor.apply_chat_template(prompt, **MODEL_INPUTS).to(self.model.device)
         limit = min(limit, self.model.config.context_length - inputs["input_ids"].shape[1])
-        sequences = self.model.generate(**inputs, max_new_tokens=limit, use_cache=True, **GREEDY)
+        sequences = self.model.generate(**inputs, max_new_tokens=limit, use_cache=True, do_sample=False)
         (text,) = decode_answers(self.processor, inputs["input_ids"], sequences)
         return Prediction(text, int(sequences[0, -1]) not in listed(self.model.generation_config.eos_token_id))
 
