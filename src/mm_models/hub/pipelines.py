@@ -1,15 +1,24 @@
-"""The pipelines that transformers 5 lacks: image-to-text, text-to-image and image-to-image."""
+"""The pipelines that transformers 5 lacks: image-to-text, text-to-image and image-to-image.
+
+They read options as the engine does, but run on `generate`: exports carry this code, and cannot carry the engine.
+"""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
+import torch
 from PIL import Image
+from torch import Tensor
 
+from ..core.text_generation import listed
 from ..errors import InputError, cannot_draw
-from ..generation.answers import CAPTION_PROMPT, MODEL_INPUTS, decode_answers, generate_options
+from ..generation.answers import ANSWER_TOKENS, CAPTION_PROMPT, MODEL_INPUTS, json_constraints
+from ..generation.drawing_request import DrawingRequest
 from ..generation.sampling import row_generators
 from ..generation.structured import require_whole
 from ..integrations.transformers_auto import ProcessorPipeline
@@ -18,6 +27,7 @@ from ..processing.messages import as_list, user_message
 
 Result = TypeVar("Result")
 Options = dict[str, Any]
+SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "min_p", "typical_p"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +41,11 @@ class BatchingPipeline(ProcessorPipeline):
 
     def get_iterator(self, inputs: Iterable[Any], num_workers: int, batch_size: int, *stages: Options) -> Iterator[Any]:
         if batch_size < 1:
-            raise InputError(f"batch_size must be at least 1, not {batch_size}.")
-        remaining, (before, during, after) = iter(inputs), stages
+            raise InputError(f"`batch_size` must be at least 1, not {batch_size}.")
+        before, during, after = stages
+        if during.get("seed") is not None:
+            batch_size = 1  # the rows of a batch would share the seed's random numbers
+        remaining = iter(inputs)
         while batch := list(islice(remaining, batch_size)):
             yield from self.postprocess(self.forward(self.preprocess(batch, **before), **during), **after)
 
@@ -78,7 +91,7 @@ class QueryPipeline(BatchingPipeline):
     def about_images(self, images: Any, prompt: str | Sequence[str] | None, **keywords: Any) -> Any:
         prompt = self.prompt if prompt is None else prompt
         if prompt is None:
-            raise InputError("Say what to do with the picture: pass prompt=.")
+            raise InputError("Say what to do with the picture: pass `prompt`.")
         pictures = images if is_many(images) else [images]
         if isinstance(prompt, str):
             return self.run((Query(prompt, [image]) for image in pictures), images, **keywords)
@@ -95,15 +108,78 @@ class ImageToText(QueryPipeline):
         return self.about_images(images, prompt, **keywords)
 
     def _forward(self, inputs: Options, **options: Any) -> Options:
-        prompts = inputs["input_ids"]
-        sequences = self.model.generate(**inputs, **generate_options(self.model, self.processor, prompts, options))
-        return {"prompts": prompts, "sequences": sequences, "is_json": options.get("json_schema") is not None}
+        return generate_answers(self.model, self.processor, inputs, options)
 
     def postprocess(self, outputs: Options) -> list[list[dict[str, str]]]:
-        answers = decode_answers(self.processor, outputs["prompts"], outputs["sequences"])
-        for answer in answers if outputs["is_json"] else []:
-            require_whole(answer)
-        return regroup([{"generated_text": answer} for answer in answers], len(outputs["prompts"]))
+        return regroup([{"generated_text": text} for text in outputs["texts"]], len(outputs["input_ids"]))
+
+
+def generate_answers(model: Any, processor: Any, inputs: Options, given: Options) -> Options:
+    """The prompts' `input_ids`, the whole `sequences`, their answers' `texts`, and the `stop_strings` in force."""
+    prompts = inputs["input_ids"]
+    options = generate_options(model, processor, inputs, given)
+    config = options.get("generation_config", model.generation_config)
+    stop_strings = as_list(options.pop("stop_strings", config.stop_strings))
+    if not all(isinstance(stop, str) and stop for stop in stop_strings):
+        raise InputError("`stop_strings` must be strings that are not empty.")
+
+    def answers_in(sequences: Tensor) -> list[str]:
+        return [processor.decode_answer(tokens) for tokens in sequences[:, prompts.shape[1] :].tolist()]
+
+    def has_stopped(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
+        """transformers' own criterion would also match the end of the prompt, and the space that opens an answer."""
+        stopped = [before_stop(answer, stop_strings) != answer for answer in answers_in(sequences)]
+        return torch.tensor(stopped, device=sequences.device)
+
+    if stop_strings:
+        options |= {"stop_strings": None, "stopping_criteria": [*options.get("stopping_criteria", []), has_stopped]}
+    with seeded(options.pop("seed", None), model.device):
+        output = model.generate(**inputs, **options)
+    sequences = getattr(output, "sequences", output)
+    texts = [before_stop(answer, stop_strings).strip() for answer in answers_in(sequences)]
+    stop_tokens = set(listed(options.get("eos_token_id", config.eos_token_id or model.generation_config.eos_token_id)))
+    for text, tokens, stopped in zip(texts, sequences[:, prompts.shape[1] :], has_stopped(sequences), strict=True):
+        if given.get("json_schema") is not None:
+            require_whole(text)
+        elif not (stopped or stop_tokens & set(tokens.tolist()) or given.get("stopping_criteria")):
+            message = f"An answer was cut after {len(tokens)} tokens, at {text[-40:]!r}. Raise `max_new_tokens`."
+            warnings.warn(message, stacklevel=2)
+    return {"input_ids": prompts, "sequences": sequences, "texts": texts, "stop_strings": stop_strings}
+
+
+def generate_options(model: Any, processor: Any, inputs: Options, given: Options) -> Options:
+    """A sampling setting asks for sampling, and unless a length is given, a whole answer is allowed."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if not 0 < options.get("top_p", 1) <= 1:  # transformers would ignore more than 1
+        raise InputError(f"`top_p` must be above 0 and at most 1, not {options['top_p']}.")
+    if options.get("temperature") == 0 or options.get("do_sample") is False:
+        options = {name: options[name] for name in options.keys() - SAMPLING_SETTINGS} | {"do_sample": False}
+    elif options.keys() & SAMPLING_SETTINGS:
+        options["do_sample"] = True
+    if constraints := json_constraints(model, processor, options):
+        options["logits_processor"] = [*options.get("logits_processor", []), *constraints]
+    options.pop("json_schema", None)
+    if "max_new_tokens" in options or not options.keys() & {"max_length", "generation_config"}:
+        limit = options.get("max_new_tokens", model.generation_config.max_new_tokens or ANSWER_TOKENS)
+        options["max_new_tokens"] = min(limit, max(1, model.config.context_length - inputs["input_ids"].shape[1]))
+    return options
+
+
+def before_stop(answer: str, stop_strings: Sequence[str]) -> str:
+    """The whitespace that opens an answer is never shown, so it stops nothing."""
+    opening = len(answer) - len(answer.lstrip())
+    found = [index for stop in stop_strings if (index := answer.find(stop, opening)) >= 0]
+    return answer[: min(found)].rstrip() if found else answer
+
+
+@contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """`generate` takes no generator, so the device's own is seeded for a while."""
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, enabled=seed is not None, device_type=device.type):
+        if seed is not None:
+            (torch.get_device_module(device) if devices else torch.default_generator).manual_seed(seed)
+        yield
 
 
 class DrawingPipeline(QueryPipeline):
@@ -124,13 +200,27 @@ class DrawingPipeline(QueryPipeline):
 
     def get_iterator(self, inputs: Iterable[Any], num_workers: int, batch_size: int, *stages: Options) -> Iterator[Any]:
         before, options, after = stages
+        if options.get("seed") is not None:
+            return self.draw_seeded(inputs, before, options)
         if isinstance(options.get("generator"), Sequence):  # each batch takes its own from the list
             inputs = list(inputs)
             images = len(inputs) * options.get("num_images_per_prompt", 1)
             options = options | {"generator": iter(row_generators(options["generator"], images))}
         return super().get_iterator(inputs, num_workers, batch_size, before, options, after)
 
-    def _forward(self, inputs: Options, **options: Any) -> Options:
+    def draw_seeded(self, queries: Iterable[Query], settings: Options, options: Options) -> Iterator[Any]:
+        """Picture i of each prompt has the seed `seed + i`, as on the engine."""
+        if options.get("generator") is not None:
+            raise InputError("Pass `seed` or `generator`, not both.")
+        processor = self.processor.changed({name: value for name, value in settings.items() if name != "think"})
+        own = {"seed", "generator", "num_images_per_prompt", "processor"}
+        drawing = {"progress_bar": True} | {name: value for name, value in options.items() if name not in own}
+        count = options.get("num_images_per_prompt", 1)
+        for query in queries:
+            request = DrawingRequest(query.text, query.images, options["seed"], count, drawing)
+            yield from self.postprocess({"prompts": 1, "images": request.run(self.model, processor).images})
+
+    def _forward(self, inputs: Options, seed: None = None, **options: Any) -> Options:
         prompts = len(inputs["input_ids"])
         if isinstance(options.get("generator"), Iterator):
             options["generator"] = list(islice(options["generator"], prompts * options.get("num_images_per_prompt", 1)))

@@ -17,6 +17,7 @@ from .patching import Patches
 class ProcessorPipeline(Pipeline):
     """One for which `pipeline` loads the processor, and not its parts again."""
 
+    _pipeline_calls_generate = False  # or it would take the generation options away from us
     _load_processor = True
     _load_tokenizer = _load_image_processor = _load_feature_extractor = _load_video_processor = False
 
