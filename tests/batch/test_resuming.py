@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from mm_models import lora_config, run_batch
 from mm_models.batch.ledger import open_ledger
 from mm_models.batch.workers import AnswerJob
-from mm_models.data.folders import ledger_of
+from mm_models.data.sources import ledger_of
 from mm_models.errors import InputError
 from tests.batch.helpers import column, counts, files, interrupt, questions, table, write_pdf
 from tests.conversations import SMALL, TALL, WIDE

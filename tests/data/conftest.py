@@ -1,3 +1,5 @@
+import logging
+
 import datasets
 import pytest
 
@@ -8,6 +10,12 @@ from tests.data.helpers import PEAR, PLUM, save_picture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     return tmp_path / "cache" / "mm_models"
+
+
+@pytest.fixture
+def told(caplog):
+    caplog.set_level(logging.INFO, "mm_models.data")
+    return caplog
 
 
 @pytest.fixture

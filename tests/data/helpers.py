@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 from PIL import Image
 
+from mm_models.data.load import load_conversations
 from mm_models.processing.images import read_picture
 from mm_models.processing.messages import read_conversation
 
@@ -19,6 +20,11 @@ def save_picture(path, size, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)).save(path, **options)
     return path
+
+
+def load(source, task=None, **options):
+    """For rows of every form."""
+    return load_conversations(source, task, point_unit="pixels", **options)
 
 
 def write(path, text):

@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mm_models.data.load import load_conversations
-from tests.data.helpers import ROWS, chat, pointing, qa, seen, write, write_rows
+from tests.data.helpers import ROWS, chat, load, pointing, qa, seen, write, write_rows
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ from tests.data.helpers import ROWS, chat, pointing, qa, seen, write, write_rows
 def test_a_bad_row_is_named_by_file_row_and_field(folder, cache, row, field, cause):
     (folder / "cut.jpg").write_bytes((folder / "pear.jpg").read_bytes()[:-200])
     with pytest.raises(ValueError, match=rf"rows\.jsonl, row 2 \(line 2\), field '{field}': .*{cause}"):
-        load_conversations(write_rows(folder / "rows.jsonl", [qa(), row, qa()]))
+        load(write_rows(folder / "rows.jsonl", [qa(), row, qa()]))
     assert not list(cache.iterdir())
 
 
@@ -83,7 +83,7 @@ json_values = st.recursive(
 def test_any_value_in_any_field_is_read_or_named(folder, place, value):
     row, name = place
     try:
-        data = load_conversations(write_rows(folder / "rows.jsonl", [row | {name: value}]), "caption")
+        data = load(write_rows(folder / "rows.jsonl", [row | {name: value}]), "caption")
     except ValueError as error:
         assert "rows.jsonl, row 1 (line 1)" in str(error)
     else:

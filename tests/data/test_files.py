@@ -1,10 +1,10 @@
 import json
-from itertools import combinations
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
+from mm_models.batch.outputs import harmless
 from mm_models.data.load import load_conversations
 from mm_models.data.prompts import read_prompts
 from tests.data.helpers import ASKED, answers, qa, seen, write, write_rows
@@ -53,6 +53,7 @@ def test_json_numbers_keep_their_digits(folder):
     st.sampled_from(["csv", "tsv", "jsonl"]),
 )
 def test_any_answer_survives_a_file(folder, answer, suffix):
+    assume(suffix != "tsv" or "\t" not in answer.partition("\n")[2])  # which looks like rows between stray quotes
     file = write_rows(folder / f"rows.{suffix}", [qa(answer=answer)] * 2)
     assert answers(load_conversations(file)) == [answer] * 2
 
@@ -63,7 +64,7 @@ def test_any_answer_survives_a_file(folder, answer, suffix):
         (
             "a.csv",
             "image,text\npear.jpg,Grüße\n".encode() + b"pear.jpg,caf\xe9",
-            "line 3: It has bytes that do not fit",
+            'is not UTF-8 text.*encoding="cp1252"',
         ),
         ("a.csv", b'image,text\npear.jpg,"Open\npear.jpg,Shut\npear.jpg,12"', "line 2: A cell starts with a quote"),
         pytest.param("a.jsonl", b'{"a": ' * 100_000, "nested too deeply", id="deep lines"),
@@ -97,6 +98,7 @@ SAVED = [
     ("cp1252", "é"),
     ("cp1252", "El niño está aquí"),
     ("cp1252", "A “pear”"),
+    ("cp1254", "Kırmızı bir ağaç"),  # noqa: RUF001
     ("cp1251", "Спелая груша лежит на столе"),
     ("cp932", "テーブルの上に梨があります"),
     ("gb18030", "桌子上有一个成熟的梨"),
@@ -106,19 +108,19 @@ SAVED = [
 
 @pytest.mark.parametrize("suffix", ["csv", "json"])
 @pytest.mark.parametrize(("encoding", "answer"), SAVED)
-def test_a_code_page_is_guessed_aloud_or_given(folder, suffix, encoding, answer):
+def test_a_code_page_must_be_named(folder, suffix, encoding, answer):
     content = (
         f"image;question;answer\npear.jpg;What?;{answer}\n"
         if suffix == "csv"
         else json.dumps([qa(answer=answer)], ensure_ascii=False)
     )
     (file := folder / f"rows.{suffix}").write_bytes(content.encode(encoding))
-    with pytest.warns(UserWarning, match="is not UTF-8, and is read as .* set `encoding`"):
-        assert answers(load_conversations(file)) == [answer]
+    with pytest.raises(ValueError, match=r'is not UTF-8 text.*encoding="cp1252"'):
+        load_conversations(file)
     assert answers(load_conversations(file, encoding=encoding)) == [answer]
+    assert answers(load_conversations(write(file, content), encoding=encoding)) == [answer]  # Unicode stays Unicode
 
 
-@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_wide_unicode(folder, encoding):
     (folder / "rows.csv").write_bytes("image\tquestion\tanswer\r\npear.jpg\tWhat?\tGrüße\r\n".encode(encoding))
@@ -128,28 +130,30 @@ def test_wide_unicode(folder, encoding):
 def test_a_late_accent_and_a_very_long_line(folder):
     rows = "image,question,answer\n" + "pear.jpg,What?,A pear.\n" * 400
     (folder / "rows.csv").write_bytes(f"{rows}pear.jpg,What?,Café".encode("cp1252"))
-    with pytest.warns(UserWarning, match="cp1252"):
-        assert answers(load_conversations(folder / "rows.csv").select([400])) == ["Café"]
+    with pytest.raises(ValueError, match="not UTF-8"):
+        next(read_prompts(folder / "rows.csv"))
     assert answers(load_conversations(write(folder / "rows.csv", f"prompt,answer\nab,{'梨' * 20_000}"))) == [
         "梨" * 20_000
     ]
 
 
 @pytest.mark.parametrize("typed", [['"Open', "Shut", '12"'], ['"Hi" she said', "x"], ["x", '"Open', "y"]])
-@pytest.mark.parametrize("start", ["pear.jpg\tWhat?", "\tWhat?"])
-def test_a_stray_quote_in_a_tsv_file_is_text(folder, typed, start):
-    file = write(folder / "rows.tsv", "image\tprompt\tanswer\n" + "".join(f"{start}\t{cell}\n" for cell in typed))
-    with pytest.warns(UserWarning, match="starts with a quote, which is read as text"):
-        assert answers(load_conversations(file)) == typed
+@pytest.mark.parametrize("delimiter", ["\t", ","])
+def test_a_stray_quote_joins_no_rows(folder, typed, delimiter):
+    lines = ["image|prompt|answer", *(f"pear.jpg|What?|{cell}" for cell in typed)]
+    file = write(folder / "rows.csv", "\n".join(lines).replace("|", delimiter))
+    with pytest.raises(ValueError, match=r"line [23]: A cell starts with a quote"):
+        list(read_prompts(file))
 
 
-@pytest.mark.parametrize(("opens", "closes"), list(combinations(range(9), 2)))
-def test_two_stray_quotes_in_any_cells_of_a_tsv_file_join_nothing(folder, opens, closes):
-    cells = ['"Open' if index == opens else '12"' if index == closes else f"cell {index}" for index in range(9)]
-    rows = [cells[:3], cells[3:6], cells[6:]]
-    file = write(folder / "rows.tsv", "prompt\tnote\tanswer\n" + "".join("\t".join(row) + "\n" for row in rows))
-    with pytest.warns(UserWarning, match="starts with a quote, which is read as text"):
-        assert [list(row.columns.values()) for row in read_prompts(file)] == rows
+@settings(derandomize=True, deadline=None, max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.text("'=-+@5a ", min_size=1).map(str.strip).filter(bool))
+@example("- a pear")
+@example("'=1")
+def test_a_batch_runs_protective_apostrophe_is_no_part_of_the_text(folder, answer):
+    ours = write_rows(folder / "ours.csv", [qa(answer=harmless(answer), error="")])
+    assert answers(load_conversations(ours)) == [answer]
+    assert answers(load_conversations(write_rows(folder / "theirs.csv", [qa(answer=answer)]))) == [answer]
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from mm_models.data.load import load_conversations
-from tests.data.helpers import CAPTIONED, PEAR, PLUM, answers, chat, qa, save_picture, seen, write, write_rows
+from mm_models.data.load import load_conversations, read_data
+from tests.data.helpers import CAPTIONED, PEAR, PLUM, answers, chat, save_picture, seen, write, write_rows
 
 
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
@@ -14,7 +14,7 @@ def test_a_folder_with_metadata(folder, name):
     assert seen(load_conversations(folder, "caption")) == [CAPTIONED]
 
 
-def test_a_folder_of_pictures_beside_text_files(folder):
+def test_a_folder_of_pictures_beside_text_files(folder, caplog):
     write(folder / "pear.txt", "\ufeffA pear.\r\n")
     write(folder / "pear.json", "{}")
     write(folder / "._pear.jpg", "left by macOS")
@@ -22,8 +22,8 @@ def test_a_folder_of_pictures_beside_text_files(folder):
         load_conversations(folder, "draw")
     write(folder / "pics" / "plum.TXT", "007")
     write(folder / "fig.txt", "A fig.")
-    with pytest.warns(UserWarning, match=r"fig\.txt"):
-        data = load_conversations(folder, "draw")
+    data = load_conversations(folder, "draw")
+    assert "fig.txt" in caplog.text
     assert seen(data) == [[("user", "A pear."), ("assistant", PEAR)], [("user", "007"), ("assistant", PLUM)]]
 
 
@@ -35,9 +35,10 @@ def test_splits_of_a_folder(folder, tmp_path, layout):
         if file.suffix == ".txt":
             save_picture(file.with_suffix(".jpg"), PEAR)
         else:
-            write_rows(file, [{"image": str(folder / "pear.jpg"), "text": split}])
+            write_rows(file, [{"image": str(save_picture(root / "pear.jpg", PEAR)), "text": split}])
     assert answers(load_conversations(root, "caption")) == ["train"]
     assert answers(load_conversations(root, "caption", split="test")) == ["test"]
+    assert answers(read_data(root, task="caption", evaluating=True).rows) == ["test"]
     with pytest.raises(ValueError, match=r"no split 'validation'.*test, train"):
         load_conversations(root, "caption", split="validation")
 
@@ -58,29 +59,28 @@ def rows_named(folder, *names):
         (["contest.jsonl", "values.jsonl"], "dev.jsonl", "dev"),
     ],
 )
-def test_files_go_to_the_split_that_their_name_says(folder, capsys, train, other, split):
+def test_files_go_to_the_split_that_their_name_says(folder, told, train, other, split):
     rows_named(folder, *train, other)
     assert answers(load_conversations(folder)) == train
-    told = capsys.readouterr().err
-    assert f"train (read): {', '.join(str(Path(name)) for name in train)}" in told
-    assert f"(not read): {Path(other)}" in told
+    assert f"train (read): {', '.join(str(Path(name)) for name in train)}" in told.text
+    assert f"(not read): {Path(other)}" in told.text
     assert answers(load_conversations(folder, split=split)) == [other]
 
 
-def test_captioned_pictures_go_to_the_split_that_their_folder_says(tmp_path, capsys):
+def test_captioned_pictures_go_to_the_split_that_their_folder_says(tmp_path, told):
     for name in ("test tube", "train2017", "val2017"):
         write(save_picture(tmp_path / "set" / name / "a.jpg", PEAR).with_suffix(".txt"), name)
     assert answers(load_conversations(tmp_path / "set", "caption")) == ["test tube", "train2017"]
-    assert "validation (not read): 1 in val2017" in capsys.readouterr().err
+    assert "validation (not read): 1 in val2017" in told.text
 
 
-def test_a_file_that_is_left_out_or_may_be_a_copy_is_named(folder):
+def test_a_file_that_is_left_out_or_may_be_a_copy_is_named(folder, caplog):
     rows_named(folder, "train.jsonl", "more.jsonl")
-    with pytest.warns(UserWarning, match=r"Left out more\.jsonl"):
-        assert answers(load_conversations(folder)) == ["train.jsonl"]
+    assert answers(load_conversations(folder)) == ["train.jsonl"]
+    assert "Left out more.jsonl" in caplog.text
     rows_named(folder, "train.csv")
     (folder / "more.jsonl").unlink()
-    with pytest.warns(UserWarning, match="differ only in their suffix"):
+    with pytest.raises(ValueError, match=r"train\.csv, train\.jsonl differ only in their suffix.*Name one"):
         load_conversations(folder)
 
 
@@ -106,16 +106,3 @@ def test_a_link_puts_a_file_in_the_test_split_only(folder):
 def test_a_runs_output_inside_the_folder_is_not_data(folder):
     rows_named(folder, "rows.jsonl", "sheet.scores.json", "out/finetune.json", "out/checkpoint-2/trainer_state.json")
     assert answers(load_conversations(folder)) == ["rows.jsonl"]
-
-
-def test_rows_that_name_their_own_split(folder):
-    file = write_rows(folder / "rows.csv", [qa(answer=split, split=split) for split in ("train", "val", "test")])
-    with pytest.warns(UserWarning, match="belongs to the split 'val'"):
-        assert len(load_conversations(file)) == 3
-    for source in (file, folder):
-        assert [answers(load_conversations(source, split=split)) for split in ("train", "validation")] == [
-            ["train"],
-            ["val"],
-        ]
-    with pytest.raises(ValueError, match=r"no split 'eval'.*train, val, test"):
-        load_conversations(file, split="eval")

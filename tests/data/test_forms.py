@@ -13,6 +13,7 @@ from tests.data.helpers import (
     ROWS,
     answers,
     chat,
+    load,
     qa,
     save_picture,
     seen,
@@ -26,14 +27,14 @@ from tests.data.helpers import (
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_in_every_file_type(folder, form, suffix):
     row, expected = FORMS[form]
-    data = load_conversations(write_rows(folder / f"rows.{suffix}", [row]), "caption")
+    data = load(write_rows(folder / f"rows.{suffix}", [row]), "caption")
     assert data.column_names == ["messages"]
     assert seen(data) == [expected]
 
 
 @pytest.mark.parametrize("suffix", ["json", "jsonl", "csv"])
 def test_all_forms_share_a_file(folder, suffix):
-    assert seen(load_conversations(write_rows(folder / f"rows.{suffix}", ROWS), "caption")) == EXPECTED
+    assert seen(load(write_rows(folder / f"rows.{suffix}", ROWS), "caption")) == EXPECTED
 
 
 def test_captions_need_a_task_and_can_teach_drawing(folder):
@@ -175,11 +176,11 @@ def test_coco_captions(coco):
 
 
 @pytest.mark.filterwarnings("error")
-def test_coco_boxes_teach_their_centres(coco, capsys):
+def test_coco_boxes_teach_their_centres(coco, caplog):
     pips = [{"category_id": 3, "bbox": box, "iscrowd": 0} for box in ([0, 0, 20, 10], [40, 20, 40, 20])]
     data = load_conversations(coco([*pips, {"category_id": 4, "bbox": [0, 0, 9, 9], "iscrowd": 1}], size=(80, 40)))
     assert answers(data) == ['<points x1="12.5" y1="12.5" x2="75.0" y2="75.0" alt="pip">pip</points>']
     assert data[0]["boxes"] == [[0, 0, 25, 25], [50, 50, 100, 100]]
-    assert "Left out 1 row(s)" in capsys.readouterr().err
+    assert "Left out 1 row(s)" in caplog.text
     with pytest.raises(ValueError, match="drawn on a picture of 20x40, but upright it is 40x20"):
         load_conversations(coco(pips[:1], size=(20, 40)))

@@ -5,7 +5,20 @@ from pathlib import Path
 import pytest
 
 from mm_models.data.prompts import read_prompts
-from tests.data.helpers import ASKED, CAPTIONED, EXPECTED, FORMS, ROWS, chat, labelled, qa, seen, write, write_rows
+from tests.data.helpers import (
+    ASKED,
+    CAPTIONED,
+    EXPECTED,
+    FORMS,
+    PEAR,
+    ROWS,
+    chat,
+    labelled,
+    qa,
+    seen,
+    write,
+    write_rows,
+)
 
 
 def prompts(source, *arguments, **options):
@@ -15,8 +28,8 @@ def prompts(source, *arguments, **options):
 
 def test_every_form_gives_its_prompt_and_its_columns(folder):
     file = write_rows(folder / "rows.jsonl", ROWS)
-    assert prompts(file) == [conversation[:-1] for conversation in EXPECTED]
-    assert [(row.number, row.columns) for row in read_prompts(file)] == list(enumerate(ROWS, 1))
+    assert prompts(file, task="caption") == [conversation[:-1] for conversation in EXPECTED]
+    assert [(row.number, row.columns) for row in read_prompts(file, task="caption")] == list(enumerate(ROWS, 1))
 
 
 def test_answers_are_neither_needed_nor_checked(folder):
@@ -29,7 +42,7 @@ def test_answers_are_neither_needed_nor_checked(folder):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("rows.csv", b'image,question\n"pear.jpg,What?\ngone.jpg,What?\npear.jpg,What?\n'),
+        ("rows.csv", b"image,question\npear.jpg,What, then?\ngone.jpg,What?\npear.jpg,What?\n"),
         ("rows.jsonl", b'{"image": \n' + b"\n".join(json.dumps(row).encode() for row in (qa(image="gone.jpg"), qa()))),
         ("rows.json", json.dumps([3, qa(image="gone.jpg"), qa()]).encode()),
     ],
@@ -38,22 +51,23 @@ def test_a_bad_row_does_not_stop_the_stream(folder, name, content):
     (folder / name).write_bytes(content)
     broken, missing, good = prompts(folder / name)
     assert isinstance(broken, str) and "gone.jpg: there is no such file" in missing and good == ASKED[:1]
-    assert [row.number for row in read_prompts(folder / name, start=2)] == [3]
 
 
-def test_a_plain_folder_of_pictures(folder):
+def test_a_plain_folder_of_pictures(folder, caplog):
     write(folder / "broken.png", "text")
-    write(folder / "scan.pdf", "%PDF")
+    write(folder / "raw.dng", "raw")
+    write(folder / "letter.docx", "PK")
     write(folder / "pear.txt", "An earlier answer.")
     output = write_rows(folder / "answers.jsonl", [qa()])
-    rows = list(read_prompts(folder, "What?", ignore=[output], documents=(".pdf",)))
+    rows = list(read_prompts(folder, "What?", ignore=[output]))
     assert [Path(row.columns["image"]).as_posix() for row in rows] == [
         "broken.png",
         "pear.jpg",
         "pics/plum.png",
-        "scan.pdf",
+        "raw.dng",
     ]
-    assert "not a picture" in rows[0].error and rows[3].images == [str(folder / "scan.pdf")]
+    assert "not a picture" in rows[0].error and "raw.dng: it is not a picture in a known format" in rows[3].error
+    assert "no pictures: letter.docx" in caplog.text
     assert seen([{"messages": rows[1].messages}]) == [ASKED[:1]]
     assert not any(row.error for row in read_prompts(folder, ignore=[output], check_pictures=False))
     assert prompts(folder / "pear.jpg") == [CAPTIONED[:1]]
@@ -68,6 +82,17 @@ def test_a_text_file_of_prompts(folder):
 def test_a_given_prompt_replaces_the_rows_own(folder):
     rows = [qa(question="Who?"), FORMS["picture in its part"][0], {"image": "pear.jpg"}]
     assert prompts(write_rows(folder / "rows.jsonl", rows), "What?") == [ASKED[:1]] * 3
+
+
+@pytest.mark.parametrize("column", ["text", "questions", "user_prompt", "Frage"])
+def test_the_default_prompt_is_never_asked_beside_a_question(folder, column):
+    question = "What?" if column == "Frage" else "Name it"
+    file = write_rows(folder / "rows.jsonl", [{"image": "pear.jpg", column: question, "question_id": 7}])
+    with pytest.raises(ValueError, match=f'columns={{"question": "{column}"}}.*`prompt`'):
+        prompts(file)
+    assert prompts(file, columns={"question": column}) == [[("user", PEAR, question)]]
+    assert prompts(file, "What?") == [ASKED[:1]]
+    assert prompts(file, columns={column: None}) == [CAPTIONED[:1]]
 
 
 def test_embedded_pictures_stay_out_of_the_columns(folder):

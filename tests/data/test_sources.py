@@ -1,16 +1,23 @@
 import base64
 import datetime
+import re
 import unicodedata
 from pathlib import Path
 
 import datasets
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
+from PIL import Image
 from pyarrow import parquet
 
 from mm_models.data.load import load_conversations
+from mm_models.data.prompts import read_prompts
+from mm_models.processing.images import read_picture
 from tests.data.helpers import (
     ASKED,
+    CAPTIONED,
     PEAR,
     PLUM,
     answers,
@@ -103,18 +110,71 @@ def test_an_accent_finds_its_file_in_either_spelling(folder, written, stored):
     assert seen(load_conversations(file)) == [ASKED]
 
 
-@pytest.mark.parametrize("route", ["dots", "absolute", "url", "link"])
-def test_pictures_outside_the_data_are_named(folder, tmp_path, recwarn, route):
-    private = save_picture(tmp_path / "private.jpg", PEAR)
+@pytest.mark.parametrize("route", ["dots", "absolute", "url", "link", "folder link"])
+def test_a_picture_outside_the_data_needs_its_folder_named(folder, tmp_path, route):
+    private = save_picture(tmp_path / "private" / "deep" / "passport.jpg", PEAR)
     (folder / "link.jpg").symlink_to(private)
-    image = {"dots": "../private.jpg", "absolute": str(private), "url": private.as_uri(), "link": "link.jpg"}[route]
-    load_conversations(
-        write_rows(folder / "rows.csv", [qa(image="pics/../pear.jpg"), qa(image=str(folder / "pear.jpg"))])
-    )
-    load_conversations(write_rows(folder / "rows.csv", [qa(image=str(private))]), image_root=tmp_path)
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"outside its own folder.*private\.jpg"):
-        load_conversations(write_rows(folder / "rows.csv", [qa(), qa(image=image)]))
+    (folder / "linked").symlink_to(private.parent)
+    names = {"dots": "../private/deep/passport.jpg", "absolute": str(private), "url": private.as_uri()}
+    image = (names | {"link": "link.jpg", "folder link": "linked/passport.jpg"})[route]
+    file = write_rows(folder / "rows.csv", [qa(image=image)])
+    remedy = f'outside the data\'s folder.*image_root="{re.escape(str(private.parent))}"'
+    with pytest.raises(ValueError, match=remedy):
+        load_conversations(file)
+    [row] = read_prompts(file, check_pictures=False)
+    assert re.search(remedy, row.error) and row.messages is None
+    for image_root in (private.parent, tmp_path / "private", [folder, private.parent]):
+        assert seen(load_conversations(file, image_root=image_root)) == [ASKED]
+
+
+def test_pictures_that_the_user_named_need_no_image_root(folder, tmp_path, monkeypatch):
+    file = write_rows(folder / "rows.csv", [qa(image="pics/../pear.jpg"), qa(image=str(folder / "pear.jpg"))])
+    (tmp_path / "linked data").symlink_to(folder)
+    (link := folder / "pics" / "link.jpg").symlink_to(folder / "pear.jpg")
+    monkeypatch.chdir(folder / "pics")
+    assert seen(load_conversations(file)) == seen(load_conversations(tmp_path / "linked data")) == [ASKED] * 2
+    assert seen(load_conversations([qa(image=folder / "pear.jpg")])) == [ASKED]
+    assert [row.error for row in read_prompts(link)] == [None]
+    assert "outside" in next(read_prompts(folder / "pics")).error
+    with pytest.raises(ValueError, match="outside"):
+        load_conversations([qa(image="../pear.jpg")])
+
+
+@pytest.mark.parametrize("container", [list, pd.DataFrame, datasets.Dataset.from_list])
+def test_rows_in_memory_with_pictures_or_none(folder, container):
+    picture = Image.open(folder / "pics" / "plum.png")
+    assert seen(load_conversations(container([qa(image=picture, answer=7)]))) == [
+        [("user", PLUM, "What?"), ("assistant", "7")]
+    ]
+    assert np.array_equal(read_picture(next(read_prompts(container([qa(image=picture)]))).images[0]), picture)
+    alone = container([{"question": "What?", "answer": "A pear."}])
+    assert seen(load_conversations(alone)) == [[("user", "What?"), ASKED[1]]]
+    mixed = container([qa(image=picture), qa(image=None)])
+    with pytest.raises(ValueError, match=r'row 2 .*It is empty.*columns={"prompt": "question"}'):
+        load_conversations(mixed)
+    assert seen(load_conversations(mixed, columns={"prompt": "question"}))[1][0] == ("user", "What?")
+
+
+def test_what_pandas_makes_of_values(folder):
+    rows = [chat("<image>What?", "A pear.", images=[str(folder / "pear.jpg")])]
+    assert seen(load_conversations(pd.read_parquet(write_rows(folder / "rows.parquet", rows)))) == [ASKED]
+    frame = pd.DataFrame({"question": ["What?"], "answer": np.float32([0.1]), "system": pd.array([None], "string")})
+    assert seen(load_conversations(frame.set_index("question"))) == [[("user", "What?"), ("assistant", "0.1")]]
+    assert seen(load_conversations([qa(image=np.zeros((20, 40, 3), np.uint8))])) == [ASKED]
+
+
+def test_a_list_of_pictures_prompts_or_conversations(folder):
+    rows = read_prompts([folder / "pear.jpg", Image.new("RGB", PEAR), "Hi", chat("Hi")["messages"]])
+    assert seen({"messages": row.messages} for row in rows) == [CAPTIONED[:1]] * 2 + [[("user", "Hi")]] * 2
+
+
+@pytest.mark.parametrize("name", ["scan.tiff", "scan.pdf"])
+def test_every_page_of_a_document_is_in_the_prompt(folder, name):
+    Image.new("RGB", PEAR).save(folder / name, save_all=True, append_images=[Image.new("RGB", PLUM)], resolution=144)
+    file = write_rows(folder / "rows.jsonl", [qa(image=name), chat("<image>What?", "A pear.", images=[name])])
+    assert seen(load_conversations(file)) == [[("user", PEAR, PLUM, "What?"), ASKED[1]]] * 2
+    with pytest.raises(ValueError, match="Expected one picture, but got 2"):
+        load_conversations([{"image": folder / name, "text": "Two pages"}], "draw")
 
 
 def test_parquet_types(folder):

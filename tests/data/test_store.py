@@ -21,6 +21,7 @@ from tests.data.helpers import (
     answers,
     chat,
     labelled,
+    load,
     pointing,
     qa,
     save_picture,
@@ -32,7 +33,7 @@ from tests.processing.profiles import DISPLAY_P3
 
 @pytest.fixture
 def mixed(folder):
-    from_file = load_conversations(write_rows(folder / "rows.jsonl", ROWS), "caption")
+    from_file = load(write_rows(folder / "rows.jsonl", ROWS), "caption")
     embedded = load_conversations(labelled(folder).select([0]), "draw", columns={"text": "label"})
     return datasets.concatenate_datasets([from_file, embedded]), [*EXPECTED, [("user", "pear"), ("assistant", PEAR)]]
 
@@ -112,7 +113,8 @@ def test_fingerprints_stay_as_saved_runs_hold_them(folder):
         qa(image=inline),
         pointing([30, 5]) | {"image": inline},
     ]
-    loaded = read_data(write_rows(folder / "rows.jsonl", rows))
+    loaded = read_data(write_rows(folder / "rows.jsonl", rows), point_unit="pixels")
+    assert loaded.content_fingerprint == "f322453c5769ff5ce96cd5b80a8fff3e"
     assert loaded.fingerprint == Path(loaded.rows.cache_files[0]["filename"]).stem == "7f1231ccfced1d88766ee966f949fc7b"
 
 

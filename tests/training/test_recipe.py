@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Trainer, TrainingArguments
@@ -10,7 +9,6 @@ from transformers import Trainer, TrainingArguments
 from mm_models.integrations.transformers_trainer import use_one_device
 from mm_models.training.arguments import base_arguments, build_arguments, fitted_arguments
 from mm_models.training.objectives import Objective
-from mm_models.training.plan import hold_out
 from mm_models.training.recipe import Recipe, read_arguments
 
 
@@ -51,13 +49,6 @@ def test_a_default_run_has_at_least_thirty_steps_of_four_rows_a_process(rows, ba
     assert chosen["per_device_train_batch_size"] * chosen["gradient_accumulation_steps"] == 4
     assert chosen["num_train_epochs"] >= 3 and chosen["num_train_epochs"] * -(-rows // (4 * processes)) >= 30
     assert 1 <= chosen["logging_steps"] <= chosen["save_steps"] <= 500
-
-
-@pytest.mark.parametrize(("rows", "held"), [(1, 0), (9, 0), (10, 1), (250, 25), (5000, 100)])
-def test_each_row_is_either_trained_on_or_held_out(rows, held):
-    training, held_out = hold_out(Dataset.from_dict({"n": range(rows)}), None, 0, "row")
-    numbers = list(held_out["n"]) if held_out else []
-    assert len(numbers) == held and sorted([*training["n"], *numbers]) == list(range(rows))
 
 
 @pytest.mark.parametrize(

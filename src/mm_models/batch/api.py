@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ..data.options import ImageRoots
 from ..data.prompts import read_prompts
 from ..data.sources import home_of
 from ..errors import InputError
@@ -18,6 +19,7 @@ from ..generation.structured import read_schema
 from ..hub.defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
 from ..hub.loading import ModelSource
 from ..parallel.ray_data import joined_cluster
+from ..processing.messages import as_list
 from .ledger import open_ledger
 from .outputs import Captions, Drawings, output_for
 from .rows import rows_of
@@ -44,7 +46,7 @@ def run_batch(
     longest_edge: int | None = None,
     pictures: bool = False,
     split: str | None = None,
-    image_root: str | os.PathLike[str] | None = None,
+    image_root: ImageRoots | None = None,
     columns: Mapping[str, str | None] | None = None,
     encoding: str | None = None,
     size: str | None = None,
@@ -123,6 +125,7 @@ def run_batch(
     if not 0 <= seed <= 2**62:
         raise InputError(f"`seed` must be from 0 to 2**62, not {seed}.")
 
+    first_root = next(iter(as_list(image_root)), None)  # where paths start
     reading = {"split": split, "image_root": image_root, "columns": columns or None, "encoding": encoding}
     prompts = read_prompts(
         data,
@@ -131,7 +134,6 @@ def run_batch(
         task="draw" if draws else None,
         only_pictures=pictures or captions,
         ignore=[] if captions else [destination.place],
-        documents=(".pdf",),
         **reading,
     )
     rows = rows_of(prompts, home_of(data), system)
@@ -149,7 +151,7 @@ def run_batch(
     settings = {
         "input": destination.name_for(data) if isinstance(data, str | os.PathLike) else "data in memory",
         **reading,
-        "image_root": image_root and destination.name_for(image_root),
+        "image_root": first_root and destination.name_for(first_root),
         **given(prompt=prompt, system=system, pictures=pictures, seed=seed, longest_edge=longest_edge),
         **given(model=model_identity(model), dtype=dtype, bits=bits, vq_decoder=vq_decoder),
         **{name: value for name, value in options.items() if name != "max_new_tokens"},  # that one may be raised
@@ -171,7 +173,7 @@ def run_batch(
             cluster = stack.enter_context(joined_cluster(ray, workers, use_gpus=device != "cpu"))
             block_size = job.batches_per_block * (max_batch_size or (64 if cluster.gpus else 8))
             work = partial(cluster.map, partial(Worker, job), block_size)
-        return run.perform(chain(preview, rows), Path(image_root or home_of(data)).expanduser(), work)
+        return run.perform(chain(preview, rows), Path(first_root or home_of(data)).expanduser(), work)
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from ..data.folders import ledger_of
 from ..data.options import folded
 from ..data.pictures import is_image_name
+from ..data.sources import ledger_of
 from ..errors import InputError
 from ..processing.pages import Page
 from .ledger import Entry
@@ -191,8 +191,8 @@ def write_csv(path: Path, columns: Columns, rows: Iterable[Cells]) -> None:
 
 
 def harmless(cell: str) -> str:
-    """Spreadsheets take what follows an apostrophe for text."""
-    return f"'{cell}" if FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
+    """Spreadsheets take what follows an apostrophe for text. Our reader takes one off, so the cell's own gets one."""
+    return f"'{cell}" if FORMULA.match(cell.lstrip("'")) and not NUMBER.fullmatch(cell) else cell
 
 
 def as_cell(value: Any) -> str | None:

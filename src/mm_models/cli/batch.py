@@ -7,7 +7,7 @@ import typer
 
 from ..errors import require_extra
 from .ask import System, Temperature
-from .data_options import Columns, Encoding, ImageRoot, Split, reading_options
+from .data_options import Columns, Encoding, ImageRoot, Split, data_keywords
 from .draw import AUTHORS
 from .options import Bits, Device, Dtype, JsonSchema, LongestEdge, MaxNewTokens, Revision, Think
 
@@ -53,11 +53,11 @@ def batch(
     workers: Annotated[int | None, ray_option(min=1, show_default="one for each GPU, or else for each machine")] = None,
 ) -> None:
     """Answer or draw for every picture, page or row. After an interruption, the same command resumes."""
-    keywords = {name: value for name, value in locals().items() if name not in ("input", "column")}
+    keywords = data_keywords(locals())
     require_extra("batch", "mm-models batch", "datasets")
     from ..batch.api import run_batch
 
-    result = run_batch(input, columns=reading_options(None, None, None, column)["columns"], **keywords)
+    result = run_batch(keywords.pop("input"), **keywords)
     counts = {"new": result.new, "kept from before": result.kept, "failed": result.failed}
     print(f"Wrote {result.output}: " + ", ".join(f"{count} {how}" for how, count in counts.items() if count) + ".")
     if result.cut:

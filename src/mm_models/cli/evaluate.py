@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..hub.defaults import DEFAULT_MODEL
-from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, reading_options
+from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, data_keywords
 from .options import Bits, Device, Dtype, LongestEdge, Model, Overwrite, Revision
 
 METRIC_NAMES = "exact_match, json, points, anls, cer, or FILE.py:FUNCTION. May be repeated."
@@ -40,12 +40,11 @@ def evaluate(
     bits: Bits = None,
 ) -> None:
     """Score a model's answers, and write them as a report with the pictures and as JSON."""
-    flags = dict(locals())
+    flags = data_keywords(locals())
     from ..evaluation.job import evaluate
 
-    reading = reading_options(*map(flags.pop, ("task", "split", "image_root", "column", "point_unit", "encoding")))
     flags["output"] = output = output or free_name(overwrite)
-    report = evaluate(metrics=flags.pop("metric"), **flags, **reading)
+    report = evaluate(metrics=flags.pop("metric"), **flags)
     print(str(report).replace("`max_new_tokens`", "--max-new-tokens"))
     print(f"Scores: {output.with_suffix('.scores.json')}\nReport: {output}")
 

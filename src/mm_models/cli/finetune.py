@@ -9,7 +9,7 @@ from typer import Option
 
 from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL
-from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, reading_options
+from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, data_keywords
 from .evaluate import METRIC_NAMES, AnswerTokens, Metrics
 from .options import Device, Dtype, LongestEdge, Model, Overwrite, Private, Push, Revision, TensorParallel
 
@@ -71,7 +71,7 @@ def finetune(
             raise InputError("Pass either --feature-cache or --no-feature-cache.")
         keywords["feature_cache"] = False
     keywords |= {f"{name}s": keywords.pop(name) for name in ("reward", "metric", "sample_prompt")}
-    keywords |= reading_options(task, split, image_root, keywords.pop("column"), point_unit, encoding)
+    keywords = data_keywords(keywords)
     logger = logging.getLogger("mm_models.training")
     logger.handlers = [logging.StreamHandler(sys.stdout)]
     logger.setLevel(logging.INFO)

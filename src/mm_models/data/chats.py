@@ -1,22 +1,22 @@
-"""Rows made of messages: with markers or typed parts, LLaVA's, ShareGPT's, TRL's, Alpaca's and the_cauldron's."""
+"""Rows made of messages or of a prompt and its answers: LLaVA's, ShareGPT's, TRL's, Alpaca's, ms-swift's."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..processing.messages import PART_KEYS, Message, empty_places, read_message
 from ..processing.pieces import ImagePart
-from .fields import Fields
+from .fields import Fields, without_notes
 from .options import ANSWERS, STAND_INS, folded
 from .pictures import ImageFile
-from .records import FieldError, blame
-from .unused import without_notes
-from .values import as_json, as_rows, as_text, is_blank, is_structure, parsed
+from .values import FieldError, as_json, as_rows, as_text, blame, is_blank, is_structure, parsed
 
 MARKER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # LLaVA's line break belongs to the marker
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 ROLES = {"human": "user", "gpt": "assistant", "user": "user", "assistant": "assistant", "system": "system"}
+CHOICE_PROMPT = "Answer with the option's letter."
 ANY_PART_KEY = {key for keys in PART_KEYS.values() for key in keys}
 
 
@@ -52,9 +52,29 @@ def read_prompt(fields: Fields, name: str) -> list[Turn]:
 
 
 def with_input(fields: Fields, name: str) -> str:
-    """Alpaca's `input` is the rest of its `instruction`."""
-    is_alpaca = folded(fields.column(name)) == "instruction" or "input" in fields.reading.mapped
-    return f"{fields.text(name)}\n{fields.text('input')}" if is_alpaca and fields.has("input") else fields.text(name)
+    """The prompt with its other parts: Alpaca's `input`, or the hint and the options of a multiple-choice question."""
+    lines = [fields.text(name)]
+    if fields.has("input") and (folded(fields.column(name)) == "instruction" or "input" in fields.reading.mapped):
+        lines.append(fields.text("input"))
+    if choices := fields.choices():
+        hint = [fields.text("hint")] if fields.has("hint") else []
+        lines = [*hint, *lines, *(f"{letter}. {text}" for letter, text in choices.items()), CHOICE_PROMPT]
+    return "\n".join(lines)
+
+
+def answer_text(fields: Fields, name: str) -> str:
+    """A multiple-choice question is answered by a letter. An option's number is refused: some count from 0."""
+    answer = fields.answer(name)
+    if not (choices := fields.choices()):
+        return answer
+    by_text = [letter for letter, text in choices.items() if text.strip() == answer.strip()]
+    by_letter = [letter for letter in choices if letter.upper() == answer.strip("(). ").upper()]
+    # Where the options have letters of their own, a letter is meant as one.
+    found = by_letter if by_letter and not fields.has("choices") else sorted({*by_text, *by_letter})
+    if len(found) != 1:
+        cause = f"{answer!r:.60} is not the letter or the text of just one option. Write one of {', '.join(choices)}."
+        raise FieldError(fields.column(name), cause)
+    return found[0]
 
 
 def history(fields: Fields) -> list[Message]:
@@ -88,7 +108,7 @@ def read_answer(fields: Fields, name: str | None = None) -> list[Turn]:
             if empty_places(messages):
                 raise InputError("A picture here must name its own file, as the row's pictures go to the prompt.")
             return filled(messages, [], fields)
-    return [Turn("assistant", [fields.answer(name)])]
+    return [Turn("assistant", [answer_text(fields, name)])]
 
 
 def as_messages(value: Any) -> list[Any]:
@@ -180,3 +200,47 @@ def filled(messages: list[Message], images: list[ImageFile], fields: Fields) -> 
         return next(remaining) if part.source is None else fields.image(part.source)
 
     return [Turn(message.role, [found(part) for part in message.parts]) for message in messages]
+
+
+def is_preference(fields: Fields) -> bool:
+    if isinstance(fields.unused().get("rejected"), bool):  # an annotator's verdict on the row, and no answer
+        return False
+    return fields.has("rejected") or (fields.has("chosen") and "rejected" in fields.columns)
+
+
+def read_preference(fields: Fields, read_opening: Callable[[], list[Turn]]) -> tuple[list[Turn], Turn]:
+    """The conversation that ends in the chosen answer, and the rejected answer."""
+    turns = read_chat(fields, "chosen") if holds_prompt(fields, "chosen") else with_chosen(read_opening(), fields)
+    if holds_prompt(fields, "rejected"):
+        *prompt, rejected = read_chat(fields, "rejected")
+        if prompt != turns[:-1] or rejected.role != "assistant":
+            raise FieldError(fields.column("rejected"), "It must differ from the chosen one only in the last answer.")
+    else:
+        rejected = one_answer(fields, "rejected")
+    if turns[-1].role != "assistant":
+        raise FieldError(fields.column("chosen"), "The last message must be the assistant's.")
+    if rejected == turns[-1]:
+        tie = f"{fields.record.where}: The chosen and the rejected answer are the same, which teaches nothing."
+        fields.reading.tell(tie, logging.WARNING, kind="tie")
+    return turns, rejected
+
+
+def holds_prompt(fields: Fields, name: str) -> bool:
+    with blame(fields.column(name)):
+        return fields.has(name) and len(as_messages(fields.value(name))) > 1
+
+
+def with_chosen(opening: list[Turn], fields: Fields) -> list[Turn]:
+    """Without a `chosen` column, the row's usual answer is the chosen one."""
+    answered = bool(opening) and opening[-1].role == "assistant"
+    if answered and not fields.has("chosen"):
+        return opening
+    return [*(opening[:-1] if answered else opening), one_answer(fields, fields.first_of(("chosen", *ANSWERS)))]
+
+
+def one_answer(fields: Fields, name: str) -> Turn:
+    fields.value(name)  # a preference needs both answers, even where answers are optional
+    turns = read_answer(fields, name)
+    if [turn.role for turn in turns] != ["assistant"]:
+        raise FieldError(fields.column(name), "Expected one answer of the assistant's.")
+    return turns[0]

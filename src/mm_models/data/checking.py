@@ -1,4 +1,4 @@
-"""Every row turned into conversations, or else into a line of the error."""
+"""Every row turned into conversations or prompts, or else into a line of the error."""
 
 import json
 import os
@@ -10,14 +10,11 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from ..errors import InputError, printable
-from .fields import Fields, columns_by_field
-from .forms import Example, read_examples
+from .fields import Fields, check_unused, columns_by_field
+from .forms import Sample, read_samples
 from .options import Reading, folded
 from .pictures import ImageFile, Pictures
-from .pointing import UnitCheck
-from .records import MOST_BAD_ROWS, BadRow, FieldError, Record, report
-from .unused import check_unused
-from .values import TOO_DEEP, json_safe
+from .values import MAX_BAD_ROWS, TOO_DEEP, BadRow, FieldError, Record, json_safe, report
 
 THREADS = min(8, os.cpu_count() or 1)  # Pillow decodes without the GIL
 ROWS_IN_FLIGHT = 64
@@ -29,19 +26,20 @@ R = TypeVar("R")
 
 class RowChecker:
     def __init__(self, reading: Reading, pictures: Pictures):
-        self.reading, self.pictures = reading, pictures
+        self.reading = reading
+        self.pictures = pictures
         self.columns_by_field = lru_cache(64)(partial(columns_by_field, reading=reading))
         self.used_columns: set[str] = set()
 
     def check(
-        self, record: Record | BadRow, read: Callable[[Fields], list[Example]] = read_examples
-    ) -> list[Example] | BadRow:
+        self, record: Record | BadRow, read: Callable[[Fields], list[Sample]] = read_samples
+    ) -> list[Sample] | BadRow:
         if isinstance(record, BadRow):
             return record
         fields = Fields(record, self.columns_by_field(tuple(record.cells)), self.reading, self.pictures)
         try:
-            examples = read(fields)
-            check_unused(fields, any(isinstance(part, ImageFile) for turn in examples[0].turns for part in turn.parts))
+            samples = read(fields)
+            check_unused(fields, any(isinstance(part, ImageFile) for turn in samples[0].turns for part in turn.parts))
         except FieldError as error:
             return BadRow(record.where, error.cause, error.field)
         except RecursionError:
@@ -49,28 +47,25 @@ class RowChecker:
         self.used_columns.update([fields.column(name) for name in fields.used])
         if self.reading.answers == "optional":
             columns = json.dumps(json_safe(record.cells))
-            return [example._replace(columns=columns) for example in examples]
-        return examples
+            return [sample._replace(columns=columns) for sample in samples]
+        return samples
 
-    def examples(self, records: Iterable[Record | BadRow], name: str) -> Iterator[Example]:
+    def samples(self, records: Iterable[Record | BadRow], name: str) -> Iterator[Sample]:
         """Raises ValueError, after the good rows, if there were bad ones or none at all."""
         bad_rows: list[BadRow] = []
         seen: dict[str, None] = {}  # the columns, in order
         first_rows: dict[bool, str] = {}  # the first that has a rejected answer, and the first that has none
-        units = UnitCheck(self.reading)
         for record, result in in_threads(self.check, records):
             if isinstance(record, Record):
                 seen |= dict.fromkeys(record.cells)
             if isinstance(result, BadRow):
                 bad_rows.append(result)
-                if len(bad_rows) == MOST_BAD_ROWS:
+                if len(bad_rows) == MAX_BAD_ROWS:
                     break
                 continue
-            for example in result:
-                first_rows.setdefault(example.rejected is not None, record.where)
-                if example.marks:
-                    units.add(example.marks)
-                yield example
+            for sample in result:
+                first_rows.setdefault(sample.rejected is not None, record.where)
+                yield sample
         if not seen and not bad_rows:
             raise InputError(f"{name} has no rows.")
         if len(first_rows) > 1:
@@ -79,10 +74,7 @@ class RowChecker:
         faults = self.absent_columns(list(seen), name)
         if faults or bad_rows:
             raise InputError("\n".join([*faults, report(bad_rows)]).strip())
-        units.conclude(name)
-        if self.reading.point_unit and not self.columns_by_field(tuple(seen)).keys() & {"points", "boxes"}:
-            self.reading.warn("unit", f"point_unit is set, but {name} has no points or boxes.")
-        unused = [column for column in seen if column not in self.used_columns]
+        unused = [column for column in seen if column not in self.used_columns and folded(column) != "split"]
         if unused and self.reading.answers == "required":
             self.reading.tell(f"Columns of {name} that are not used: {', '.join(unused[:20])}.")
 
@@ -97,11 +89,13 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple
     def run(share: list[T]) -> list[tuple[T, R]]:
         return [(item, function(item)) for item in share]
 
-    remaining, size = iter(items), ROWS_IN_FLIGHT // THREADS
+    remaining = iter(items)
+    size = ROWS_IN_FLIGHT // THREADS
     threads = THREADS
     with ThreadPoolExecutor(THREADS) as pool:
         while chunk := list(islice(remaining, ROWS_IN_FLIGHT)):
-            shares, started = [chunk[start : start + size] for start in range(0, len(chunk), size)], time.perf_counter()
+            shares = [chunk[start : start + size] for start in range(0, len(chunk), size)]
+            started = time.perf_counter()
             done = list(pool.map(run, shares) if threads > 1 else map(run, shares))
             seconds_a_row = (time.perf_counter() - started) * threads / len(chunk)
             threads = 1 if seconds_a_row < QUICK_ROW else THREADS

@@ -1,14 +1,39 @@
-"""The fields of one row, found under the user's column names and read as text, lists or checked pictures."""
+"""The fields of one row, found under the user's column names, and the columns that must not go unread."""
 
-from collections.abc import Iterable
+import logging
+import re
+import string
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from ..processing.messages import as_list, checked_text
-from .options import STAND_INS, Reading, field_named, folded
-from .pictures import ImageFile, Pictures
-from .records import FieldError, Record, blame
-from .values import as_json, as_text, is_blank, is_structure, parsed
+from ..errors import InputError, printable
+from ..processing.messages import MESSAGE_KEYS, as_list, checked_text
+from .options import ANSWERS, PROMPTS, STAND_INS, Reading, field_named, folded
+from .pictures import ImageFile, Pictures, looks_like_picture
+from .values import FieldError, Record, as_json, as_text, blame, is_blank, is_structure, parsed
+
+UNSUPPORTED = {
+    **dict.fromkeys(("video", "videos"), "These models take no video."),
+    **dict.fromkeys(("audio", "audios"), "These models take no sound."),
+    **dict.fromkeys(("tools", "functions"), "A data set cannot hold tools. Give such rows to ConversationCollator."),
+    **dict.fromkeys(("rejected_messages", "rejected_images"), "Only the last answer of a preference may differ."),
+}
+# The values that mark an answer as bad, in KTO's data and the like.
+VERDICTS = {"label": "false", "kto_tag": "false", "rejected": "true"}
+PROMPT_PARTS = ("input", "history", "context", "hint", "choices", "objects", "documents")
+OPTION = re.compile(r"(?:(?:option|choice)_?)?([a-j])|(?:option|choice)_?([1-9])")
+PICTURE_COLUMN = re.compile(r"(?:image|img|photo|picture|pic)s?(?:_?(?:id|name|file|path|url|\d+))?")
+QUESTION_COLUMN = re.compile(
+    r"(?:^|_)(?:questions?|prompts?|query|queries|instructions?|problem|q)\d*(?:$|_(?!id|type))"
+)
+# Keys of a message with which other trainers leave it out of the loss, and the values that leave it in.
+LEARNT_IF = {
+    **dict.fromkeys(("weight", "loss", "loss_scale", "train", "training"), ("1", "1.0", "true")),
+    **dict.fromkeys(("mask", "masked"), ("0", "false")),
+}
+LETTERS = string.ascii_uppercase
+MESSAGE_PARTS = ("image", "images", "tool_calls", "function_call", "function_calls", "reasoning_content", *UNSUPPORTED)
 
 
 def columns_by_field(columns: Iterable[str], reading: Reading) -> dict[str, list[str]]:
@@ -26,8 +51,11 @@ def columns_by_field(columns: Iterable[str], reading: Reading) -> dict[str, list
 
 class Fields:
     def __init__(self, record: Record, columns: dict[str, list[str]], reading: Reading, pictures: Pictures):
-        self.record, self.cells, self.columns = record, record.cells, columns
-        self.reading, self.pictures = reading, pictures
+        self.record = record
+        self.cells = record.cells
+        self.columns = columns
+        self.reading = reading
+        self.pictures = pictures
         self.filled = {
             name: filled
             for name, candidates in columns.items()
@@ -76,6 +104,13 @@ class Fields:
     def answer(self, name: str) -> str:
         """Text, or a JSON object written out."""
         value = self.value(name)
+        is_file = looks_like_picture(value) and " " not in str(value) and name in ("chosen", "rejected")
+        if is_file or (self.reading.task == "draw" and looks_like_picture(value)):
+            raise FieldError(
+                self.column(name),
+                "It names a picture, but would be learnt as text. Drawing is learnt from captions "
+                f'(columns={{"image": "{self.column(name)}", "text": ...}}) or from rewards, not from preferences.',
+            )
         with blame(self.column(name)):
             return checked_text(as_json(value) if is_structure(value) else as_text(value), "this field")
 
@@ -102,10 +137,34 @@ class Fields:
         return images
 
     def one_image(self, name: str) -> ImageFile:
-        images = self.images(name)
+        images = [page for image in self.images(name) for page in image.pages or [image]]
         if len(images) != 1:
             raise FieldError(self.column(name), f"Expected one picture, but got {len(images)}.")
         return images[0]
+
+    def choices(self) -> dict[str, str]:
+        """The options of a multiple-choice question by their letters: from one column, or from a column for each."""
+        if self.has("choices"):
+            written = self.nested("choices")
+            with blame(self.column("choices")):
+                if isinstance(written, Mapping) and written.keys() == {"label", "text"}:  # ARC's
+                    written = dict(zip(as_list(written["label"]), as_list(written["text"]), strict=True))
+                pairs = (
+                    written.items() if isinstance(written, Mapping) else zip(LETTERS, as_list(written), strict=False)
+                )
+                if len(as_list(written)) > len(LETTERS):
+                    raise InputError("There are more options than letters.")
+                return {
+                    str(letter): checked_text(as_text(text), "an option") for letter, text in pairs if text is not None
+                }
+        found = {
+            match[1] or LETTERS[int(match[2]) - 1]: name for name in self.columns if (match := OPTION.fullmatch(name))
+        }
+        columns = {letter.upper(): name for letter, name in sorted(found.items())}
+        # Columns a, b and c may as well be the numbers of a sum.
+        if not ({"A", "B"} <= columns.keys() and (self.column(columns["A"]) != "a" or "D" in columns)):
+            return {}
+        return {letter: self.text(name) for letter, name in columns.items() if self.has(name)}
 
     def image(self, source: Any) -> ImageFile:
         return self.pictures.read(source, self.record.folder)
@@ -117,3 +176,71 @@ def mapping_hint(name: str) -> str:
 
 def unread_hint(column: str) -> str:
     return f'If the column means nothing, pass columns={{"{column}": None}}.'
+
+
+def check_unused(fields: Fields, has_picture: bool) -> None:
+    for name, value in fields.unused().items():
+        column = fields.column(name)
+        if name in UNSUPPORTED and not is_nothing(value):
+            raise FieldError(column, f"{UNSUPPORTED[name]} {unread_hint(column)}")
+        if fields.reading.answers != "ignored" and marks_as_bad(fields, name, value):
+            raise FieldError(column, f"It marks the answer as bad, so take the row out. {unread_hint(column)}")
+        is_picture = looks_like_picture(value) or (PICTURE_COLUMN.fullmatch(name) and not is_nothing(value))
+        if is_picture and not has_picture and name not in ("image", "target", *ANSWERS):
+            cause = f"The row has no such column, but {column!r} seems to hold a picture. {mapping_hint('image')}"
+            raise FieldError("image", f"{cause} {unread_hint(column)}")
+        has_prompt = not fields.used.isdisjoint((*PROMPTS, "messages", "conversations", "texts"))
+        if has_prompt and name in PROMPT_PARTS and not is_nothing(value):
+            remedy = f'Write it into the prompt, or have it follow a question with columns={{"input": "{column}"}}.'
+            remedy = "Write its boxes and labels into the messages." if name == "objects" else remedy
+            raise FieldError(column, f"The model would not see it. {remedy} {unread_hint(column)}")
+
+
+def refuse_unasked_question(fields: Fields) -> None:
+    """Before a row's picture gets the default prompt. A batch run stops, since all its answers would mislead."""
+    is_batch = fields.reading.answers == "ignored"
+    for name, value in fields.unused().items():
+        column = fields.column(name)
+        # Beside a caption to learn, a `prompt` only says how the caption was made.
+        is_question = QUESTION_COLUMN.search(name) and (is_batch or "question" in name)
+        is_question = is_question or (is_batch and folded(column) in ("text", "input") and not fields.reading.task)
+        if is_question or (is_batch and isinstance(value, str) and value.rstrip().endswith(("?", "\uff1f"))):
+            remedy = (
+                f'To ask it, pass columns={{"question": "{column}"}}.' + " To ask another, pass `prompt`." * is_batch
+            )
+            cause = f"{column!r} may hold a question, which would not be asked. {remedy} {unread_hint(column)}"
+            raise InputError(printable(f"{fields.record.where}: {cause}")) if is_batch else FieldError(column, cause)
+
+
+def without_notes(message: Any, fields: Fields) -> Any:
+    """The message without keys such as `id` or `timestamp`. A key that changes its meaning is refused."""
+    if not isinstance(message, Mapping) or message.keys() <= set(MESSAGE_KEYS):
+        return message
+    reading = fields.reading
+    is_learnt = message.get("role") == "assistant" and reading.answers != "ignored"
+    for key, value in message.items():
+        name = folded(str(key))
+        if key in MESSAGE_KEYS or name in reading.unread or is_nothing(value):
+            continue
+        if name in MESSAGE_PARTS or looks_like_picture(value):
+            raise InputError(f"A message's {key!r} cannot be read: all of it belongs in 'content'. {unread_hint(key)}")
+        if name not in LEARNT_IF:
+            reading.tell(f"The key {key!r} of messages is not read. {unread_hint(key)}", logging.WARNING)
+        elif is_learnt and str(value).lower() not in LEARNT_IF[name]:
+            raise InputError(f"An answer has {key!r} {value!s:.20}, but all are learnt alike. {unread_hint(key)}")
+    return {key: value for key, value in message.items() if key in MESSAGE_KEYS}
+
+
+def is_nothing(value: Any) -> bool:
+    return isinstance(value := parsed(value), list | dict) and not value
+
+
+def marks_as_bad(fields: Fields, name: str, value: Any) -> bool:
+    if name not in VERDICTS:
+        return False
+    # Beside other answers, a `label` often repeats the answer or numbers a class.
+    written = str(value).strip().lower()
+    if written == "0":
+        return name == "kto_tag" or (name == "label" and "completion" in fields.used)
+    answers = (str(fields.value(answer)).strip().lower() for answer in ANSWERS if answer in fields.used)
+    return written == VERDICTS[name] and written not in answers

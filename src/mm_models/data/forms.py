@@ -1,19 +1,32 @@
 """The forms that a row can have, and the conversations that each stands for."""
 
+import logging
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..errors import InputError
 from ..processing.messages import as_list, checked_text
-from .chats import Turn, read_answer, read_chat, read_prompt, read_texts, with_input
-from .fields import Fields, mapping_hint
-from .options import ANSWERS, PROMPTS, folded
+from ..processing.points import format_points
+from .chats import (
+    Turn,
+    holds_prompt,
+    is_preference,
+    read_answer,
+    read_chat,
+    read_preference,
+    read_prompt,
+    read_texts,
+    with_input,
+)
+from .fields import Fields, mapping_hint, refuse_unasked_question
+from .options import ANSWERS, POINT_UNITS, PROMPTS, folded
 from .pictures import ImageFile
-from .pointing import Marks, read_marks
-from .preferences import holds_prompt, is_preference, read_preference
-from .records import FieldError, blame
-from .values import as_text, is_blank, parsed
+from .values import FieldError, as_rows, as_text, blame, is_blank, parsed
 
 CAPTION_PROMPT = "Describe this image."
+PIXMO_POINTS = {"image_sha256", "points", "collection_method"}  # its columns; it counts in percent
 
 # Each form is named after the field that gives it away. Of several, the first wins.
 FORMS = {
@@ -32,25 +45,25 @@ FORMS = {
 }
 
 
-class Example(NamedTuple):
+class Sample(NamedTuple):
     turns: list[Turn]
     rejected: Turn | None = None  # a worse answer than the last turn
-    marks: Marks | None = None
+    boxes: list[list[float]] | None = None  # in percent
     columns: str | None = None  # the row's cells as JSON, for a reward function
 
 
-def read_examples(fields: Fields) -> list[Example]:
+def read_samples(fields: Fields) -> list[Sample]:
     """One for each caption of the row, and otherwise just one."""
     form = form_of(fields)
     if is_preference(fields) and fields.reading.answers != "ignored":
-        examples = [Example(*read_preference(fields, lambda: read_opening(fields, form)))]
+        samples = [Sample(*read_preference(fields, lambda: read_opening(fields, form)))]
     elif form == "text":
-        examples = [Example(turns) for turns in read_captions(fields)]
+        samples = [Sample(turns) for turns in read_captions(fields)]
     elif form in ("points", "boxes"):
-        examples = [read_pointing(fields)]
+        samples = [read_pointing(fields)]
     else:
-        examples = [Example(read_turns(fields, form))]
-    return [example._replace(turns=finished(example.turns, fields, form)) for example in examples]
+        samples = [Sample(read_turns(fields, form), boxes=kept_boxes(fields, form))]
+    return [sample._replace(turns=finished(sample.turns, fields, form)) for sample in samples]
 
 
 def form_of(fields: Fields) -> str:
@@ -106,16 +119,25 @@ def read_opening(fields: Fields, form: str) -> list[Turn]:
 def read_question(fields: Fields) -> list[Turn]:
     if fields.has("history") or folded(fields.column("question")) in ("instruction", "query"):
         return read_prompt(fields, "question")  # Alpaca's or ms-swift's row, mapped by hand
+    column = fields.column("question")
     # A picture that is missing by mistake must not turn the row into text alone.
-    images = fields.some_images("image") if "image" in fields.columns else []
-    question = with_input(fields, "question")
-    if images and "<image>" in question:
-        fields.reading.warn(
-            "marker",
-            f"{fields.record.where}: <image> in a question stays text. If it marks the picture's place, "
-            f'pass columns={{"prompt": "{fields.column("question")}"}}.',
+    if "image" in fields.columns and not fields.any_images:
+        hint = f'If rows without a picture are meant, pass columns={{"prompt": "{column}"}}.'
+        raise FieldError(fields.column("image"), f"It is empty. {hint}")
+    if fields.any_images and "<image>" in fields.text("question"):
+        hint = f'If it marks the picture\'s place, pass columns={{"prompt": "{column}"}}.'
+        fields.reading.tell(
+            f"{fields.record.where}: <image> in a question stays text. {hint}", logging.WARNING, "marker"
         )
-    return [Turn("user", [*images, question])]
+    return [Turn("user", [*fields.any_images, with_input(fields, "question")])]
+
+
+def kept_boxes(fields: Fields, form: str) -> list[list[float]] | None:
+    """Those of a result of `load_conversations` that is read again."""
+    if form != "messages" or not fields.has("boxes") or not fields.cells.keys() <= {"messages", "boxes", "columns"}:
+        return None
+    with blame(fields.column("boxes")):
+        return as_numbers(fields.nested("boxes"), 4)
 
 
 def is_edit(fields: Fields) -> bool:
@@ -130,13 +152,18 @@ def read_captions(fields: Fields) -> list[list[Turn]]:
             if not (fields.has("image") and fields.wants("image")):
                 return [[Turn("user", [text])] for text in captions(fields)]
         elif not fields.wants("text"):
+            refuse_unasked_question(fields)
             return [[Turn("user", [*fields.some_images("image"), CAPTION_PROMPT])]]
-    texts, image = captions(fields), fields.one_image("image")
+    texts = captions(fields)
     if task is None:
         raise FieldError(
             fields.column("text"), "Captions can teach describing or drawing. Set `task` to 'caption' or 'draw'."
         )
-    return [exchange([image, CAPTION_PROMPT], text) if task == "caption" else exchange([text], image) for text in texts]
+    if task == "draw":
+        return [exchange([text], fields.one_image("image")) for text in texts]
+    if "text" not in fields.reading.mapped:
+        refuse_unasked_question(fields)
+    return [exchange([*fields.some_images("image"), CAPTION_PROMPT], text) for text in texts]
 
 
 def captions(fields: Fields) -> list[str]:
@@ -167,13 +194,13 @@ def read_edits(fields: Fields) -> list[Turn]:
     return turns
 
 
-def read_pointing(fields: Fields) -> Example:
+def read_pointing(fields: Fields) -> Sample:
     label, image = fields.text("label"), fields.one_image("image")
     prompt: list[str | ImageFile] = [image, f"Point to {label}"]
     if not (fields.wants("points") or fields.wants("boxes")):
-        return Example([Turn("user", prompt)])
-    marks = read_marks(fields, label, image.size)
-    return Example(exchange(prompt, marks.answer), marks=marks)
+        return Sample([Turn("user", prompt)])
+    answer, boxes = read_marks(fields, label, image.size)
+    return Sample(exchange(prompt, answer), boxes=boxes)
 
 
 def exchange(prompt: list[str | ImageFile], answer: str | ImageFile) -> list[Turn]:
@@ -181,7 +208,7 @@ def exchange(prompt: list[str | ImageFile], answer: str | ImageFile) -> list[Tur
 
 
 def finished(turns: list[Turn], fields: Fields, form: str) -> list[Turn]:
-    """With the row's system text, and with an answer at the end or none, as the reading asks."""
+    """With the row's system text, each page of its documents, and an answer at the end or none, as the reading asks."""
     answered = bool(turns) and turns[-1].role == "assistant"
     if not answered and fields.reading.answers == "required":
         raise FieldError(fields.column(form), "There is no answer to learn: the last message must be the assistant's.")
@@ -189,6 +216,10 @@ def finished(turns: list[Turn], fields: Fields, form: str) -> list[Turn]:
         raise FieldError(fields.column(form), "There is no user message before the answer.")
     if answered and fields.reading.answers == "ignored":
         turns = turns[:-1]
+    turns = [
+        Turn(turn.role, [page for part in turn.parts for page in getattr(part, "pages", ()) or [part]])
+        for turn in turns
+    ]
     if not fields.has("system"):
         return turns
     system = Turn("system", [fields.text("system")])
@@ -197,3 +228,71 @@ def finished(turns: list[Turn], fields: Fields, form: str) -> list[Turn]:
     if turns[0] != system:
         raise FieldError(fields.column("system"), "The conversation starts with another system message. Keep one.")
     return turns
+
+
+def read_marks(fields: Fields, label: str, size: tuple[int, int]) -> tuple[str, list[list[float]] | None]:
+    """The answer, and the boxes as left, top, right and bottom in percent."""
+    name = "points" if fields.has("points") or not fields.has("boxes") else "boxes"
+    boxes = None
+    if fields.has("boxes"):
+        with blame(fields.column("boxes")):
+            boxes = [checked_box(box) for box in as_numbers(fields.nested("boxes"), 4)]
+    with blame(fields.column(name)):
+        centres = [[(left + right) / 2, (top + bottom) / 2] for left, top, right, bottom in boxes or []]
+        points = centres if name == "boxes" else as_numbers(fields.nested("points"), 2)
+        unit = unit_of(fields) if points or boxes else "pixels"
+        side = POINT_UNITS[unit]
+        width, height = frame = stated_frame(fields, size) or ((side, side) if side else size)
+        for x, y in points + centres:  # the edges of boxes often reach over a little
+            if not (0 <= x <= width and 0 <= y <= height):
+                raise InputError(
+                    f"The point ({x:g}, {y:g}) is outside the picture, which is {width:g}x{height:g} in {unit}. "
+                    "If the points count in another unit, set `point_unit`."
+                )
+        answer = format_points(points, label, frame)  # type: ignore[arg-type]
+    return answer, boxes and [[100 * value / frame[index % 2] for index, value in enumerate(box)] for box in boxes]
+
+
+def unit_of(fields: Fields) -> str:
+    given = fields.reading.point_unit
+    fixed = fields.record.unit or ("percent" if fields.cells.keys() >= PIXMO_POINTS else None)
+    if fixed and given not in (None, fixed):
+        raise InputError(f"This format counts in {fixed}. Leave `point_unit` out.")
+    if unit := fixed or given:
+        return unit
+    raise InputError(
+        f"The numbers do not say what they count in. Set `point_unit` to one of: {', '.join(POINT_UNITS)}."
+    )
+
+
+def stated_frame(fields: Fields, size: tuple[int, int]) -> tuple[float, float] | None:
+    """It still holds for a picture that was resized since, but not for one that was turned or cut."""
+    frame = fields.record.frame
+    if frame and not math.isclose(frame[0] * size[1], frame[1] * size[0], rel_tol=0.02):
+        raise InputError(
+            f"They were drawn on a picture of {frame[0]:g}x{frame[1]:g}, but upright it is {size[0]}x{size[1]}."
+        )
+    return frame
+
+
+def as_numbers(written: Any, count: int) -> list[list[float]]:
+    """Points (of two numbers) or boxes (of four), from a list of them or from just one."""
+    written = as_rows(written)
+    is_many = isinstance(written, list | tuple) and all(isinstance(item, list | tuple | Mapping) for item in written)
+    return [numbers_of(item, count) for item in (written if is_many else [written])]
+
+
+def numbers_of(item: Any, count: int) -> list[float]:
+    values = (item.get("x"), item.get("y")) if isinstance(item, Mapping) else item
+    if isinstance(values, list | tuple) and len(values) == count:
+        with suppress(ValueError):
+            return [float(str(value)) for value in values]  # through str, so that None and True are refused
+    example = "points such as [[12, 34], [56, 78]]" if count == 2 else "boxes such as [[left, top, right, bottom]]"
+    raise InputError(f"Expected {example}, but got {item!r:.60}.")
+
+
+def checked_box(box: list[float]) -> list[float]:
+    left, top, right, bottom = box
+    if not (left <= right and top <= bottom):
+        raise InputError(f"A box is [left, top, right, bottom], not a corner and a size, but got {box}.")
+    return box

@@ -1,6 +1,7 @@
-"""Rows of JSON and JSON Lines files. Both are streamed, and numbers keep their digits."""
+"""Rows of JSON, JSON Lines and COCO files. Lists are streamed, and numbers keep their digits."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -8,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .coco import is_coco, read_coco
 from .options import Reading
-from .records import BadRow, Record
-from .text_files import NOT_TEXT, is_damaged, open_text, read_lines
-from .values import JSON, TOO_DEEP
+from .tables import filled_lines
+from .values import JSON, TOO_DEEP, BadRow, Record
 
-CHUNK = 2**18
+CHUNK = 2**18  # characters
 SPACE = re.compile(r"\s*")
 
 
 def read_json(path: Path, reading: Reading) -> Iterator[Record | BadRow]:
     """Either suffix is used for a list of rows and for a row on each line, so the first line decides."""
-    with open_text(path, reading) as file:
+    with reading.open_text(path) as file:
         first = file.read(CHUNK).lstrip().partition("\n")[0].strip()
     whole_row = first.startswith("{") and (first.endswith("}") or path.suffix.lower() != ".json") and first != "{"
     by_lines = whole_row or not (first.startswith(("[", "{")) or path.suffix.lower() == ".json")
@@ -50,11 +49,9 @@ def wrapped_rows(row: Any, reading: Reading) -> list[Any]:
 
 
 def json_lines(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    lines = ((line, text) for line, text in enumerate(read_lines(path, reading), 1) if text.strip())
-    for number, (line, text) in enumerate(lines, 1):
-        where = f"{path}, row {number} (line {line})"
+    for where, text in filled_lines(path, reading):
         try:
-            row = BadRow(where, NOT_TEXT) if is_damaged(text) else JSON.decode(text.strip().removesuffix(","))
+            row = JSON.decode(text.removesuffix(","))
         except json.JSONDecodeError as error:
             row = BadRow(where, json_fault(error))
         except RecursionError:
@@ -64,12 +61,10 @@ def json_lines(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
 
 def json_document(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
     """The items of a list, or else values that follow each other."""
-    with open_text(path, reading) as file:
+    with reading.open_text(path) as file:
         stream = JsonStream(iter(lambda: file.read(CHUNK), ""))
         try:
-            for number, (row, text) in enumerate(stream.rows(), 1):
-                where = f"{path}, row {number}"
-                yield where, BadRow(where, NOT_TEXT) if is_damaged(text) else row
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(stream.rows(), 1))
         except json.JSONDecodeError as error:
             fault = f"{json_fault(error)} Expected one list of rows, or a row on each line."
             raise InputError(f"{path}, line {stream.lines_passed + error.lineno}: {fault}") from None
@@ -81,10 +76,11 @@ class JsonStream:
     """Feeds `json` a row at a time. The streaming parsers would change the digits of numbers."""
 
     def __init__(self, chunks: Iterator[str]):
-        self.chunks, self.text, self.at, self.lines_passed = chunks, "", 0, 0
+        self.chunks = chunks
+        self.text = ""
+        self.at = self.lines_passed = 0
 
-    def rows(self) -> Iterator[tuple[Any, str]]:
-        """Each row, and the text that it was read from."""
+    def rows(self) -> Iterator[Any]:
         while self.peek():
             if not self.skip("["):
                 yield self.value()
@@ -94,18 +90,17 @@ class JsonStream:
                 if not self.skip(",") and self.peek() != "]":
                     raise json.JSONDecodeError("Expecting ',' or ']'", self.text, self.at)
 
-    def value(self) -> tuple[Any, str]:
+    def value(self) -> Any:
         self.peek()
         while True:
             try:
-                value, end = JSON.raw_decode(self.text, self.at)
+                value, self.at = JSON.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 is_cut = error.msg.startswith("Unterminated") or len(self.text) - error.pos < len("-Infinity\\u0000")
                 if not (is_cut and self.read_more()):
                     raise
             else:
-                text, self.at = self.text[self.at : end], end
-                return value, text
+                return value
 
     def skip(self, character: str) -> bool:
         found = self.peek() == character
@@ -124,9 +119,65 @@ class JsonStream:
         more = "".join(islice(self.chunks, 1 + 3 * (len(self.text) - self.at) // CHUNK))
         if more:
             self.lines_passed += self.text.count("\n", 0, self.at)
-            self.text, self.at = self.text[self.at :] + more, 0
+            self.text = self.text[self.at :] + more
+            self.at = 0
         return bool(more)
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
     return f"Not valid JSON near {error.doc[error.pos : error.pos + 20]!r} ({error.msg.removesuffix(' at')})."
+
+
+def is_coco(document: Any) -> bool:
+    if not isinstance(document, dict) or not isinstance(document.get("annotations"), list):
+        return False
+    images = document.get("images")
+    return isinstance(images, list) and all(isinstance(image, dict) and "id" in image for image in images)
+
+
+def read_coco(document: dict[str, Any], path: Path, reading: Reading) -> Iterator[Record | BadRow]:
+    try:
+        yield from coco_rows(document, path, reading)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it lacks the key or id {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"Cannot read {path} as COCO annotations: {cause}") from error
+
+
+def coco_rows(document: dict[str, Any], path: Path, reading: Reading) -> Iterator[Record]:
+    images = {image["id"]: image for image in document["images"]}
+    labels = {category["id"]: category["name"] for category in document.get("categories") or []}
+    folder = picture_folder(path, next((image["file_name"] for image in images.values()), ""))
+    groups: dict[tuple[Any, Any], list[dict[str, Any]]] = {}
+    for number, annotation in enumerate(document["annotations"], 1):
+        if "caption" in annotation:
+            cells = {"image": images[annotation["image_id"]]["file_name"], "text": annotation["caption"].strip()}
+            yield Record(f"{path}, annotation {number}", cells, folder)
+        else:
+            groups.setdefault((annotation["image_id"], annotation["category_id"]), []).append(annotation)
+    crowds = 0
+    for (image_id, category_id), annotations in groups.items():
+        # A crowd is one box around many objects, so any answer would miss most of them.
+        if any(str(annotation.get("iscrowd")) in ("1", "True") for annotation in annotations):
+            crowds += 1
+            continue
+        image, label = images[image_id], labels[category_id]
+        boxes = [corners(*map(float, annotation["bbox"])) for annotation in annotations]
+        frame = (float(image["width"]), float(image["height"])) if "width" in image else None
+        cells = {"image": image["file_name"], "label": label, "boxes": boxes}
+        yield Record(f"{path}, image {image_id}, category {label!r}", cells, folder, "pixels", frame)
+    if crowds:
+        reading.tell(f"Left out {crowds} row(s) of {path} whose objects are marked as a crowd.", logging.WARNING)
+
+
+def corners(left: float, top: float, width: float, height: float) -> list[float]:
+    return [left, top, left + width, top + height]
+
+
+def picture_folder(path: Path, first_name: str) -> Path:
+    """annotations/captions_val2017.json describes val2017/, and other tools write the file beside the pictures."""
+    split = path.stem.rpartition("_")[2]
+    homes = (
+        [path.parent, path.absolute().parent.parent] if path.absolute().parent.name == "annotations" else [path.parent]
+    )
+    candidates = (home / below for home in homes for below in ("", split, f"images/{split}", "images", "data"))
+    return next((folder for folder in candidates if (folder / first_name).is_file()), path.parent)

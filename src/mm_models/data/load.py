@@ -1,50 +1,58 @@
 """The entry to the data set readers. It can be imported without `datasets`."""
 
-import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import require_extra
-from .options import Reading
+from .options import ImageRoots, Reading
 
 if TYPE_CHECKING:
-    from datasets import Dataset, DatasetDict
+    from datasets import Dataset
 
     from .store import StoredData
 
+# A file, a folder, a Hub name, a list of dicts, a DataFrame, a Dataset or a DatasetDict.
+DataSource: TypeAlias = Any
+
 
 def load_conversations(
-    source: "str | os.PathLike[str] | Dataset | DatasetDict",
+    source: DataSource,
     task: str | None = None,
     *,
     split: str | None = None,
-    image_root: str | os.PathLike[str] | None = None,
+    image_root: ImageRoots | None = None,
     columns: Mapping[str, str | None] | None = None,
     point_unit: str | None = None,
     encoding: str | None = None,
 ) -> "Dataset":
-    """Read and check a data set, and return it as rows of `{"messages": [...]}` with typed parts.
-
-    Preference rows also have "rejected", and pointing rows that came with boxes have "boxes".
+    """Read a data set as conversations, and check every row and picture.
 
     Args:
-        source: A JSON, JSON Lines, CSV, TSV, Excel or Parquet file, a folder, a Hub name, or a `datasets` object.
+        source: A JSON, JSON Lines, CSV, TSV, Excel or Parquet file, a folder, a Hub name, a list of dicts, a
+            DataFrame or a `datasets` object. Pictures are paths, URLs, bytes or PIL images.
         task: What captions teach: "caption" (describing) or "draw". Rows of other forms do not need it.
-        split: The split, or the sheet of a workbook, to read. By default "train", or the only one.
-        image_root: Where relative picture paths start. By default the data file's folder.
+        split: The split, or the sheet of a workbook, to read. By default the rows to train on.
+        image_root: Where relative picture paths start, by default the data file's folder. Pictures outside the
+            data's folder must lie in it. Of a list of folders, paths start at the first.
         columns: Our column names mapped to yours, such as `{"image": "photo"}`. A column mapped to None is not read.
-        point_unit: What points and boxes count in: "pixels" (the default), "percent", "fraction" or "thousandths".
-        encoding: Of text files that are not Unicode, such as "cp1252". By default it is guessed, with a warning.
+        point_unit: What points and boxes count in: "pixels", "percent", "fraction" or "thousandths".
+        encoding: Of text files that are not Unicode, such as "cp1252".
+
+    Returns:
+        Rows of `{"messages": [...]}` with typed parts. Preferences also have "rejected", and boxes are kept in "boxes".
 
     Raises:
-        ValueError: Naming the file, row and field of each bad row. Every picture is opened once to check it.
+        InputError: Naming the file, row and field of each bad row.
+
+    Example:
+        >>> load_conversations([{"image": "pear.jpg", "question": "What is this?", "answer": "A pear."}])
     """
     return read_data(
         source, task=task, split=split, image_root=image_root, columns=columns, point_unit=point_unit, encoding=encoding
     ).rows
 
 
-def read_data(source: "str | os.PathLike[str] | Dataset | DatasetDict", **options: Any) -> "StoredData":
+def read_data(source: DataSource, **options: Any) -> "StoredData":
     """The rows with their fingerprints. The options are the fields of `Reading`."""
     require_extra("train", "Reading a data set", "datasets")
     from transformers.utils.logging import tqdm
@@ -56,4 +64,4 @@ def read_data(source: "str | os.PathLike[str] | Dataset | DatasetDict", **option
 
     reading = Reading(**options)
     records = tqdm(read_source(source, reading), "Reading", unit=" rows", delay=2, leave=False, disable=None)
-    return store(RowChecker(reading, Pictures(reading, home_of(source))).examples(records, name_of(source)))
+    return store(RowChecker(reading, Pictures(reading, source, home_of(source))).samples(records, name_of(source)))

@@ -1,17 +1,22 @@
 """How to read a data set, and the names by which its columns are known."""
 
 import codecs
+import io
+import json
+import logging
 import os
-import sys
 import unicodedata
-import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TextIO, TypeAlias
 
 from ..errors import InputError, printable
+from ..processing.messages import as_list
+
+ImageRoots: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 TASKS = ("caption", "draw")
 POINT_UNITS = {"pixels": None, "fraction": 1, "percent": 100, "thousandths": 1000}  # a side's length in each
@@ -19,7 +24,7 @@ POINT_UNITS = {"pixels": None, "fraction": 1, "percent": 100, "thousandths": 100
 PROMPTS = ("question", "prompt", "query", "instruction")
 ANSWERS = ("answer", "completion", "response", "output")
 FIELDS = (
-    *("messages", "conversations", "texts", "system", "image", *PROMPTS, "input", "history", *ANSWERS),
+    *("messages", "conversations", "texts", "system", "image", *PROMPTS, "input", "history", "choices", *ANSWERS),
     *("chosen", "rejected", "text", "source", "target", "instruction_list", "label", "points", "boxes"),
 )
 # These give way to a column that has the field's own name. Beside pictures, `file_name` only says where they came from.
@@ -27,8 +32,11 @@ STAND_INS = {
     **dict.fromkeys(("file_name", "filename", "image_path", "image_url", "image_list"), "image"),
     **dict.fromkeys(("caption", "captions"), "text"),
     "rejected_response": "rejected",
+    "options": "choices",
 }
 SYNONYMS = {"images": "image", **STAND_INS}
+
+logger = logging.getLogger("mm_models.data")
 
 
 @lru_cache(1024)
@@ -40,27 +48,21 @@ def field_named(column: str) -> str:
     return SYNONYMS.get(folded(column), folded(column))
 
 
-def to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
 @dataclass
 class Reading:
-    """The options of one reading, and the user to whom it speaks. `load_conversations` describes the first six."""
+    """The options of one reading. `load_conversations` describes the first six."""
 
     task: str | None = None
     split: str | None = None
-    image_root: str | os.PathLike[str] | None = None
+    image_root: ImageRoots | None = None
     columns: Mapping[str, str | None] | None = None
     point_unit: str | None = None
     encoding: str | None = None
     answers: Literal["required", "optional", "ignored"] = "required"
+    evaluating: bool = False  # whether to prefer a split that is not trained on
     ignore: Collection[str | os.PathLike[str]] = ()  # files and folders that are not data
-    documents: Collection[str] = ()  # suffixes of files that count as pictures, but that the caller opens
     only_pictures: bool = False  # whether to pass over a folder's data files
-    say: Callable[[str], None] = to_stderr
-    sheet_split: str | None = field(default=None, init=False)  # `split`, once a workbook's sheet has answered to it
-    doubts: set[str] = field(default_factory=set, init=False)
+    told: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         if self.task is not None and self.task not in TASKS:
@@ -76,12 +78,12 @@ class Reading:
                 f"Unknown name {unknown[0]!r} in `columns`, which maps our names to yours, as in "
                 f'columns={{"image": "photo"}}. Ours are {", ".join(FIELDS)}.'
             )
-        if self.root and not self.root.is_dir():
-            raise FileNotFoundError(f"The image_root {self.root} is not a folder.")
+        if absent := [root for root in self.roots if not root.is_dir()]:
+            raise FileNotFoundError(f"The image_root {absent[0]} is not a folder.")
 
     @cached_property
-    def root(self) -> Path | None:
-        return None if self.image_root is None else Path(self.image_root).expanduser()
+    def roots(self) -> list[Path]:
+        return [Path(root).expanduser() for root in as_list(self.image_root)]
 
     @cached_property
     def mapped(self) -> dict[str, str]:
@@ -96,11 +98,22 @@ class Reading:
     def knows(self, column: str) -> bool:
         return field_named(column) in FIELDS or folded(column) in map(folded, self.mapped.values())
 
-    def tell(self, line: str) -> None:
-        self.say(printable(line))
+    def tell(self, line: str, level: int = logging.INFO, kind: str | None = None) -> None:
+        """Each line, or the first of each kind, is logged once."""
+        if (kind or line) not in self.told:
+            self.told.add(kind or line)
+            logger.log(level, printable(line))
 
-    def warn(self, kind: str, message: str) -> None:
-        """Only the first doubt of each kind is voiced."""
-        if kind not in self.doubts:
-            self.doubts.add(kind)
-            warnings.warn(printable(message), stacklevel=2)
+    def open_text(self, path: Path) -> TextIO:
+        """The file is tried whole, so that a wrong encoding shows before any row is used."""
+        with path.open("rb") as start:
+            unicode = json.detect_encoding(start.read(4))
+        for encoding in filter(None, (unicode, self.encoding)):
+            with suppress(UnicodeError), path.open(encoding=encoding) as file:
+                while file.read(io.DEFAULT_BUFFER_SIZE):
+                    pass
+                return path.open(encoding=encoding)
+        raise InputError(
+            f"{path} is not {self.encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding: "
+            'encoding="cp1252" is what Excel writes in Western Europe and the Americas.'
+        )

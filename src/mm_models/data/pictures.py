@@ -1,5 +1,6 @@
-"""The pictures that rows name: found on the disk, checked, and watched for lying outside the data."""
+"""The pictures that rows name: found on the disk, kept within the data's folders, and checked."""
 
+import io
 import os
 import zlib
 from collections.abc import Mapping
@@ -8,15 +9,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
+import numpy as np
+import torch
 from huggingface_hub import constants
 from PIL import Image
 
 from ..errors import InputError
-from ..processing.images import URL_SCHEMES, as_stored, local_path, read_picture
+from ..processing.images import as_stored, decode_data_url, local_path, read_picture
 from ..processing.messages import checked_text
+from ..processing.pages import pages_of, read_pages
 from .options import Reading
 
-REMEMBERED = 256  # the rows about one picture tend to be neighbours
+CACHED_FILES = 256  # the rows about one picture tend to be neighbours
+# Pillow may not know these. They count as pictures all the same, so that each gets an answer or an error.
+OTHER_SUFFIXES = (
+    *(".pdf", ".heic", ".heif", ".hif", ".mpo", ".jxl", ".jxr", ".svg", ".exr", ".hdr", ".dcm", ".djvu", ".xcf"),
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".rw2", ".raf", ".pef", ".srw", ".raw"),
+)
+BARE_BASE64 = ("/9j/4", "/9j/2w", "iVBORw0KGgo")  # how JPEG and PNG files start in MMBench's tables
 
 
 class FoundPath(str):
@@ -32,12 +42,12 @@ class ImageFile(NamedTuple):
     content: bytes | None
     size: tuple[int, int] = (0, 0)
     checksum: int = 0
+    pages: tuple["ImageFile", ...] = ()  # which stand for it, if it is a document of several
 
 
 def is_image_name(name: str) -> bool:
     suffix = name[name.rfind(".") :].strip().lower()
-    # HEIC counts even where it cannot be read, so that the error names the missing package.
-    return suffix in (".heic", ".heif", ".mpo", ".pdf") or Image.registered_extensions().get(suffix) in Image.OPEN
+    return suffix in OTHER_SUFFIXES or Image.registered_extensions().get(suffix) in Image.OPEN
 
 
 def looks_like_picture(value: Any) -> bool:
@@ -45,67 +55,84 @@ def looks_like_picture(value: Any) -> bool:
         value = value[0]
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path") or value.get("url")
-    if isinstance(value, str):
-        return value.startswith("data:image/") or is_image_name(value.partition("?")[0].rstrip("\"']"))
+    if isinstance(value, str | os.PathLike):
+        name = str(value).partition("?")[0].rstrip("\"'] ")
+        return name.startswith(("data:image/", *BARE_BASE64)) or is_image_name(name)
+    if isinstance(value, np.ndarray | torch.Tensor):  # as opposed to a list of points or boxes
+        return value.ndim == 3 or (value.ndim == 2 and value.shape[1] > 4)
     return isinstance(value, bytes | Image.Image)
 
 
+def as_png(picture: Any) -> bytes:
+    read_picture(picture).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
 class Pictures:
-    def __init__(self, reading: Reading, home: Path, decode: bool = True):
+    def __init__(self, reading: Reading, source: Any, home: Path, decode: bool = True):
         """`home` is the folder that the user named, or that holds the file which they named."""
-        self.reading, self.decode = reading, decode
-        # The pictures of a Hub data set lie in the caches.
-        caches = [Path(constants.HF_HUB_CACHE), Path(datasets.config.HF_DATASETS_CACHE)]
-        self.homes = [home, reading.root or home, *caches]
-        self.from_file = lru_cache(REMEMBERED)(self.find)
-        self.is_inside = lru_cache(REMEMBERED)(self.folder_is_inside)
+        self.reading = reading
+        self.decode = decode
+        self.is_in_memory = not isinstance(source, str | os.PathLike)
+        self.roots = [real_path(root) for root in reading.roots]
+        # The pictures of a Hub data set lie in the caches, and the source may itself be a link to a picture.
+        named = [home, constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE, home if self.is_in_memory else source]
+        self.allowed = [*self.roots, *map(real_path, named)]
+        self.from_file = lru_cache(CACHED_FILES)(self.find)
 
     def read(self, source: Any, folder: Path) -> ImageFile:
-        if isinstance(source, Image.Image):  # made by a data set's transform, so there is no file to point to
-            source = datasets.Image().encode_example(read_picture(source))
+        if isinstance(source, Image.Image | np.ndarray | torch.Tensor):
+            source = as_png(source)
         if isinstance(source, Mapping):
             if isinstance(source.get("bytes"), bytes):
                 return self.checked(source.get("path"), source["bytes"])
             source = source.get("path") or source.get("url") or source
+        if isinstance(source, str) and source.startswith(BARE_BASE64):
+            source = decode_data_url(f"data:;base64,{source}")
         if isinstance(source, bytes):
             return self.checked(None, source)
         if not isinstance(source, str | os.PathLike):
-            raise InputError(f"Expected a picture's path, URL or bytes, but got {source!r:.60}.")
-        if isinstance(source, FoundPath):
-            return self.from_file(str(folder.absolute() / source), folder)
-        return self.from_file(os.fspath(source).strip(), self.reading.root or folder)
+            raise InputError(f"Expected a picture, or its path, URL or bytes, but got {source!r:.60}.")
+        is_found = isinstance(source, FoundPath)
+        return self.from_file(str(folder.absolute() / source) if is_found else os.fspath(source).strip(), folder)
 
     def find(self, written: str, folder: Path) -> ImageFile:
         """By an absolute path or a URL, so that the picture is found from any working directory."""
-        path = local_path(written)
-        if written[:8].lower().startswith(URL_SCHEMES):
-            address = written
-        else:
-            path = as_stored(folder / str(path))
-            if "\\" in written and not os.path.lexists(path):  # written on Windows
-                path = as_stored(folder / written.replace("\\", "/"))
-            address = str(path.absolute())
-        image = self.checked(checked_text(address, "the path"), None)
-        if path and "\0" not in str(path):
-            self.warn_if_outside(path, folder)
-        return image
+        if (name := local_path(checked_text(written, "the path"))) is None:
+            return self.checked(written, None)
+        path = below(self.reading.roots[0] if self.roots else folder, name)
+        if self.roots and not os.path.lexists(path) and is_within(below(folder, name), self.roots):
+            path = below(folder, name)  # the root was named to allow this path, and not to move its start
+        # A program's own absolute paths are the user's choice. COCO's layout leads to a folder beside the file's.
+        is_allowed = self.is_in_memory and name.is_absolute()
+        if not (is_allowed or is_within(path, [*self.allowed, real_path(folder.parent) / folder.name])):
+            raise InputError(
+                f"{real_path(path)} lies outside the data's folder. If it is meant to be read, "
+                f'name its folder or one above it: image_root="{real_path(path).parent}". Several may be given.'
+            )
+        return self.checked(written if written[:6].lower() == "file:/" else str(path.absolute()), None)
 
     def checked(self, path: str | None, content: bytes | None) -> ImageFile:
-        if not self.decode or (path or "").lower().endswith(tuple(self.reading.documents)):
+        if not self.decode:
             return ImageFile(path, content)
-        # Only decoding finds a truncated file. The checksum is of the stored colours, as in the fingerprints of 0.1.
+        if documents := pages_of(content or path):
+            pages = tuple(self.checked(None, as_png(page)) for page in read_pages(documents[0].file))
+            return pages[0]._replace(pages=pages) if len(pages) > 1 else pages[0]
+        # Only decoding finds a truncated file. Saved runs hold checksums of the stored colours.
         image = read_picture({"path": path, "bytes": content}, use_profile=False)
         return ImageFile(path, content, image.size, zlib.crc32(image.tobytes()))
 
-    def warn_if_outside(self, path: Path, folder: Path) -> None:
-        real = os.path.realpath(path) if os.path.islink(path) else str(path)  # noqa: PTH114 (this one never raises)
-        if not self.is_inside(real.rpartition(os.sep)[0], folder):
-            self.reading.warn(
-                "outside",
-                f"The data names pictures outside its own folder and image_root, such as {os.path.realpath(path)}. "
-                "If someone else made it, check them: what is learnt from them, and any sheet, may be shared.",
-            )
 
-    def folder_is_inside(self, parent: str, folder: Path) -> bool:
-        real = Path(os.path.realpath(parent))
-        return any(real.is_relative_to(os.path.realpath(home)) for home in (folder, *self.homes))
+def below(folder: Path, name: Path) -> Path:
+    path = as_stored(folder / name)
+    is_from_windows = "\\" in str(name) and not os.path.lexists(path)
+    return as_stored(folder / str(name).replace("\\", "/")) if is_from_windows else path
+
+
+def real_path(path: Any) -> Path:
+    return Path(os.path.realpath(Path(path).expanduser() if isinstance(path, str) else path))
+
+
+def is_within(path: Path, folders: list[Path]) -> bool:
+    real = f"{real_path(path)}{os.sep}"
+    return any(real.startswith(f"{folder}".rstrip(os.sep) + os.sep) for folder in folders)

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 from ..errors import InputError
 from .chats import Turn
 from .checking import RowChecker, in_threads
 from .fields import Fields
-from .forms import Example, finished, read_examples
+from .forms import Sample, finished, read_samples
 from .options import PROMPTS, Reading
 from .pictures import Pictures
-from .records import BadRow, FieldError, Record
 from .sources import home_of, name_of, read_source
 from .store import images
-from .values import json_safe
+from .values import BadRow, FieldError, Record, json_safe
 
 
 class PromptRow(NamedTuple):
@@ -31,22 +29,21 @@ class PromptRow(NamedTuple):
 
 
 def read_prompts(
-    source: Any, prompt: str | None = None, start: int = 0, check_pictures: bool = True, **options: Any
+    source: Any, prompt: str | None = None, check_pictures: bool = True, **options: Any
 ) -> Iterator[PromptRow]:
     """Every row, good or bad, in an order that depends only on the source. Few are held at a time.
 
     Args:
         source: What `load_conversations` takes, a picture, a folder of them, or a text file with a prompt on each line.
         prompt: Asked of each row's pictures, in place of the row's own prompt.
-        start: How many rows to pass over, without opening their pictures.
         check_pictures: Whether to decode each picture, so that a bad one becomes the row's error.
         **options: The fields of `Reading`.
     """
     reading = Reading(answers="ignored", **options)
     records = read_source(source, reading)
-    checker = RowChecker(reading, Pictures(reading, home_of(source), check_pictures))
-    check = partial(checker.check, read=read_examples if prompt is None else partial(asked, prompt=prompt))
-    for number, (record, result) in enumerate(in_threads(check, islice(records, start, None)), start + 1):
+    checker = RowChecker(reading, Pictures(reading, source, home_of(source), check_pictures))
+    check = partial(checker.check, read=read_samples if prompt is None else partial(asked, prompt=prompt))
+    for number, (record, result) in enumerate(in_threads(check, records), 1):
         cells = record.cells if isinstance(record, Record) else {}
         if number == 1 and (faults := checker.absent_columns(list(cells), name_of(source))):
             raise InputError(faults[0])
@@ -56,14 +53,14 @@ def read_prompts(
             yield PromptRow(number, record.where, json_safe(cells), list(map(as_message, result[0].turns)), None)
 
 
-def asked(fields: Fields, prompt: str) -> list[Example]:
+def asked(fields: Fields, prompt: str) -> list[Sample]:
     if fields.has("image") or not fields.filled.keys() & {"messages", "conversations", *PROMPTS, "text"}:
         found = fields.some_images("image")
     else:
-        found = list(images(read_examples(fields)[0].turns))
+        found = list(images(read_samples(fields)[0].turns))
     if not found:
         raise FieldError("", "The row has no picture to ask `prompt` about.")
-    return [Example(finished([Turn("user", [*found, prompt])], fields, "image"))]
+    return [Sample(finished([Turn("user", [*found, prompt])], fields, "image"))]
 
 
 def as_message(turn: Turn) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from datasets import Features, List, Value
 
 from .chats import Turn
-from .forms import Example
+from .forms import Sample
 from .pictures import ImageFile
 
 # One schema for every form, so that any two results can be concatenated.
@@ -32,22 +32,25 @@ class StoredData(NamedTuple):
     rows: datasets.Dataset  # "messages", and those of EXTRAS that some row fills
     fingerprint: str  # of the messages, with their pictures' paths and pixels
     content_fingerprint: str  # of all that is learnt, wherever the pictures lie
+    subjects: list[tuple[int, ...]]  # for each row, what no held-out row may share with it
 
 
-def store(examples: Iterable[Example]) -> StoredData:
+def store(samples: Iterable[Sample]) -> StoredData:
     folder = Path(datasets.config.HF_DATASETS_CACHE, "mm_models").absolute()
     folder.mkdir(parents=True, exist_ok=True)
     messages, extras, content = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
     filled: set[str] = set()
+    subjects: list[tuple[int, ...]] = []
     with TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, "rows.arrow")
-        for batch, rows in write(examples, draft):
+        for batch, rows in write(samples, draft):
             messages.update(rows.select(["messages"]).serialize())
             messages.update(
                 repr([(image.size, image.checksum) for row in batch for image in images(row.turns)]).encode()
             )
             extras.update(rows.select(list(EXTRAS)).serialize())
             content.update("".join(map(content_of, batch)).encode())
+            subjects += map(subjects_of, batch)
             filled.update(name for name in EXTRAS if rows[name].null_count < len(rows))
         whole = hashlib.sha256(messages.digest() + extras.digest() + content.digest()) if filled else messages
         file = folder / f"{whole.hexdigest()[:32]}.arrow"
@@ -55,27 +58,29 @@ def store(examples: Iterable[Example]) -> StoredData:
             draft.replace(file)
     data = datasets.Dataset(datasets.table.MemoryMappedTable.from_file(str(file)), fingerprint=file.stem)
     data = data.remove_columns([name for name in EXTRAS if name not in filled], new_fingerprint=file.stem)
-    return StoredData(data, messages.hexdigest()[:32], content.hexdigest()[:32])
+    return StoredData(data, messages.hexdigest()[:32], content.hexdigest()[:32], subjects)
 
 
-def write(examples: Iterable[Example], file: Path) -> Iterator[tuple[list[Example], pa.RecordBatch]]:
+def write(samples: Iterable[Sample], file: Path) -> Iterator[tuple[list[Sample], pa.RecordBatch]]:
     schema = FEATURES.arrow_schema
     with pa.OSFile(str(file), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-        for batch in batches(examples):
-            rows = pa.RecordBatch.from_pylist([as_row(example) for example in batch], schema)
+        for batch in batches(samples):
+            rows = pa.RecordBatch.from_pylist([as_row(sample) for sample in batch], schema)
             writer.write_batch(rows)
             yield batch, rows
 
 
-def batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    batch, size = [], 0
-    for example in examples:
-        batch.append(example)
-        size += sum(len(image.content or image.path or "") for image in images(example.turns))
-        size += len(example.columns or "")
+def batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    batch: list[Sample] = []
+    size = 0
+    for sample in samples:
+        batch.append(sample)
+        size += sum(len(image.content or image.path or "") for image in images(sample.turns))
+        size += len(sample.columns or "")
         if len(batch) == BATCH_ROWS or size > BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -84,18 +89,24 @@ def images(turns: list[Turn]) -> Iterator[ImageFile]:
     return (part for turn in turns for part in turn.parts if isinstance(part, ImageFile))
 
 
-def content_of(example: Example) -> str:
-    turns = [*example.turns, example.rejected] if example.rejected else example.turns
+def content_of(sample: Sample) -> str:
+    turns = [*sample.turns, sample.rejected] if sample.rejected else sample.turns
     said = [(turn.role, [p if isinstance(p, str) else (p.size, p.checksum) for p in turn.parts]) for turn in turns]
-    return ascii((said, example.marks and example.marks.boxes, example.columns))
+    return ascii((said, sample.boxes, sample.columns))
 
 
-def as_row(example: Example) -> dict[str, Any]:
+def subjects_of(sample: Sample) -> tuple[int, ...]:
+    """Its pictures, known by their pixels so that a copy counts too. Without any, its prompt."""
+    pictures = tuple(hash((image.size, image.checksum)) for image in images(sample.turns))
+    return pictures or (hash(repr([turn for turn in sample.turns if turn.role != "assistant"])),)
+
+
+def as_row(sample: Sample) -> dict[str, Any]:
     return {
-        "messages": [as_message(turn) for turn in example.turns],
-        "rejected": example.rejected and [as_message(example.rejected)],
-        "boxes": example.marks and example.marks.boxes,
-        "columns": example.columns,
+        "messages": [as_message(turn) for turn in sample.turns],
+        "rejected": sample.rejected and [as_message(sample.rejected)],
+        "boxes": sample.boxes,
+        "columns": sample.columns,
     }
 
 

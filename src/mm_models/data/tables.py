@@ -1,9 +1,16 @@
-"""Rows of Parquet files and of `datasets` objects. Pictures stay as they are stored: a path, or a file's bytes."""
+"""Rows of CSV and Parquet files, of `datasets` objects, of DataFrames and of lists.
 
-from collections.abc import Iterable, Iterator
+CSV is read by `csv`. Arrow's reader would guess a type for each column, which changes answers such as 007 or
+2024-01-02, and cannot say which line a row came from.
+"""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -13,12 +20,114 @@ from pyarrow import parquet
 
 from ..errors import InputError
 from .options import Reading
-from .records import Record
-from .values import JSON
+from .pictures import is_image_name, looks_like_picture
+from .values import JSON, BadRow, Record
 
+HEADER_WITHIN = 20  # lines that are not blank
+DELIMITERS = ",;\t|"
+MAX_CELL_LENGTH = 2**31 - 1  # a cell may hold a whole picture as a data: URL
+# Excel's note on the separator, and the fence around a table that was copied from a chat.
+NOT_A_ROW = re.compile(r"sep=.\s*|```\w*\s*")
+# A batch run puts an apostrophe before whatever a spreadsheet would take for a formula.
+PROTECTED = re.compile(r"\A'(?='*(?:\s*[=+\-@＝＋－＠]|[\t\r\n]))")  # noqa: RUF001
+STRAY_QUOTE = (
+    "A cell starts with a quote but does not end with one. "
+    'Put the whole cell in quotes and double the quotes inside it: """Hi"" she said".'
+)
 BATCH_ROWS = 32
 READ_BUFFER = 2**20
 NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
+
+
+class GridLine(NamedTuple):
+    number: int
+    cells: list[Any]
+
+
+def read_lines(path: Path, reading: Reading) -> Iterator[str]:
+    with reading.open_text(path) as file:
+        yield from (line.removeprefix("\ufeff") for line in file)  # files that were joined keep each one's mark
+
+
+def filled_lines(path: Path, reading: Reading) -> Iterator[tuple[str, str]]:
+    """Where each line is that is not blank, and its text."""
+    lines = ((line, text.strip()) for line, text in enumerate(read_lines(path, reading), 1) if text.strip())
+    return ((f"{path}, row {number} (line {line})", text) for number, (line, text) in enumerate(lines, 1))
+
+
+def read_csv(path: Path, reading: Reading) -> Iterator[Record | BadRow]:
+    lines = read_lines(path, reading)
+    top = list(islice(lines, 5 * HEADER_WITHIN))
+    delimiter = delimiter_of(top, "\t" if path.suffix.lower() == ".tsv" else ",", reading)
+    for row in read_grid(split_cells(chain(top, lines), delimiter, path), str(path), path.parent, reading):
+        if isinstance(row, Record) and "error" in row.cells and row.cells.keys() & {"answer", "drawing"}:
+            cells = {PROTECTED.sub("", column): PROTECTED.sub("", cell) for column, cell in row.cells.items()}
+            row = row._replace(cells=cells)
+        yield row
+
+
+def delimiter_of(top: list[str], usual: str, reading: Reading) -> str:
+    """The one that uncovers a header, or else the one that the first line has most of."""
+    lines = [line[:10_000] for line in top if line.strip()][:HEADER_WITHIN] or [""]
+
+    def fit(delimiter: str) -> tuple[int, int]:
+        known = [known_names([cell.strip(' \n"') for cell in line.split(delimiter)], reading) for line in lines]
+        return max(known), lines[known.index(max(known))].count(delimiter)
+
+    return max(usual + DELIMITERS, key=fit)
+
+
+def split_cells(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[GridLine]:
+    csv.field_size_limit(MAX_CELL_LENGTH)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = 1
+    try:
+        for cells in rows:
+            if any(holds_rows(cell, delimiter) for cell in cells):
+                raise csv.Error
+            if not NOT_A_ROW.fullmatch(delimiter.join(cells)):
+                yield GridLine(number, [cell.strip() for cell in cells])
+            number = rows.line_num + 1
+    except csv.Error:
+        raise InputError(f"{path}, line {number}: {STRAY_QUOTE}") from None
+
+
+def holds_rows(cell: str, delimiter: str) -> bool:
+    """Two stray quotes make one cell of all the rows between them."""
+    lines = [line.split(delimiter) for line in cell.split("\n")[1:] if delimiter in line]
+    return any(delimiter == "\t" or any(map(is_image_name, line[:-1])) for line in lines)
+
+
+def known_names(cells: list[Any], reading: Reading) -> int:
+    return len({cell for cell in cells if isinstance(cell, str) and len(cell) < 200 and reading.knows(cell)})
+
+
+def read_grid(lines: Iterable[GridLine], name: str, folder: Path, reading: Reading) -> Iterator[Record | BadRow]:
+    """The header is the line that names most of the columns we know. A title may stand above it."""
+    remaining = (line for line in lines if any(line.cells))
+    if not (top := list(islice(remaining, HEADER_WITHIN))):
+        return
+    at = max(range(len(top)), key=lambda index: known_names(top[index].cells, reading))
+    header = [getattr(cell, "stored", cell) for cell in top[at].cells]
+    if at:
+        reading.tell(f"The header of {name} is line {top[at].number}. What stands above it is not read.")
+    if repeated := [column for column in header if column and header.count(column) > 1]:
+        raise InputError(f"{name} has two columns named {repeated[0]!r} in its header.")
+    rows = (line for line in chain(top[at + 1 :], remaining) if line.cells != header)  # joined tables repeat it
+    columns = width(header)
+    for number, row in enumerate(rows, 1):
+        where = f"{name}, row {number} (line {row.number})"
+        # Spreadsheets end rows with empty cells, and pandas starts them with an unnamed index.
+        if any(row.cells[columns:]):
+            cause = f"It has {width(row.cells)} cells, but the header {header} has {columns}."
+            yield BadRow(where, f"{cause} Every column needs a name, and text that holds the separator needs quotes.")
+        else:
+            cells = row.cells + [""] * (len(header) - len(row.cells))
+            yield Record(where, {column: cell for column, cell in zip(header, cells, strict=False) if column}, folder)
+
+
+def width(cells: list[Any]) -> int:
+    return max((index for index, cell in enumerate(cells, 1) if cell), default=0)
 
 
 def read_parquet(path: Path, reading: Reading) -> Iterator[Record]:
@@ -42,15 +151,41 @@ def features_of(schema: pa.Schema) -> datasets.Features:
 
 
 def read_dataset(dataset: datasets.Dataset, name: str, folder: Path) -> Iterator[Record]:
+    """Pictures stay as they are stored: a path, or a file's bytes."""
     if dataset.format["type"] == "custom":  # the rows are whatever the user's transform makes of them
         return numbered(dataset, name, folder)
     return numbered(plain_rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features), name, folder)
 
 
-def read_objects(rows: Any, name: str) -> Iterator[Record]:
+def read_objects(rows: Sequence[Any] | pd.DataFrame, name: str) -> Iterator[Record]:
     if isinstance(rows, pd.DataFrame):
-        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    return numbered(rows, name, Path())
+        if rows.columns.has_duplicates:
+            raise InputError(f"{name} has two columns named {rows.columns[rows.columns.duplicated()][0]!r}.")
+        rows = rows.reset_index() if any(rows.index.names) and not {*rows.index.names} & {*rows} else rows
+        columns = [rows[column].array for column in rows]
+        names = list(rows)
+        return numbered(
+            (as_cells(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)), name, Path()
+        )
+    return numbered(map(as_cells, rows), name, Path())
+
+
+def as_cells(row: Any) -> dict[str, Any]:
+    """A row may also be just a picture, a prompt or a conversation."""
+    if not isinstance(row, Mapping):
+        row = {"image" if looks_like_picture(row) else "prompt" if isinstance(row, str) else "messages": row}
+    return {str(column): without_numpy(value) for column, value in row.items()}
+
+
+def without_numpy(value: Any) -> Any:
+    """pandas holds lists as arrays, and has its own names for nothing."""
+    if isinstance(value, Mapping):
+        return {key: without_numpy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and not looks_like_picture(value)):
+        return [without_numpy(item) for item in value]
+    if isinstance(value, np.generic):
+        return float(str(value)) if isinstance(value, np.floating) else value.item()
+    return None if value is pd.NA or value is pd.NaT else value
 
 
 def numbered(rows: Iterable[dict[str, Any]], name: str, folder: Path) -> Iterator[Record]:

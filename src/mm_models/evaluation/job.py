@@ -74,7 +74,7 @@ def evaluate(
     processors = [checkpoint.processor(longest_edge=longest_edge) for checkpoint in checkpoints]
 
     data_name = str(data) if isinstance(data, str | os.PathLike) else "the data set"
-    rows = read_data(data, answers=needed_answers(chosen), **data_options).rows
+    rows = read_data(data, answers=needed_answers(chosen), evaluating=True, **data_options).rows
     rows = rows.take(min(limit or len(rows), len(rows)))
     checked = [checked_rows(rows, data_name, processor, max_length) for processor in processors]
     examples = [Example.of(row) for row in checked[0].data]

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from random import Random
 from typing import Any
 
 from datasets import Dataset
@@ -16,6 +15,7 @@ from transformers import TrainingArguments
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.ranks import is_main_rank
 from ..data.load import read_data
+from ..data.splits import split_rows
 from ..errors import InputError, cannot_draw
 from ..evaluation.examples import Example, Messages, checked_rows
 from ..evaluation.metrics import Metric, check_each_applies, named_metrics, needed_answers
@@ -31,7 +31,6 @@ from .rewards import Rewards
 from .starting_point import StartingPoint
 
 SAMPLE_COUNT = 3
-MAX_HELD_OUT = 100
 FORMAT = 3  # of finetune.json
 FORMAT_1_SETTINGS = {"objective": "sft", "pack": False, "rewards": [], "metrics": [], "max_new_tokens": None}
 # Arguments that begin like this leave the weights as they are, so a resumed run may change them.
@@ -74,7 +73,7 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
     if recipe.has_eval_data:
         source = recipe.data if recipe.eval_data is None else recipe.eval_data
         names.append(data_name(source))
-        loaded.append(read_data(source, **options | {"split": recipe.eval_split}))
+        loaded.append(read_data(source, **options | {"split": recipe.eval_split, "evaluating": True}))
 
     kind = Rewards if recipe.rewards else Preferences if "rejected" in loaded[0].rows.column_names else Objective
     objective = kind(recipe, processor)
@@ -83,10 +82,10 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
         for name, data in zip(names, loaded, strict=True)
     ]
     split_by = earlier["data"].get("split_by", "row") if earlier else "picture"
-    if recipe.has_eval_data:
-        training, held_out = (rows.data for rows in checked)
-    else:
-        training, held_out = hold_out(checked[0].data, recipe.held_out, args.seed, split_by)
+    subjects = [data.subjects if split_by == "picture" else [()] * len(data.rows) for data in loaded]
+    trained, scored = split_rows(*subjects, count=recipe.held_out, seed=args.seed)
+    training = checked[0].data.select(trained)
+    held_out = checked[-1].data.select(scored) if scored else None
     examples = [] if held_out is None else [Example.of(row) for row in held_out]
     if not examples and (recipe.metrics or (recipe.max_new_tokens and not recipe.rewards)):
         raise InputError("`metrics` and `max_new_tokens` are for held-out rows. Pass `held_out` or `eval_data`.")
@@ -130,17 +129,6 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
     return Plan(
         start, objective, training, held_out, examples, max_tokens, metrics, prompts, draws, fingerprint, summary
     )
-
-
-def hold_out(data: Dataset, count: int | None, seed: int, split_by: str) -> tuple[Dataset, Dataset | None]:
-    """The rows to train on, and those to evaluate on: by default a tenth, so none of fewer than ten."""
-    count = min(len(data) // 10, MAX_HELD_OUT) if count is None else count
-    if count >= len(data):
-        raise InputError(f"Holding out {count} of {len(data)} rows leaves none to train on.")
-    if not count:
-        return data, None
-    chosen = set(Random(seed).sample(range(len(data)), count))
-    return data.select([index for index in range(len(data)) if index not in chosen]), data.select(sorted(chosen))
 
 
 def sample_prompts(
