@@ -89,10 +89,10 @@ def test_pictures_inside_parquet(batch, alone):
 
 @pytest.mark.parametrize("container", [list, pd.DataFrame, datasets.Dataset.from_list])
 def test_data_in_memory_is_answered_and_resumed(batch, alone, capsys, container):
-    rows = [{"id": 1, "image": WIDE, "question": "What?"}, {"id": 2, "image": None, "question": "Hello"}]
+    rows = [{"id": 1, "image": WIDE, "prompt": "What?"}, {"id": 2, "image": None, "prompt": "Hello"}]
     result = batch(container(rows), Path("out.jsonl"))
     assert (result.output, result.new, capsys.readouterr().out) == (Path("out.jsonl"), 2, "")
-    rows.append({"id": 3, "image": SMALL, "question": "What?"})
+    rows.append({"id": 3, "image": SMALL, "prompt": "What?"})
     assert counts(batch(container(rows), "out.jsonl")) == (1, 2, 0)
     assert column("out.jsonl", "id") == [1, 2, 3]
     assert column("out.jsonl") == [alone(WIDE, "What?"), alone([], "Hello"), alone(SMALL, "What?")]

@@ -16,7 +16,7 @@ from transformers import AutoProcessor
 from tests import processes
 from tests.sweeps import sweep
 from tests.training import killed
-from tests.training.helpers import command, saved, write_data
+from tests.training.helpers import command, near_copy, saved, write_data
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,9 @@ def test_a_plain_run_on_three_rows_reports_trains_and_saves(finetune, tmp_path, 
 
 def test_held_out_results_are_what_evaluate_measures_on_the_saved_adapter(finetune, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    results = finetune("--eval-data", "data.jsonl", "--learning-rate", 1e-2, "--longest-edge", 32, "--quote-rows")
+    results = finetune(
+        "--eval-data", near_copy("data.jsonl"), "--learning-rate", 1e-2, "--longest-edge", 32, "--quote-rows"
+    )
     results = results["results"]
     assert (results["before"]["exact_match"], results["after"]["exact_match"]) == (0, 1)
     assert AutoProcessor.from_pretrained("out").settings.longest_edge == 32
@@ -72,12 +74,12 @@ def test_held_out_results_are_what_evaluate_measures_on_the_saved_adapter(finetu
     assert "| `exact match` | `0.0%` | `100.0%` |" in card and "- This model's answer: `A pear.`" in card
     assert "`learning_rate`: `0.01`" in card and "ddp_find_unused" not in card and "`None`" not in card
     capsys.readouterr()
-    command("evaluate", "data.jsonl", "--model", "out")
+    command("evaluate", "near.jsonl", "--model", "out")
     assert f"loss {results['after']['loss']:.4f}, exact match 100.0% (3 of 3)" in capsys.readouterr().out
     command("ask", "What is this?", "1.png", "--model", "out")
     assert capsys.readouterr().out.strip() == "Two figs."
 
-    again = finetune("--eval-data", "data.jsonl", "--epochs", 1, model="out", output="again")
+    again = finetune("--eval-data", near_copy("data.jsonl"), "--epochs", 1, model="out", output="again")
     assert again["results"]["before"] == pytest.approx(results["after"])
     assert saved(tmp_path / "again").keys() == saved(tmp_path / "out").keys()
 
@@ -245,7 +247,16 @@ def test_two_cpu_ranks_train_as_one_process_and_only_one_speaks(launcher, checkp
     with data.open("a") as rows:  # one rank's batch has no picture
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
         rows.write("\n" + json.dumps({"messages": chat}))
-    words = ["finetune", data, "--model", checkpoint("smolvlm"), "--parts", "language,connector", "--eval-data", data]
+    words = [
+        "finetune",
+        data,
+        "--model",
+        checkpoint("smolvlm"),
+        "--parts",
+        "language,connector",
+        "--eval-data",
+        near_copy(data),
+    ]
     words += ["--max-new-tokens", 4]
     for name, accumulation in (("one", 4), ("two", 2)):
         given = f"optim: sgd, learning_rate: 0.1, max_steps: 3, gradient_accumulation_steps: {accumulation}"

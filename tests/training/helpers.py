@@ -1,11 +1,14 @@
 """Rows, and a short way to train on them with the stock Trainer."""
 
 import json
+import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 from peft import get_peft_model
+from PIL import Image
 from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
@@ -87,6 +90,25 @@ def write_rows(file, *rows):
     picture("rows:80x40").save(file.parent / "picture.png")
     file.write_text("\n".join(json.dumps({"image": "picture.png", **row}) for row in rows))
     return file
+
+
+def near_copy(data):
+    """Rows to hold out: those of a data file, with one pixel of each picture and each text-only prompt changed."""
+
+    def changed(match):
+        image = Image.open(data.parent / match[1])
+        image.putpixel((0, 0), tuple(level ^ 1 for level in image.getpixel((0, 0))))
+        image.save(data.parent / f"near-{match[1]}")
+        return f'"near-{match[1]}"'
+
+    data = Path(data)
+    lines = [re.sub(r'"([^"]+\.png)"', changed, line) for line in data.read_text().splitlines()]
+    lines = [
+        line if ".png" in line else re.sub(r'("(?:text|content|prompt)": ")', r"\1So: ", line, count=1)
+        for line in lines
+    ]
+    (copy := data.with_name("near.jsonl")).write_text("\n".join(lines))
+    return copy
 
 
 def answer_with(monkeypatch, answers):

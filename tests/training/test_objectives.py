@@ -20,7 +20,7 @@ from tests.checkpoints import FAMILIES
 from tests.conformance.seeded import picture
 from tests.conversations import assistant, user
 from tests.sweeps import sweep
-from tests.training.helpers import RED, saved
+from tests.training.helpers import RED, near_copy, saved
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +68,7 @@ def test_only_the_last_answer_of_a_pair_counts_and_text_stays_text(name, tiny):
 def test_preference_rows_run_dpo(name, method, run, rows):
     data = rows(name, chosen="A pear.", rejected="No.")
     yaml = "max_steps: 3, warmup_steps: 0, save_steps: 3, learning_rate: 5e-4"
-    summary = run(data, "--eval-data", data, *SMALL, *METHODS[method], model=name, yaml=yaml)
+    summary = run(data, "--eval-data", near_copy(data), *SMALL, *METHODS[method], model=name, yaml=yaml)
     first, *_, last = history("eval_loss")
     assert first == pytest.approx(math.log(2), abs=1e-4) and last < first - 0.05
     assert summary["settings"]["objective"] == "dpo" and "preference_accuracy" in summary["results"]["after"]
@@ -109,7 +109,9 @@ def test_grpo_raises_its_reward_on_held_out_rows(run, rows):
     data = rows("smolvlm", completion="aaaa")
     Path("reward.py").write_text("def letters(answer):\n    return sum('a' <= letter <= 'z' for letter in answer)")
     yaml = "max_steps: 12, learning_rate: 5e-3, save_steps: 12, per_device_train_batch_size: 16"
-    results = run(data, "--reward", "reward.py:letters", "--reward", "cer", "--eval-data", data, *SMALL, yaml=yaml)
+    results = run(
+        data, "--reward", "reward.py:letters", "--reward", "cer", "--eval-data", near_copy(data), *SMALL, yaml=yaml
+    )
     before, after = (results["results"][when]["letters"] for when in ("before", "after"))
     assert after >= before + 1
 

@@ -17,7 +17,7 @@ from mm_models.evaluation import examples
 from mm_models.training.callbacks import LossBar
 from mm_models.training.features import FeatureStore
 from mm_models.training.output import RunFolder
-from tests.training.helpers import saved, write_data, write_rows
+from tests.training.helpers import near_copy, saved, write_data, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,9 @@ def test_a_run_of_the_first_release_resumes(run, interrupted, data):
 def test_the_best_checkpoint_can_be_the_result(options, saving, run, data):
     """The loss falls, so with greater_is_better the first checkpoint counts as the best."""
     yaml = f"max_steps: 3, warmup_steps: 0, load_best_model_at_end: true, greater_is_better: true, {saving}"
-    summary = run(data, "--eval-data", data, "--max-new-tokens", 2, "--learning-rate", 1e-3, *options, yaml=yaml)
+    summary = run(
+        data, "--eval-data", near_copy(data), "--max-new-tokens", 2, "--learning-rate", 1e-3, *options, yaml=yaml
+    )
     assert summary["results"]["best_step"] == 1
     assert summary["results"]["after"]["loss"] < summary["results"]["before"]["loss"]
     torch.testing.assert_close(saved(Path("out")), saved(Path("out/checkpoint-1")), rtol=0, atol=0)
@@ -129,7 +131,7 @@ def test_the_row_check_shows_its_progress_and_the_plot_starts_at_step_zero(run, 
 
     monkeypatch.setattr(Axes, "plot", plot)
     monkeypatch.setattr(examples, "QUIET_SECONDS", 0)
-    before = run(data, "--eval-data", data, "--max-new-tokens", 2)["results"]["before"]["loss"]
+    before = run(data, "--eval-data", near_copy(data), "--max-new-tokens", 2)["results"]["before"]["loss"]
     assert "Checking rows" in capsys.readouterr().err
     assert list(curves["held out"]) == [0, 1, 2] and curves["held out"][0] == before
     assert curves["training"][0] == pytest.approx(before, abs=1e-3)  # the first batch holds all three rows
@@ -152,7 +154,7 @@ def test_an_evaluation_encodes_each_picture_once_even_under_autocast(run, data, 
         MMSmolVLMModel, "compute_image_features", lambda model, images: encoded.extend(images) or stock(model, images)
     )
     yaml = "max_steps: 1, bf16: true, eval_strategy: no"
-    run(data, "--eval-data", data, "--max-new-tokens", 2, "--no-feature-cache", yaml=yaml)
+    run(data, "--eval-data", near_copy(data), "--max-new-tokens", 2, "--no-feature-cache", yaml=yaml)
     assert len(encoded) == 3 * 3  # three pictures: before, in the step, and after
 
 
