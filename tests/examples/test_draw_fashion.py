@@ -36,7 +36,9 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "rows", "scores"), [("janus-pro", 1, 4), ("bagel", 3, 5)])
+@pytest.mark.parametrize(
+    ("family", "rows", "scores"), [("janus-pro", 1, 4), pytest.param("bagel", 3, 5, marks=pytest.mark.exhaustive)]
+)
 def test_a_model_is_trained_scored_and_shown(run, family, rows, scores):
     run("train.py", family, "model", "--images", "8", "--autoencoder-steps", "2", "--steps", "6")
 

@@ -33,6 +33,7 @@ def test_an_old_gpu_is_refused_by_name(no_interpreter, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # test_structure.py runs without every extra at once
 def test_without_triton_the_layers_import_and_the_error_names_the_extra():
     program = """
 import sys

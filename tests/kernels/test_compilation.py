@@ -15,8 +15,12 @@ LARGEST = ["bfloat16,128,prefill", "bfloat16,128,decode", "float32,128,prefill",
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "calls"),
-    [(80, LARGEST), (86, LARGEST[:1]), (90, [*LARGEST, "float16,72,unmasked"])],
-    ids=["sm_80", "sm_86", "sm_90"],
+    [
+        pytest.param(90, LARGEST[:1], id="sm_90 prefill"),
+        pytest.param(80, LARGEST, id="sm_80", marks=pytest.mark.exhaustive),
+        pytest.param(86, LARGEST[:1], id="sm_86", marks=pytest.mark.exhaustive),
+        pytest.param(90, [*LARGEST[1:], "float16,72,unmasked"], id="sm_90", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_the_kernels_compile_within_the_shared_memory(capability, calls):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

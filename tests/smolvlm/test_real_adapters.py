@@ -54,6 +54,7 @@ def compare(found, expected, adapted, logits):
         assert (logits(adapted) - expected).abs().max() > 1000 * TOLERANCE
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_of_stock_peft_gives_stocks_logits(tmp_path):
     theirs = trained(stock(), LoraConfig(target_modules="all-linear"))
     theirs.save_pretrained(tmp_path)

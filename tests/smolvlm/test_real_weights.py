@@ -16,6 +16,7 @@ from transformers import (
 from mm_models import optimize
 from mm_models.hub.defaults import DEFAULT_MODEL
 from tests.conversations import ENCODE, assistant, user
+from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
 
@@ -28,6 +29,7 @@ CASES = {
     "two pictures": ([user(CAT, "and", COFFEE, "Describe both pictures in detail.")], 512),
     "two turns": ([user(CAT, "What is this?"), assistant("A cat."), user("Describe it in detail.")], 512),
 }
+SIZES = [((451, 300), 2048), ((300, 451), 1536), ((900, 31), 2048), ((640, 481), 700)]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,7 @@ def their_inputs(processor, messages, longest_edge):
     return processor(text=text, images=images or None, size={"longest_edge": longest_edge}, return_tensors="pt")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", sweep(CASES, "two turns"))
 def test_ids_logits_and_tokens_equal_transformers(ours, theirs, case):
     messages, edge = CASES[case]
     found = ours[0].generate(**ours[1].apply_chat_template(messages, longest_edge=edge, **ENCODE), **GREEDY)
@@ -58,9 +60,7 @@ def test_ids_logits_and_tokens_equal_transformers(ours, theirs, case):
     assert_close(found.logits[0], wanted.logits[0], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("size", "edge"), [((451, 300), 2048), ((300, 451), 1536), ((900, 31), 2048), ((77, 77), 4096), ((640, 481), 700)]
-)
+@pytest.mark.parametrize(("size", "edge"), [*SIZES, pytest.param((77, 77), 4096, marks=pytest.mark.exhaustive)])
 def test_tiles_equal_transformers(ours, theirs, size, edge):
     messages = [user(CAT.resize(size), "Hi")]
     found, wanted = (
@@ -71,6 +71,7 @@ def test_tiles_equal_transformers(ours, theirs, size, edge):
     assert_close(found["pixel_values"], wanted["pixel_values"])
 
 
+@pytest.mark.exhaustive  # test_families.py has it on the tiny checkpoints
 def test_each_row_of_a_mixed_batch_equals_its_single_run(ours):
     model, processor = ours
     rows = [CASES[case][0] for case in ("text only", "one tile", "two pictures")]
