@@ -1,3 +1,7 @@
+import importlib
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -5,6 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from transformers.pipelines import PIPELINE_REGISTRY
 
 import mm_models
+from mm_models.integrations.patching import Patches
 from tests.checkpoints import FAMILIES
 
 
@@ -47,3 +52,69 @@ def test_auto_tokenizer_agrees_with_the_processor(checkpoint, tiny, name):
 
 def test_no_public_class_has_a_name_that_transformers_has():
     assert [name for name in mm_models.__all__ if name.startswith("MM") and hasattr(transformers, name)] == []
+
+
+def run(program):
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_import_and_the_help_do_without_torch():
+    program = """
+import sys
+import mm_models
+from mm_models.cli.main import app
+app(["--help"], standalone_mode=False)
+assert not {"torch", "transformers"} & sys.modules.keys()
+"""
+    assert "finetune" in run(program)
+
+
+def slowly(imports):
+    return pytest.param(imports, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "mm_models, peft",
+        "mm_models.core.config",
+        slowly("transformers.pipelines, mm_models"),
+        slowly("mm_models.hub.registration"),
+        *(
+            slowly(f"mm_models, {other}")
+            for other in ("transformers", "trl.trainer.sft_trainer", "torchao", "deepspeed")
+        ),
+    ],
+)
+def test_the_auto_classes_and_pipelines_are_ours_in_any_order_of_imports(checkpoint, imports):
+    program = f"""
+import {imports}
+from transformers import pipeline
+describe = pipeline("image-to-text", model={str(checkpoint("smolvlm"))!r})
+print(*(type(part).__name__ for part in (describe, describe.model, describe.processor)))
+"""
+    assert run(program).endswith("ImageToText MMSmolVLMForCausalLM MMSmolVLMProcessor\n")
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """The name of a module that is not imported yet."""
+    (tmp_path / "other_library.py").write_text("renamed = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield "other_library"
+    sys.modules.pop("other_library")
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_patch_whose_target_was_renamed_does_not_break_the_import(library, caplog, is_imported):
+    if is_imported:
+        importlib.import_module(library)
+    with Patches() as patches:
+        patches.after_import(library, lambda module: module.target)
+        patches.after_import(library, lambda module: patches.set_attribute(module, "renamed", 2))
+        assert importlib.import_module(library).renamed == 2
+    assert sys.modules[library].renamed == 1
+    assert "does not know this release of other_library" in caplog.text
