@@ -49,12 +49,12 @@ def write_inputs(folder):
 def estimates(model, cases):
     import torch
 
-    from mm_models.hub.download import Download
     from mm_models.hub.estimate import Job, Precision
     from mm_models.hub.loading import Checkpoint
+    from mm_models.hub.machine import Download
 
     checkpoint = Checkpoint.find(model)
-    estimate, mapped = checkpoint.fit(checkpoint.config(), "cpu").estimate, Download.of(model).total
+    estimate, mapped = checkpoint.fit(checkpoint.config(), "cpu").estimate, Download.of(checkpoint.source).total
     return [estimate.peak(Job[job], Precision(getattr(torch, dtype)), mapped) for job, dtype in map(str.split, cases)]
 
 

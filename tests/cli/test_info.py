@@ -12,12 +12,12 @@ from peft import get_peft_model
 from typer.testing import CliRunner
 
 from mm_models import lora_config
+from mm_models.checkpoints.source import Source
 from mm_models.cli.main import app, flags_of
 from mm_models.cli.reporting import explanation
-from mm_models.hub import fit
-from mm_models.hub.download import Download
 from mm_models.hub.estimate import Estimate, Job, Precision
 from mm_models.hub.loading import Checkpoint
+from mm_models.hub.machine import Download
 from tests.checkpoints import ALL
 from tests.hub.mock_hub import mock_hub
 from tests.test_published import REFERENCE
@@ -63,7 +63,7 @@ def test_a_repository_is_described_without_fetching_its_weights(hub, checkpoint,
     assert f"Can: answer about pictures, {abilities}be fine-tuned" in printed
     assert ("\ndraw " in printed) == ("draw" in abilities and "not" not in abilities)
     assert "not yet here" in printed
-    assert Download.of("lab/model") == (weight_bytes(checkpoint(name)),) * 2
+    assert Download.of(Source.of("lab/model")) == (weight_bytes(checkpoint(name)),) * 2
     assert [path for path in (tmp_path / "home").rglob("*") if WEIGHTS.search(path.name)] == []
 
 
@@ -73,20 +73,20 @@ def test_pickled_weights_are_downloaded_once_and_no_thread_converts_them(hub, ch
     monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
     Checkpoint.find("lab/model").model("cpu")
     assert [name for name in started if "conversion" in name] == []
-    assert Download.of("lab/model") == (weight_bytes(checkpoint("janus_pro")), 0)
+    assert Download.of(Source.of("lab/model")) == (weight_bytes(checkpoint("janus_pro")), 0)
 
 
 def test_a_second_format_of_the_weights_is_not_counted(hub, checkpoint):
     hub.publish("lab/model", checkpoint("smolvlm"))
     hub.repositories["lab/model"].files |= {"pytorch_model.bin": bytes(999), "onnx/model.safetensors": bytes(999)}
-    assert Download.of("lab/model").total == weight_bytes(checkpoint("smolvlm"))
+    assert Download.of(Source.of("lab/model")).total == weight_bytes(checkpoint("smolvlm"))
 
 
 def test_an_adapter_is_described_by_its_base(load, checkpoint, tmp_path):
     model = load("janus_pro_hf")[0]
     get_peft_model(model, lora_config(model)).save_pretrained(tmp_path, save_embedding_layers=False)
     assert "\ndraw " in info(tmp_path)
-    assert Download.of(str(tmp_path)) == (weight_bytes(checkpoint("janus_pro_hf")), 0)
+    assert Download.of(Source.of(tmp_path).base()) == (weight_bytes(checkpoint("janus_pro_hf")), 0)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -112,14 +112,14 @@ def test_what_fits_follows_the_free_memory(monkeypatch):
     printed = info(REFERENCE / "published" / "Janus-Pro-7B")
     assert "7.42 billion" in printed
     assert "To draw here: --dtype bfloat16, --bits 8, --bits 4\n" in printed
-    assert "To fine-tune with --full here: nothing fits\n" in printed
+    assert "To fine-tune all weights here: nothing fits\n" in printed
 
 
 def test_a_warning_comes_before_the_download_and_names_the_precision_that_fits(hub, checkpoint, monkeypatch):
     hub.publish("lab/model", checkpoint("janus_pro"))
     found = Checkpoint.find("lab/model")
     with_free_memory(monkeypatch, found.fit(found.config(), "cpu").estimate.peak(Job.DRAW, Precision(torch.bfloat16)))
-    message = "To draw, lab/model needs .* in float32.* does not fit.* With --dtype bfloat16 .* will now download"
+    message = 'To draw, lab/model needs .* in float32.* does not fit.* With `dtype="bfloat16"` .* will now download'
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=message):
         found.inference_model("cpu", "float32")
     assert [path for path in hub.requests if WEIGHTS.search(path)] == []
@@ -127,7 +127,7 @@ def test_a_warning_comes_before_the_download_and_names_the_precision_that_fits(h
 
 def test_a_long_download_and_a_small_disk_are_announced_once(hub, checkpoint, monkeypatch):
     hub.publish("lab/model", checkpoint("smolvlm"))
-    monkeypatch.setattr(fit, "free_in_the_cache", lambda: 10)
+    monkeypatch.setattr("mm_models.hub.machine.free_in_the_cache", lambda: 10)
     with pytest.warns(UserWarning, match="free. It will now download .* The disk has only"):
         Checkpoint.find("lab/model").model("cpu")
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -32,10 +32,25 @@ class Repository:
     private: bool = False
     gated: bool = False
     commits: int = 0
+    earlier: dict[str, dict[str, bytes]] = field(default_factory=dict)  # the files of each earlier commit
 
     @property
     def sha(self):
         return hashlib.sha1(repr((self.commits, sorted(self.files))).encode()).hexdigest()
+
+    def change(self, files):
+        """A new commit."""
+        self.earlier[self.sha] = dict(self.files)
+        self.files |= files
+        self.commits += 1
+
+    def at(self, revision):
+        """The commit and its files."""
+        if revision in (None, "main", self.sha):
+            return self.sha, self.files
+        if revision not in self.earlier:
+            raise Refusal(404, "RevisionNotFound")
+        return revision, self.earlier[revision]
 
 
 class Refusal(Exception):
@@ -71,13 +86,15 @@ class Handler(BaseHTTPRequestHandler):
             "/api/whoami-v2": self.whoami,
             "/api/repos/create": self.create,
             "/api/validate-yaml": self.validate,
-            f"/api/models/{name}(?:/revision/[^/]+)?": self.info,
+            f"/api/models/{name}(?:/revision/([^/]+))?": self.info,
             f"/api/models/{name}/auth-check/write": self.check_write,
-            f"/api/models/{name}/tree/[^/]+(/.*)?": self.tree,
+            f"/api/models/{name}/tree/([^/]+)(/.*)?": self.tree,
             f"/api/models/{name}/preupload/main": self.preupload,
             f"/api/models/{name}/commit/main": self.commit,
-            f"/{name}/resolve/[^/]+/(.+)": self.download,
+            f"/{name}/resolve/([^/]+)/(.+)": self.download,
         }
+        if self.server.refusing and re.search(self.server.refusing, path):
+            raise Refusal(self.server.status, "Refused")
         for pattern, action in routes.items():
             if match := re.fullmatch(pattern, path):
                 result = action(*match.groups())
@@ -111,13 +128,14 @@ class Handler(BaseHTTPRequestHandler):
         yaml.safe_load(json.loads(self.body)["content"].split("\n---\n")[0])
         return {}
 
-    def info(self, name):
+    def info(self, name, revision):
         repository = self.visible(name)
-        files = [{"rfilename": file, "size": len(data)} for file, data in repository.files.items()]
-        return {"id": name, "sha": repository.sha, "private": repository.private, "siblings": files}
+        sha, files = repository.at(revision)
+        listed = [{"rfilename": file, "size": len(data)} for file, data in files.items()]
+        return {"id": name, "sha": sha, "private": repository.private, "siblings": listed}
 
-    def tree(self, name, folder):
-        files = self.visible(name).files
+    def tree(self, name, revision, folder):
+        _, files = self.visible(name).at(revision)
         if folder:
             raise Refusal(404, "EntryNotFound")
         return [{"type": "file", "path": file, "size": len(data), "oid": etag(data)} for file, data in files.items()]
@@ -130,20 +148,21 @@ class Handler(BaseHTTPRequestHandler):
     def commit(self, name):
         self.check_write(name)
         repository = self.visible(name)
+        repository.change({})
         for line in map(json.loads, self.body.splitlines()):
             if line["key"] == "file":
                 repository.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
                 del repository.files[line["value"]["path"]]
-        repository.commits += 1
         return {"commitUrl": f"{self.server.address}/{name}/commit/{repository.sha}", "commitOid": repository.sha}
 
-    def download(self, name, file):
+    def download(self, name, revision, file):
         repository = self.visible(name)
         if repository.gated and file != "README.md":
             raise Refusal(403 if self.role else 401, "GatedRepo")
-        headers = {"X-Repo-Commit": repository.sha}
-        if (data := repository.files.get(file)) is None:
+        sha, files = repository.at(revision)
+        headers = {"X-Repo-Commit": sha}
+        if (data := files.get(file)) is None:
             raise Refusal(404, "EntryNotFound", headers)
         first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
         return data[int(first) : int(last) + 1 if last else None], headers | {"ETag": f'"{etag(data)}"'}
@@ -160,6 +179,8 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}
         self.patch = patch
         self.requests = []
+        self.timeouts = []  # of each request, as the client set it
+        self.refusing = self.status = None
         self.retries = []  # the pauses that the client would have made
         self.closed_port = socket.socket()  # bound, so that it is ours, and refusing, since it does not listen
         self.closed_port.bind(("127.0.0.1", 0))
@@ -167,9 +188,18 @@ class MockHub(ThreadingHTTPServer):
     def publish(self, name, folder=None, card=None, **options):
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()} if folder else {}
         self.repositories[name] = Repository(files | ({"README.md": card.encode()} if card else {}), **options)
+        return self.repositories[name]
 
     def log_in(self, token):
         self.patch.setenv("HF_TOKEN", token or "")
+
+    def refuse(self, status, paths="/"):
+        """Answer with this status wherever the pattern `paths` is found."""
+        self.status = status
+        self.refusing = paths
+
+    def go_offline(self):
+        self.patch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     def disconnect(self):
         self.direct_clients_to(f"http://127.0.0.1:{self.closed_port.getsockname()[1]}")
@@ -189,6 +219,7 @@ class MockHub(ThreadingHTTPServer):
         def only_the_mock(request):
             if not str(request.url).startswith(f"{self.endpoint}/"):
                 pytest.fail(f"A request for {request.url} was about to leave the mock Hub.")
+            self.timeouts.append(request.extensions["timeout"]["read"])
 
         hooks = {"request": [only_the_mock, _http.hf_request_event_hook]}
         return huggingface_hub.utils.httpx.Client(event_hooks=hooks, follow_redirects=True, trust_env=False)

@@ -13,21 +13,15 @@ from peft import get_peft_model
 from typer.testing import CliRunner
 
 import mm_models
+from mm_models.checkpoints.source import Source
 from mm_models.cli.main import app
-from mm_models.hub.cards import History, save_card, write_card
+from mm_models.hub.cards import History, public_card, public_name, save_card, write_card
 from tests.conversations import WIDE
 from tests.hub.elsewhere import run_example
-from tests.hub.mock_hub import mock_hub
 
 TRAINING = {"epochs": 3, "learning_rate": 2e-4, "lora": {"rank": 16, "parts": ["language", "drawing"]}}
 RESULTS = {"loss before": 2.5, "loss after": 0.123456789}
 OWN_LICENCE = "---\nlicense: other\nlicense_name: research-terms\nlicense_link: LICENSE\nbase_model: older/one\n---\n"
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with mock_hub(tmp_path / "home") as hub:
-        yield hub
 
 
 @pytest.fixture
@@ -82,14 +76,36 @@ def test_local_paths_stay_out_of_a_card(adapter, tmp_path, monkeypatch):
     base.mkdir(parents=True)
     data.touch()
     (base / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: mit\r\n---\r\n")  # as Windows saves it
-    card = ModelCard.load(write_card(adapter, base, [str(data)], {"output": tmp_path / "secret" / "out"}))
+    settings = {"output": tmp_path / "secret" / "out", "rewards": [f"{tmp_path}/secret/mine.py:score"]}
+    results = {"after": {r"C:\secret\mine.py:score": 1}}
+    card = ModelCard.load(write_card(adapter, base, [str(data)], settings, results))
     assert (card.data.base_model, card.data.datasets, card.data.license) == (None, None, "mit")
     assert "secret" not in card.content and "`train.jsonl`" in card.text
 
 
+@given(
+    st.sampled_from(["/", "../", "C:\\", "~/"]),
+    st.lists(st.text("ab é-", min_size=1), min_size=2),
+    st.sampled_from("/\\"),
+)
+def test_of_any_path_only_the_last_part_is_told(root, parts, separator):
+    assert public_name(root + separator.join(parts)) == parts[-1]
+
+
+def test_a_folder_of_the_hubs_cache_is_told_by_its_name_there():
+    assert public_name("/home/me/.cache/hub/models--lab--a-model/snapshots/0a1b") == "lab/a-model"
+
+
+def test_a_row_that_was_asked_for_is_shared_and_the_samples_are_not(adapter):
+    (adapter / "samples.png").touch()
+    written = write_card(adapter, adapter, example={"prompt": "Who signed?", "has_image": True}).read_text()
+    assert "Who signed?" in public_card(adapter) and "samples.png" not in public_card(adapter)
+    assert "samples.png" in written and History.read(Source.of(adapter)).example["prompt"] == "Who signed?"
+
+
 def test_numbers_of_numpy_and_torch_are_written_as_numbers(adapter, tmp_path):
     write_card(adapter, tmp_path, results={"a": np.float32(0.5), "b": torch.tensor(2), "c": None})
-    assert History.read(adapter).results == {"a": 0.5, "b": 2, "c": None}
+    assert History.read(Source.of(adapter)).results == {"a": 0.5, "b": 2, "c": None}
 
 
 def structure(card):
@@ -118,7 +134,7 @@ def test_a_users_text_stays_text(tmp_path_factory, text):
     card = ModelCard.load(save_card(folder, history(text), True))
     assert structure(card) == harmless
     assert card.data.to_dict().keys() == {"library_name", "pipeline_tag", "tags", "mm_models"}
-    assert History(**card.data.mm_models) == history(text)
+    assert History.of_record(card.data.mm_models) == history(text)
     (code,) = [token.content for token in MarkdownIt().parse(card.text) if token.type == "fence"]
     assert [node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)].count(text) >= 2
 
@@ -131,7 +147,7 @@ def test_an_export_carries_over_what_the_adapters_card_recorded(load, tmp_path):
         CliRunner().invoke(app, ["export", str(source), str(target)], catch_exceptions=False)
         data = ModelCard.load(target / "README.md").data
         assert (data.base_model, data.datasets, data.library_name) == ("authors/base", ["lab/pets"], "transformers")
-        assert History.read(target) == recorded
+        assert History.read(Source.of(target)) == recorded
 
 
 def test_an_export_of_anothers_adapter_has_the_bases_licence(checkpoint, tmp_path):
@@ -139,7 +155,7 @@ def test_an_export_of_anothers_adapter_has_the_bases_licence(checkpoint, tmp_pat
     (base / "README.md").write_text(OWN_LICENCE)
     folder = save_adapter(mm_models.MMSmolVLMForCausalLM.from_pretrained(base), tmp_path / "adapter")
     CliRunner().invoke(app, ["export", str(folder), str(tmp_path / "out")], catch_exceptions=False)
-    assert History.read(tmp_path / "out") == History(
+    assert History.read(Source.of(tmp_path / "out")) == History(
         "base", licence={"license": "other", "license_name": "research-terms"}
     )
 
@@ -154,4 +170,4 @@ def test_the_usage_example_runs(kind, load, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     WIDE.save("photo.jpg")
     run_example(card)
-    assert capsys.readouterr().out.strip() and mm_models.read_picture("pear.png").size == (64, 64)
+    assert capsys.readouterr().out.strip() and mm_models.read_picture("drawn.png").size == (64, 64)

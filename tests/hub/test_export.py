@@ -16,9 +16,8 @@ from typer.testing import CliRunner
 
 import mm_models
 from mm_models.cli.main import app
-from mm_models.hub import flatten
-from mm_models.hub.entry import ENTRY, entry_source
 from mm_models.hub.families import FAMILIES as REGISTERED
+from mm_models.hub.remote_code import ENTRY, entry_source, flatten
 from tests.checkpoints import FAMILIES
 from tests.conversations import MIXED, WIDE
 from tests.hub.elsewhere import load as load_folder
@@ -79,9 +78,9 @@ def test_an_adapter_that_transformers_added_is_merged(load, tmp_path):
 
 def test_what_cannot_be_exported_is_refused(load, tiny, tmp_path):
     model, processor = load("smolvlm")
-    with pytest.raises(TypeError, match="needs MMSmolVLMProcessor, not MMMllamaProcessor"):
+    with pytest.raises(ValueError, match="needs MMSmolVLMProcessor, not MMMllamaProcessor"):
         mm_models.export(model, tiny("mllama")[1], tmp_path / "out")
-    with pytest.raises(TypeError, match="not a full model"):
+    with pytest.raises(ValueError, match="not a full model"):
         mm_models.export(model.model, processor, tmp_path / "out")
     sizes = {"token_dim": 64, "num_layers": 2, "num_attention_heads": 4}
     prompted = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, **sizes))
@@ -146,7 +145,7 @@ def test_a_users_files_are_deleted_only_on_request(is_export, tiny, checkpoint, 
     folder = mm_models.export(*tiny("smolvlm"), tmp_path / "out") if is_export else tmp_path
     (folder / "notes.txt").write_text("mine")
     before = contents(folder)
-    with pytest.raises(FileExistsError, match=r"holds notes\.txt.*--overwrite"):
+    with pytest.raises(FileExistsError, match=r"holds notes\.txt.*`overwrite=True`"):
         mm_models.export(*tiny("smolvlm"), folder)
     with pytest.raises(FileExistsError):
         command(checkpoint("smolvlm"), folder)
@@ -194,7 +193,7 @@ def test_an_interrupted_export_leaves_things_as_they_were(existed, moment, tiny,
 
 @pytest.mark.parametrize("family", REGISTERED, ids=lambda family: family.name)
 def test_the_flattened_code_is_complete_and_needs_only_what_the_card_names(family, tmp_path):
-    code = flatten.flatten(ENTRY, entry_source(family, family.configs[0], family.processor.can_draw))
+    code = flatten(ENTRY, entry_source(family, family.configs[0], family.processor.can_draw))
     assert "kernels__attention_kernels.py" in code  # reached only by an import inside a function
     packages = set()
     for file, text in code.items():
@@ -209,7 +208,7 @@ def test_the_code_is_found_in_a_wheel(tmp_path, monkeypatch):
     build = pytest.importorskip("hatchling.build")
     monkeypatch.chdir(Path(__file__).parents[2])
     source = entry_source(REGISTERED[0], REGISTERED[0].configs[0], False)
-    expected = flatten.flatten(ENTRY, source)
+    expected = flatten(ENTRY, source)
     with zipfile.ZipFile(tmp_path / build.build_wheel(str(tmp_path))) as wheel:
-        monkeypatch.setattr(flatten, "files", lambda package: zipfile.Path(wheel, f"{package}/"))
-        assert flatten.flatten(ENTRY, source) == expected
+        monkeypatch.setattr("mm_models.hub.remote_code.files", lambda package: zipfile.Path(wheel, f"{package}/"))
+        assert flatten(ENTRY, source) == expected

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mm_models
-from mm_models.hub.card_text import CHECKPOINT_LINE
+from mm_models.hub.cards import CHECKPOINT_LINE
 from tests.checkpoints import DRAWING, EDITING, FAMILIES
 from tests.conversations import MIXED, WIDE
 from tests.hub import elsewhere
@@ -90,4 +90,4 @@ def test_a_processor_saved_alone_and_the_base_model_load(there):
 
 def test_the_cards_examples_run_from_the_hub_and_in_the_folder(there, work):
     assert there["printed by cards"].count("\n") >= 2
-    assert mm_models.read_picture(work / "pear.png").size == (64, 64)
+    assert mm_models.read_picture(work / "drawn.png").size == (64, 64)

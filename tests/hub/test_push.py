@@ -1,46 +1,28 @@
+import json
 import shutil
 
 import pytest
 import torch
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM, AutoProcessor, pipeline
+from transformers import pipeline
 from typer.testing import CliRunner
 
 import mm_models
 from mm_models.cli.main import app
+from mm_models.cli.reporting import one_line
 from mm_models.hub.cards import write_card
-from mm_models.hub.loading import Checkpoint
+from mm_models.hub.export import export_checkpoint
 from mm_models.hub.push import check_push
-from tests.checkpoints import FAMILIES
-from tests.conversations import ENCODE, ONE_PICTURE, WIDE
-from tests.hub.mock_hub import READ_TOKEN, mock_hub
+from tests.conversations import WIDE
+from tests.hub.mock_hub import READ_TOKEN
+from tests.hub.test_downloads import by_name, found, logits
 from tests.training.helpers import command, write_data
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with mock_hub(tmp_path / "home") as hub:
-        yield hub
 
 
 @pytest.fixture(scope="module")
 def exported(tiny, tmp_path_factory):
     return mm_models.export(*tiny("smolvlm"), tmp_path_factory.mktemp("push") / "export")
-
-
-@torch.no_grad()
-def logits(model, processor):
-    return model(**processor.apply_chat_template(ONE_PICTURE, **ENCODE)).logits
-
-
-def by_name(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoProcessor.from_pretrained(name)
-
-
-def found(name):
-    checkpoint = Checkpoint.find(name)
-    return checkpoint.model("cpu", "float32"), checkpoint.processor()
 
 
 def test_a_pushed_export_loads_by_name(hub, exported, tiny):
@@ -51,12 +33,6 @@ def test_a_pushed_export_loads_by_name(hub, exported, tiny):
     assert b'\ncheckpoint = "tester/mine"\n' in repository.files["README.md"]
     torch.testing.assert_close(logits(*by_name("tester/mine")), logits(*tiny("smolvlm")))
     assert pipeline("image-to-text", model="tester/mine")(WIDE, max_new_tokens=2)[0].keys() == {"generated_text"}
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_published_checkpoints_load_by_name(hub, checkpoint, tiny, name):
-    hub.publish("authors/model", checkpoint(name))
-    torch.testing.assert_close(logits(*found("authors/model")), logits(*tiny(name)))
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "bagel"])
@@ -74,13 +50,14 @@ def test_saving_can_push(hub, load, tmp_path):
     torch.testing.assert_close(logits(*by_name("tester/saved")), logits(model, processor))
 
 
-def test_an_adapter_is_pushed_without_the_trainers_files_and_loads_by_name(hub, checkpoint, tmp_path):
+def test_an_adapter_is_pushed_without_the_rest_of_its_folder_and_loads_by_name(hub, checkpoint, tmp_path):
     hub.publish("authors/base", checkpoint("smolvlm"))
     model, processor = by_name("authors/base")
     adapted = get_peft_model(model, mm_models.lora_config(model, init_lora_weights=False))
     adapted.save_pretrained(folder := tmp_path / "adapter")
     write_card(folder, "authors/base")
-    for unwanted in ("checkpoint-10/optimizer.pt", "runs/today/events", ".git/config", ".env"):
+    run = ("checkpoint-10/config.json", "runs/today/events", "finetune.json", "training_args.bin", "samples.png")
+    for unwanted in (*run, "train.jsonl", "data.json", "photos/a.png", "keys.py", "features.safetensors", ".env"):
         (folder / unwanted).parent.mkdir(parents=True, exist_ok=True)
         (folder / unwanted).write_text("private")
     mm_models.push_to_hub(folder, "tester/adapter", private=False)
@@ -91,7 +68,7 @@ def test_an_adapter_is_pushed_without_the_trainers_files_and_loads_by_name(hub, 
 
 
 def test_a_model_replaces_the_weights_of_an_earlier_push_and_nothing_else(hub, exported):
-    hub.publish("tester/mine")
+    hub.publish("tester/mine", private=True)
     files = hub.repositories["tester/mine"].files
     stale = ["adapter_config.json", "model.safetensors.index.json", "model-00001-of-00002.safetensors"]
     files |= dict.fromkeys([*stale, "notes.txt"], b"{}")
@@ -113,13 +90,44 @@ def test_the_command_checks_the_push_before_it_exports(hub, checkpoint, tmp_path
     assert "not logged in" in str(result.exception) and not (tmp_path / "out").exists()
 
 
+def test_only_a_repository_that_is_as_visible_as_was_asked_is_written_to(hub, exported):
+    public, private = hub.publish("tester/public"), hub.publish("tester/private", private=True)
+    for name, asked in [("public", None), ("public", True), ("private", False)]:
+        with pytest.raises(ValueError, match=f"exists and is {name}.*`private=False`") as caught:
+            mm_models.push_to_hub(exported, name, private=asked)
+        assert one_line(caught.value, {"private": "--private"}).endswith(" --public.")
+    assert public.commits == private.commits == 0
+    mm_models.push_to_hub(exported, "public", private=False)
+    assert public.commits == 1
+
+
+def test_no_local_path_is_pushed_or_exported(hub, checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint("smolvlm"), tmp_path / "secret" / "base")
+    model, processor = by_name(base)
+    for part in (get_peft_model(model, mm_models.lora_config(model)), processor):
+        part.save_pretrained(folder := tmp_path / "adapter")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert all(b"secret" in before[folder / name] for name in ("adapter_config.json", "README.md"))
+    mm_models.push_to_hub(folder, "adapter")
+    assert before == {path: path.read_bytes() for path in folder.iterdir()}
+    for format in ("model", "peft"):
+        export_checkpoint(str(folder), tmp_path / f"as-{format}", format=format)
+    pushed = hub.repositories["tester/adapter"].files
+    assert json.loads(pushed["adapter_config.json"])["base_model_name_or_path"] == "base"
+    shared = pushed | {path: path.read_bytes() for path in tmp_path.glob("as-*/*")}
+    assert [name for name, content in shared.items() if str(tmp_path).encode() in content] == []
+
+
+def test_an_export_goes_up_with_its_code_and_no_other(hub, exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "export")
+    (folder / "my__script.py").write_text("KEY = 1")
+    mm_models.push_to_hub(folder, "mine")
+    assert hub.repositories["tester/mine"].files.keys() == {path.name for path in exported.iterdir()}
+
+
 def test_the_check_creates_nothing(hub):
     assert check_push("new") == "tester/new" and check_push("lab/new") == "lab/new"
     assert not hub.repositories
-
-
-def go_offline(hub):
-    hub.patch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +137,7 @@ def go_offline(hub):
         (lambda hub: hub.log_in("hf_mock_expired"), "tester/x", "does not accept your token.*hf auth login"),
         (lambda hub: hub.log_in(READ_TOKEN), "tester/x", "can only read.*write access"),
         (lambda hub: hub.disconnect(), "tester/x", "cannot be reached.*Check the network"),
-        (go_offline, "tester/x", "cannot be reached.*HF_HUB_OFFLINE"),
+        (lambda hub: hub.go_offline(), "tester/x", "cannot be reached.*HF_HUB_OFFLINE"),
         (lambda hub: None, "others/x", "Put it under tester or lab"),
         (lambda hub: hub.publish("others/x", gated=True), "others/x", "may not write there"),
         (lambda hub: hub.publish("tester/x"), "tester/x", "exists and is public"),
@@ -139,9 +147,9 @@ def go_offline(hub):
 )
 def test_a_push_that_cannot_work_says_what_to_do(hub, exported, prepare, name, advice):
     prepare(hub)
-    for attempt in (check_push, lambda name, private: mm_models.push_to_hub(exported, name, private=private)):
+    for attempt in (check_push, lambda name: mm_models.push_to_hub(exported, name)):
         with pytest.raises((OSError, ValueError), match=advice) as caught:
-            attempt(name, private=True)
+            attempt(name)
         assert "\n" not in str(caught.value)
     assert not any(repository.commits for repository in hub.repositories.values())
 
@@ -160,61 +168,6 @@ def test_only_a_model_or_an_adapter_is_pushed(hub, tmp_path):
     with pytest.raises(FileNotFoundError, match="Name a saved model or adapter"):
         mm_models.push_to_hub(tmp_path, "tester/x")
     assert not hub.repositories
-
-
-@pytest.mark.parametrize(
-    "load_it", [Checkpoint.find, AutoProcessor.from_pretrained, mm_models.MMSmolVLMForCausalLM.from_pretrained]
-)
-@pytest.mark.parametrize(
-    ("prepare", "name", "advice"),
-    [
-        (lambda hub: None, "authors/gated", "is gated. Ask for access at https://huggingface.co/authors/gated"),
-        (lambda hub: hub.log_in(None), "authors/gated", "is gated.*hf auth login"),
-        (lambda hub: hub.log_in(None), "authors/private", "if the repository is private, run `hf auth login`"),
-        (lambda hub: None, "authors/missing", "neither a folder nor a Hub repository.*Check the spelling"),
-        (lambda hub: None, "./no/such/folder", "neither a folder nor a Hub repository"),
-        (lambda hub: hub.disconnect(), "authors/private", "cannot be reached.*the network"),
-    ],
-)
-def test_a_load_that_cannot_work_says_at_once_what_to_do(hub, checkpoint, prepare, name, advice, load_it):
-    hub.publish("authors/gated", checkpoint("smolvlm"), gated=True)
-    hub.publish("authors/private", checkpoint("smolvlm"), private=True)
-    prepare(hub)
-    with pytest.raises(OSError, match=advice) as caught:
-        load_it(name)
-    assert "\n" not in str(caught.value) and not hub.retries
-
-
-def test_offline_mode_names_itself(hub):
-    go_offline(hub)
-    with pytest.raises(OSError, match="HF_HUB_OFFLINE"):
-        Checkpoint.find("authors/model")
-
-
-def test_an_adapter_names_the_base_that_is_out_of_reach(hub, checkpoint, tmp_path):
-    hub.publish("authors/gated", checkpoint("smolvlm"), gated=True)
-    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "authors/gated"}')
-    with pytest.raises(OSError, match="authors/gated is gated"):
-        Checkpoint.find(tmp_path)
-
-
-@pytest.mark.parametrize("cut_off", [lambda hub: hub.disconnect(), go_offline])
-@pytest.mark.parametrize("name", ["smolvlm", "bagel"])
-def test_a_downloaded_model_loads_without_a_network(hub, checkpoint, name, cut_off):
-    hub.publish("authors/model", checkpoint(name))
-    online = logits(*found("authors/model"))
-    cut_off(hub)
-    torch.testing.assert_close(logits(*found("authors/model")), online)
-    assert not hub.retries
-
-
-def test_a_file_that_a_later_commit_adds_is_found(hub, checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("smolvlm"), tmp_path / "model")
-    hub.publish("tester/model", folder)
-    assert AutoProcessor.from_pretrained("tester/model").settings.longest_edge == 64
-    AutoProcessor.from_pretrained(folder, longest_edge=32).save_pretrained(folder)
-    mm_models.push_to_hub(folder, "tester/model")
-    assert AutoProcessor.from_pretrained("tester/model").settings.longest_edge == 32
 
 
 @pytest.mark.slow

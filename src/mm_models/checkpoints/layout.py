@@ -5,7 +5,7 @@ result of the ones before; saving undoes them in reverse. Conversions see the re
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,8 +14,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ..errors import CheckpointError
-
-Transform = Callable[..., Sequence[Tensor]]
+from ..integrations.transformers_loading import Transform, name_pattern
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,6 @@ def reshape(prefix: str, published: str, ours: str, pattern: str, **sizes: int) 
     before, after = pattern.split(" -> ")
     load = partial(rearranged, pattern, sizes, unless_ndim=len(after.split()))
     return TensorConversion(prefix, (published,), (ours,), load, partial(rearranged, f"{after} -> {before}", sizes))
-
-
-def name_pattern(name: str, index: str = r"(\d+)") -> str:
-    return "^" + name.replace(".", r"\.").replace("*", index)
 
 
 def under(prefix: str, renames: Mapping[str, str]) -> dict[str, str]:

@@ -10,24 +10,39 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..errors import CheckpointError, InputError
+from ..errors import CheckpointError, InputError, require_extra
 from ..integrations.bitsandbytes import import_without_download, keep_4bit_weights_as_loaded
 from ..integrations.huggingface_hub import explaining_push
 from ..integrations.peft import for_load_adapter
-from ..integrations.transformers_loading import LoadingHooks
+from ..integrations.transformers_loading import ADAPTER_NAME, LoadingHooks
 from ..integrations.transformers_models import ModelHooks
+from ..layers.attend import check_backend
 from .adapter_names import with_our_names
-from .adapters import Adapter, check_adapter_keys, check_after_loading
+from .adapters import CONFIG_FILE, Adapter, check_adapter_keys, check_after_loading
 from .layout import CheckpointLayout
 from .placement import AUTOMATIC_MAPS, room_for_weights
 from .quantized import for_quantizer, with_our_skips
 from .source import HUB_OPTIONS, Source
-from .weight_files import DAMAGE, check_weight_files, follow_umask
+from .weight_files import DAMAGE, check_weight_files, follow_umask, read_tensors
 
 FAULTS_SHOWN = 8
 TEXT_HEAD = r"(^|\.)lm_head\.weight$"
 # Configs have attributes of these names too, but as keywords they say how to load.
 LOADING_KEYWORDS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
+
+
+def pinned(source: Source, keywords: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and keywords with which `from_pretrained` reads exactly this source, and an adapter's base."""
+    others = {key: value for key, value in keywords.items() if key not in HUB_OPTIONS}
+    given = others.get("adapter_kwargs") or {}
+    if given.get(ADAPTER_NAME):  # the Auto classes have put the base's newest commit in the adapter's place
+        adapter = Source.of(given[ADAPTER_NAME], {**source.options, "revision": None, **given})
+        source = adapter if adapter.json(CONFIG_FILE).get("revision") else source
+    if source.has(CONFIG_FILE):
+        require_extra("train", "An adapter", "peft")  # transformers would load the base model alone
+        # Given the adapter's name, it would take one revision for both.
+        others["adapter_kwargs"] = {ADAPTER_NAME: source.name, **given, **source.options}
+    return source.base().name, {**others, **source.base().options}
 
 
 class Pretrained(LoadingHooks, ModelHooks):
@@ -37,6 +52,14 @@ class Pretrained(LoadingHooks, ModelHooks):
     input_modalities = ("image", "text")
     supports_gradient_checkpointing = True
     left_out: tuple[str, ...] = ()  # patterns of the published tensors that this model was built without
+    check_backend = staticmethod(check_backend)
+
+    @property
+    def layout(self) -> CheckpointLayout:
+        raise NotImplementedError
+
+    def extra_weight_files(self, files: list[str], source: Source) -> list[str]:
+        return []
 
     @property
     def device(self) -> torch.device:
@@ -74,11 +97,15 @@ class Pretrained(LoadingHooks, ModelHooks):
         cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *arguments: Any, **keywords: Any
     ) -> Self:
         """As in transformers, except that a missing or misshapen tensor raises `CheckpointError`."""
-        name = pretrained_model_name_or_path
-        source = None if name is None else Source.of(name, keywords).base()
+        name, source = pretrained_model_name_or_path, None
+        if name is not None:
+            name, keywords = pinned(Source.of(name, keywords), keywords)
+            source = Source.of(name, keywords)
         keywords = cls.with_config(source, keywords)
         cls.translate_quantization(source, keywords)
         cls.leave_room_to_work(keywords)
+        if source and keywords.get("variant") is None and keywords.get("use_safetensors") is not False:
+            source.fetch_weights(getattr(keywords["config"], "transformers_weights", None))
         try:
             loaded = super().from_pretrained(name, *arguments, **keywords)
         except DAMAGE:  # the readers do not say which file they could not read
@@ -132,8 +159,15 @@ class Pretrained(LoadingHooks, ModelHooks):
         else:
             keywords["quantization_config"] = with_our_skips(asked, model, model.layout)
 
-    def for_quantizer(self, published: dict[str, Tensor]) -> dict[str, Tensor]:
-        return for_quantizer(published, self, self.layout)
+    def weights_to_load(self, tensors: Any, files: list[str], load_config: Any) -> tuple[Any, list[str]]:
+        if files:
+            source = Source.of(load_config.pretrained_model_name_or_path, load_config.download_kwargs)
+            files = files + self.extra_weight_files(files, source)
+        if not load_config.is_quantized:
+            return tensors, files
+        # A quantiser has conversions of its own, and a tensor passes through only one. So ours come first.
+        stored = {name: tensor for file in files for name, tensor in read_tensors(Path(file)).items()}
+        return for_quantizer(tensors or stored, self, self.layout), []
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> None:
         """Writes the published tensor names. Quantised tensors cannot be fused, and no published model lacks a head."""
@@ -174,7 +208,7 @@ class Pretrained(LoadingHooks, ModelHooks):
     ) -> Any:
         """As in transformers. The adapter may have been made on the published class, and must fit."""
         options = dict(getattr(keywords.get("load_config"), "download_kwargs", None) or {})
-        options |= keywords.pop("adapter_kwargs", None) or {}
+        options |= {"revision": None, **(keywords.pop("adapter_kwargs", None) or {})}  # not the base model's commit
         options |= {key: keywords.pop(key) for key in HUB_OPTIONS if key in keywords}
         if adapter_state_dict is not None and peft_config is not None:
             adapter = Adapter.of(peft_config, adapter_state_dict)

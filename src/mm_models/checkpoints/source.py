@@ -3,97 +3,123 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import torch
-from huggingface_hub import hf_hub_download, model_info, parse_safetensors_file_metadata, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError, RevisionNotFoundError
 
-from ..integrations.huggingface_hub import NO_CONNECTION, explaining_download, out_of_reach
+from ..integrations.huggingface_hub import TROUBLE, explaining_download, revision_for, trouble_in
 from .weight_files import read_tensors
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-# A repository that was used before has left one of these in the cache.
-LANDMARKS = ("config.json", "adapter_config.json", "preprocessor_config.json", "tokenizer_config.json", "README.md")
+FIRST_FILES = ("README.md", "config.json", "adapter_config.json")  # a snapshot starts with these
+WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")  # transformers loads the first that it finds
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    options: Mapping[str, Any]
+    options: Mapping[str, Any]  # with which `from_pretrained` reads the same commit, and need not ask the Hub again
+    folder: Path  # the one that was named, or the commit's in the cache
+    commit: str | None = None
+    listing: Mapping[str, int] | None = None  # the commit's files and their sizes, if the cache knows them
 
     @classmethod
     def of(cls, name: str | os.PathLike[str], keywords: Mapping[str, Any] | None = None) -> "Source":
         """`keywords` are those of a `from_pretrained` call; the ones that say where to look are kept."""
         given = keywords or {}
-        return cls(os.fspath(name), {key: given[key] for key in HUB_OPTIONS if given.get(key) is not None})
+        options = {key: given[key] for key in HUB_OPTIONS if given.get(key) is not None}
+        source = cls(os.fspath(name), options, Path(name))
+        if source.folder.exists():
+            return source
+        with explaining_download(source.name):
+            return source.resolved(revision_for(source.name, given.get("revision")))
+
+    def resolved(self, revision: str | None) -> "Source":
+        """At the commit that the Hub names or, if it does not answer, at the one that it named last."""
+        cached = self.cached(revision)
+        if cached and (self.offline or (cached.listing and cached.commit == revision)):
+            return cached
+        if self.offline:
+            raise OSError(f"{self.name} is neither a folder nor downloaded, and {self.offline}")
+        try:
+            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+            latest = hub.model_info(self.name, revision=revision, timeout=timeout, **self.only("token")).sha
+            if cached and cached.listing and cached.commit == latest:
+                return cached
+            first = list(map(self.in_repository, FIRST_FILES))
+            where = self.only("cache_dir", "token")
+            return self.at(hub.snapshot_download(self.name, revision=revision, allow_patterns=first, **where))
+        except TROUBLE as error:
+            if cached is None or isinstance(error, RevisionNotFoundError):
+                raise
+            # Any true value keeps transformers off the network. This one also says why, should a file be missing.
+            return replace(cached, options={**cached.options, "local_files_only": trouble_in(error)})
+
+    @property
+    def offline(self) -> str | None:
+        """Why the Hub is not asked."""
+        reason = self.options.get("local_files_only")
+        return "`local_files_only` is set." if reason is True else reason
+
+    def cached(self, revision: str | None) -> "Source | None":
+        where = {"revision": revision, **self.only("cache_dir")}
+        with suppress(LocalEntryNotFoundError):
+            return self.at(hub.snapshot_download(self.name, local_files_only=True, allow_patterns=[], **where))
+        return None
+
+    def at(self, snapshot: str) -> "Source":
+        folder, listing = Path(snapshot), None
+        with suppress(CachedRepoTreeNotFoundError):
+            tree = hub.get_cached_repo_tree(self.name, revision=folder.name, **self.only("cache_dir"))
+            listing = {file.path: file.size for file in tree}
+        return Source(self.name, {**self.options, "revision": folder.name}, folder, folder.name, listing)
 
     def base(self) -> "Source":
         """For an adapter, the checkpoint that it adapts. Otherwise this source."""
-        if self.has("config.json") or not (base := self.json("adapter_config.json").get("base_model_name_or_path")):
-            return self
-        return Source(base, {key: value for key, value in self.options.items() if key not in ("revision", "subfolder")})
+        return self.adapted or self
 
     @cached_property
-    def hub_files(self) -> set[str] | None:
-        """None if only the disk can answer: for a folder, and for a cached repository when the Hub does not."""
-        if Path(self.name).exists():
+    def adapted(self) -> "Source | None":
+        adapter = self.json("adapter_config.json")
+        name = adapter.get("base_model_name_or_path")
+        if not name or (self.has("config.json") and self.weight_files(WEIGHT_FORMATS)):
             return None
-        with explaining_download(self.name):
-            try:
-                if self.options.get("local_files_only"):
-                    raise LocalEntryNotFoundError(self.name)
-                return {
-                    file.rfilename for file in model_info(self.name, **self.only("revision", "token")).siblings or ()
-                }
-            except (HfHubHTTPError, *NO_CONNECTION):
-                if any(map(self.on_disk, LANDMARKS)):
-                    return None
-                raise
-
-    @property
-    def commit(self) -> str | None:
-        """None for a folder."""
-        landmark = None if Path(self.name).exists() else next(filter(None, map(self.path, LANDMARKS)), None)
-        return landmark.parent.name if landmark else None
+        return Source.of(name, {**self.options, "revision": adapter.get("revision"), "subfolder": None})
 
     def on_disk(self, file: str) -> Path | None:
-        if Path(self.name).exists():
-            return path if (path := Path(self.name, self.in_repository(file))).is_file() else None
-        with explaining_download(self.name):
-            cached = try_to_load_from_cache(self.name, self.in_repository(file), **self.only("cache_dir", "revision"))
-        return Path(cached) if isinstance(cached, str) else None
+        path = self.folder / self.in_repository(file)
+        return path if path.is_file() else None
 
     def has(self, file: str) -> bool:
-        return self.on_disk(file) is not None if self.hub_files is None else self.in_repository(file) in self.hub_files
+        return self.on_disk(file) is not None if self.listing is None else self.in_repository(file) in self.listing
 
     def files_in(self, folder: str) -> list[str]:
-        """The names of a folder's files. Where the Hub does not answer, of those that were downloaded."""
-        if self.hub_files is not None:
-            inside = f"{self.in_repository(folder)}/"
-            return sorted(file.removeprefix(inside) for file in self.hub_files if file.startswith(inside))
-        roots = {path.parent for path in map(self.on_disk, LANDMARKS) if path}
-        return sorted(path.name for root in roots for path in (root / folder).glob("*"))
+        inside = Path(self.in_repository(folder))
+        if self.listing is None:
+            return sorted(path.name for path in (self.folder / inside).glob("*"))
+        return sorted(path.name for path in map(Path, self.listing) if path.parent == inside)
 
     def path(self, file: str) -> Path | None:
         """Where the file is, downloaded if need be, or None if the checkpoint has none of that name."""
-        if self.hub_files is None:
-            return self.on_disk(file)
-        options = self.only("cache_dir", "force_download", "revision", "token")
-        with explaining_download(self.name):
-            return Path(hf_hub_download(self.name, self.in_repository(file), **options)) if self.has(file) else None
+        return self.required_path(file) if self.has(file) else None
 
     def required_path(self, file: str) -> Path:
-        if path := self.path(file):
+        if (path := self.on_disk(file)) and not (self.commit and self.options.get("force_download")):
             return path
-        if self.hub_files is None and not Path(self.name).exists():
-            raise out_of_reach(self.name)
-        raise FileNotFoundError(f"{self.name} has no {file}. Name a whole checkpoint or adapter.")
+        if self.commit is None or (self.listing and not self.has(file)):
+            raise FileNotFoundError(f"{self.name} has no {file}. Name a whole checkpoint or adapter.")
+        if self.offline:
+            raise OSError(f"{file} of {self.name} is not downloaded at commit {self.commit[:7]}, and {self.offline}")
+        where = self.only("cache_dir", "force_download", "revision", "token")
+        with explaining_download(self.name):
+            return Path(hub.hf_hub_download(self.name, self.in_repository(file), **where))
 
     def json(self, file: str) -> dict[str, Any]:
         """The file's content, or {} if there is no such file."""
@@ -112,21 +138,29 @@ class Source:
 
     def shapes(self, file: str) -> dict[str, tuple[int, ...]]:
         """The tensors of a safetensors file. Only its header is downloaded."""
-        if path := self.on_disk(file):
-            return {name: tuple(tensor.shape) for name, tensor in read_tensors(path).items()}
         if not self.has(file):
             return {}
+        if self.on_disk(file) or self.offline:
+            return {name: tuple(tensor.shape) for name, tensor in read_tensors(self.required_path(file)).items()}
         with explaining_download(self.name):
-            header = parse_safetensors_file_metadata(
-                self.name, self.in_repository(file), **self.only("revision", "token")
-            )
+            where = self.only("revision", "token")
+            header = hub.parse_safetensors_file_metadata(self.name, self.in_repository(file), **where)
         return {name: tuple(tensor.shape) for name, tensor in header.tensors.items()}
 
-    def weight_files(self) -> list[str]:
-        """The safetensors files that transformers would load."""
-        if self.has("model.safetensors"):
-            return ["model.safetensors"]
-        return sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
+    def weight_files(self, formats: Sequence[str] = WEIGHT_FORMATS[:1]) -> list[str]:
+        """Those that transformers would load, by default only if they are safetensors."""
+        for file in formats:
+            if self.has(file):
+                return [file]
+            if index := self.json(f"{file}.index.json"):
+                return sorted(set(index["weight_map"].values()))
+        return []
+
+    def fetch_weights(self, named: str | None = None) -> None:
+        """Where transformers cannot download them, it says that the repository has none."""
+        files = [named] if named else self.weight_files(WEIGHT_FORMATS)
+        for file in (files or WEIGHT_FORMATS[:1]) if self.commit else ():
+            self.required_path(file)
 
     def stored_dtypes(self) -> list[torch.dtype]:
         """Those of the safetensors files, the most used first. config.json may misstate them. Downloads the files."""

@@ -47,6 +47,8 @@ def one_line(message: object, flags: Mapping[str, str]) -> str:
     def replacement(match: re.Match[str]) -> str:
         name = match["name"] or ""
         flag = flags.get(name) or flags.get(PARAMETERS.get(name, name.removesuffix("s")))
+        if flag and match[0] == "`private=False`":
+            return "--public"
         if flag is None or match["value"] in ("False", "None"):
             return match[0]
         if match["key"]:

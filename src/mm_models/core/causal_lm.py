@@ -10,6 +10,7 @@ from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..checkpoints.layout import CheckpointLayout
+from ..checkpoints.pretrained import pinned
 from ..checkpoints.source import Source
 from ..errors import InputError
 from ..integrations.transformers_generation import CACHE_NAME
@@ -56,10 +57,12 @@ class MultimodalForCausalLM(Resizable, TextGenerationMixin):
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *arguments: Any, **keywords: Any
     ) -> Self:
-        loaded = super().from_pretrained(pretrained_model_name_or_path, *arguments, **keywords)
-        if keywords.get("generation_config") is None and pretrained_model_name_or_path is not None:
+        if (name := pretrained_model_name_or_path) is not None:
+            name, keywords = pinned(Source.of(name, keywords), keywords)
+        loaded = super().from_pretrained(name, *arguments, **keywords)
+        if keywords.get("generation_config") is None and name is not None:
             # From the files: without one, transformers takes the text section's stop token, which is often Llama's.
-            source = Source.of(pretrained_model_name_or_path, keywords).base()
+            source = Source.of(name, keywords)
             stated = source.json("generation_config.json")
             if not stated and source.model_type():
                 stated = source.json("config.json")

@@ -17,7 +17,9 @@ TRAINING_LIBRARIES = 200 * 10**6
 HEAP_OVERHEAD = 1.5  # training on a CPU leaves holes between the activations that it keeps. Fitted to measurements
 BYTES_PER_WEIGHT = {8: 1.0, 4: 0.5 + 4 / 64}  # 4 bits come with a float32 scale for every 64
 # As `finetune` chooses by itself.
-RANK, RECOMPUTING_FROM, TOKENS_PER_BATCH = 16, 10**9, 2048
+RANK = 16
+RECOMPUTING_FROM = 10**9  # weights
+TOKENS_PER_BATCH = 2048
 ROW_TEXT_TOKENS = 64
 
 
@@ -25,7 +27,7 @@ class Job(StrEnum):
     ANSWER = "answer"
     DRAW = "draw"
     LORA = "fine-tune with LoRA"
-    FULL = "fine-tune with --full"
+    FULL = "fine-tune all weights"
 
 
 class Precision(NamedTuple):
@@ -36,8 +38,8 @@ class Precision(NamedTuple):
         return f"{self.bits} bits" if self.bits else str(self.dtype).removeprefix("torch.")
 
     @property
-    def flag(self) -> str:
-        return f"--bits {self.bits}" if self.bits else f"--dtype {self}"
+    def keyword(self) -> str:
+        return f"`bits={self.bits}`" if self.bits else f'`dtype="{self}"`'
 
 
 @dataclass(frozen=True)

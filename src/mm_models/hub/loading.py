@@ -2,7 +2,7 @@
 
 import copy
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import psutil
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
+from ..checkpoints.pretrained import pinned
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
@@ -20,8 +21,7 @@ from ..kernels.cpu_build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
 from .estimate import Estimate, Job, Precision
 from .families import FAMILIES, add_installed_families, family_of, family_of_type
-from .fit import Fit, emulates_bfloat16
-from .machine import Room, best_device
+from .machine import Fit, Room, best_device, emulates_bfloat16
 
 SHARE_FOR_WEIGHTS = 0.7  # of the free memory
 
@@ -69,7 +69,7 @@ class Checkpoint:
 
     name: str  # of a loaded pair, what its model was loaded from; empty if it was built from a config
     family: Family
-    commit: str | None = None  # of a Hub repository. Every file is read at this commit
+    files: Source | None = None
     loaded: LoadedPair | None = None
 
     @classmethod
@@ -83,7 +83,7 @@ class Checkpoint:
         if family_of(source) is None:
             add_installed_families()
         if family := family_of(source):
-            return cls(source.name, family, source.commit)
+            return cls(source.name, family, source)
         base = source.base()
         base.required_path("config.json")
         base.json("config.json")
@@ -107,10 +107,14 @@ class Checkpoint:
 
     @property
     def source(self) -> Source:
-        """Its files, at its commit."""
-        if self.loaded:
+        if self.files is None:
             raise InputError("This needs a model's files. Save the loaded model, and pass its folder as `model`.")
-        return Source.of(self.name, {"revision": self.commit})
+        return self.files
+
+    @property
+    def commit(self) -> str | None:
+        """Of a Hub repository. Every file is read at this commit."""
+        return self.files.commit if self.files else None
 
     @property
     def is_adapter(self) -> bool:
@@ -119,17 +123,15 @@ class Checkpoint:
 
     def base(self) -> "Checkpoint":
         """For an adapter, the checkpoint that it adapts. Otherwise this one."""
-        if self.loaded:
-            return self
-        source = self.source.base()
-        return replace(self, name=source.name, commit=source.commit)
+        return self if self.loaded else Checkpoint(self.source.base().name, self.family, self.source.base())
 
     def processor(self, **settings: Any) -> MultimodalProcessor[Any]:
         """A setting of None stays as it is. A loaded processor is never changed: other settings give a copy."""
         given = {name: value for name, value in settings.items() if value is not None}
         if self.loaded:
             return self.loaded[1].changed(given) if given else self.loaded[1]
-        return self.family.processor.from_pretrained(self.name, revision=self.commit, **given)
+        source = self.source if self.source.has("tokenizer.json") else self.source.base()
+        return self.family.processor.from_pretrained(source.name, **source.options, **given)
 
     def config(self, **changes: Any) -> MultimodalConfig:
         if self.loaded:
@@ -160,6 +162,9 @@ class Checkpoint:
         if self.loaded:
             refuse_for_loaded(device=device, dtype=dtype, bits=bits, **keywords)
             return cast(MultimodalForCausalLM, self.loaded[0])
+        dtype = dtype and str(dtype).removeprefix("torch.")
+        if dtype not in (None, "float32", "bfloat16", "float16"):
+            raise InputError(f'`dtype` is "float32", "bfloat16" or "float16", not {dtype!r}.')
         config = self.needed_config(draws)
         device = device or best_device()
         precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
@@ -168,19 +173,17 @@ class Checkpoint:
         loaded_as = Precision(precision, fit.estimate.stored_bits or bits)
         if bits is not None:
             keywords["quantization_config"] = quantization(bits, precision)
-        fit.warn(self.name, job, loaded_as)
+        fit.warn(self.source.base(), job, loaded_as)
         if device == "auto" and torch.cuda.is_available() and fit.fits_one_device(job, loaded_as):
             device = "cuda:0"  # left to itself, transformers would spread even a small model over every GPU
-        return self.family.model.from_pretrained(
-            self.name, revision=self.commit, config=config, device_map=device, dtype=precision, **keywords
-        )
+        return self.from_pretrained(config=config, device_map=device, dtype=precision, **keywords)
+
+    def from_pretrained(self, **keywords: Any) -> MultimodalForCausalLM:
+        name, keywords = pinned(self.source, keywords)
+        return self.family.model.from_pretrained(name, **keywords)
 
     def inference_model(
-        self,
-        device: str | None = None,
-        dtype: str | None = None,
-        bits: int | None = None,
-        draws: bool = True,
+        self, device: str | None = None, dtype: str | None = None, bits: int | None = None, draws: bool = True
     ) -> MultimodalForCausalLM:
         """On a CPU it is optimised, with the native kernel's own 8 bits. A loaded model stays the caller's."""
         if self.loaded:
@@ -193,22 +196,18 @@ class Checkpoint:
 
     def skeleton(self, config: MultimodalConfig | None = None) -> MultimodalForCausalLM:
         """The model without weights."""
-        with torch.device("meta"):
-            return self.family.model(config or self.config())
+        return self.family.model.skeleton(config or self.config())
 
     def fit(self, config: MultimodalConfig, device: str) -> Fit:
         on_cpu = device == "cpu" or (device == "auto" and best_device() == "cpu")
-        return Fit(Estimate(self.family.model.skeleton(config), on_cpu), Room.on(device))
+        return Fit(Estimate(self.skeleton(config), on_cpu), Room.on(device))
 
     def best_dtype(self, config: MultimodalConfig, device: str, bits: int | None) -> torch.dtype:
         """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
         if device != "cpu":
             return torch.float16 if emulates_bfloat16() else torch.bfloat16
-        fits = self.size(config, bits or 32) <= psutil.virtual_memory().available * SHARE_FOR_WEIGHTS
-        return torch.float32 if fits else torch.bfloat16
-
-    def size(self, config: MultimodalConfig, bits: int) -> float:  # in bytes
-        return self.skeleton(config).num_parameters() * bits / 8
+        size = self.skeleton(config).num_parameters() * (bits or 32) / 8  # bytes
+        return torch.float32 if size <= psutil.virtual_memory().available * SHARE_FOR_WEIGHTS else torch.bfloat16
 
 
 def refuse_for_loaded(**options: Any) -> None:
@@ -234,10 +233,12 @@ def quantization(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
 
 
-def load_as_stored(checkpoint: Checkpoint) -> Any:
-    """On the CPU, in the precision of the weights. Where that is not known beforehand, transformers finds it."""
-    source = Source.of(checkpoint.name)
-    if source.json("adapter_config.json"):
-        require_extra("train", "Merging an adapter", "peft")
-    dtype = next(iter(source.base().stored_dtypes()), "auto")
-    return checkpoint.family.model.from_pretrained(checkpoint.name, config=checkpoint.config(dtype=None), dtype=dtype)
+def can_draw(model: MultimodalForCausalLM) -> bool:
+    """A family that draws may have been published or loaded without the weights for it."""
+    if "image" not in model.output_modalities:
+        return False
+    try:
+        model.require_autoencoder(decoding=True)
+    except InputError:
+        return False
+    return True

@@ -1,28 +1,36 @@
-"""Uploading a saved model or adapter to the Hub."""
+"""Uploading a saved model or adapter to the Hub, and nothing else that lies in its folder."""
 
+import json
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from ..errors import InputError
 from ..integrations.huggingface_hub import LOG_IN, explaining_push
-from .card_text import CHECKPOINT_LINE
-from .cards import CARD_FILE
+from .cards import CARD_FILE, CHECKPOINT_LINE, public_card, public_name
+from .remote_code import ENTRY
 
-# Hidden files, Python's caches, the Trainer's checkpoints and logs, and evaluations, which hold the user's data.
-NOT_UPLOADED = [
-    ".*",
-    "*/.*",
-    "*__pycache__/*",
-    "checkpoint-*/*",
-    "runs/*",
-    "evaluation*.html",
-    "*.scores.json",
-    "completions/*",
-]
+logger = logging.getLogger(__name__)
+
+MANIFEST = "mm_export.json"  # lists the files that an export wrote
+UPLOADED = """
+    README.md LICENSE LICENSE.md LICENSE.txt NOTICE NOTICE.txt mm_export.json
+    config.json generation_config.json llm_config.json vit_config.json
+    model.safetensors model.safetensors.index.json model-*-of-*.safetensors ema.safetensors ae.safetensors
+    pytorch_model.bin pytorch_model.bin.index.json pytorch_model-*-of-*.bin
+    adapter_config.json adapter_model.safetensors adapter_model.bin
+    tokenizer.json tokenizer_config.json tokenizer.model special_tokens_map.json added_tokens.json vocab.json merges.txt
+    preprocessor_config.json processor_config.json mm_processor.json
+    chat_template.jinja chat_template.json additional_chat_templates/*.jinja
+""".split()  # noqa: SIM905
+PATH_KEYS = ("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "map_file")  # the ends of keys
 # Left over from an earlier push, these would be loaded instead of a new model, or on top of it.
 REPLACED_BY_A_MODEL = ["model.safetensors*", "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*"]
 
@@ -30,22 +38,32 @@ REPLACED_BY_A_MODEL = ["model.safetensors*", "model-*-of-*.safetensors", "adapte
 def push_to_hub(
     folder: str | os.PathLike[str], repo_id: str, *, private: bool | None = None, token: str | None = None
 ) -> str:
-    """Upload an export, a saved model or an adapter in one commit, and return the repository's address.
+    """Upload an export, a saved model or an adapter, in one commit.
 
-    A new repository is private unless `private=False`. An existing one keeps its visibility.
+    Only the weights, configs, processor, code, licence and model card go up, without local paths. Data, reports,
+    samples and checkpoints in the folder stay.
+
+    Args:
+        folder: The saved model or adapter.
+        repo_id: `NAME` or `OWNER/NAME`. The repository is created if need be.
+        private: `False` for a public repository, whether new or existing. By default only a private one is written to.
+        token: One with write access. By default that of `hf auth login`.
+
+    Returns:
+        The repository's address.
+
+    Example:
+        ```python
+        mm_models.push_to_hub("my-model", "my-name/my-model")
+        ```
     """
     folder = Path(folder).expanduser()
     is_model = (folder / "config.json").is_file()
     if not is_model and not (folder / "adapter_config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json or adapter_config.json. Name a saved model or adapter.")
-    repo_id, api = check_push(repo_id, private=private, token=token), HfApi(token=token)
-    names = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file())
-    files: dict[str, Path | bytes] = {
-        name: folder / name for name in filter_repo_objects(names, ignore_patterns=NOT_UPLOADED)
-    }
-    if CARD_FILE in files:
-        card = (folder / CARD_FILE).read_bytes()
-        files[CARD_FILE] = card.replace(f"\n{CHECKPOINT_LINE}".encode(), f'\ncheckpoint = "{repo_id}"'.encode())
+    repo_id = check_push(repo_id, private=private, token=token)
+    files = public_files(folder, repo_id)
+    api = HfApi(token=token)
     with explaining_push(repo_id):
         address = api.create_repo(repo_id, private=private is not False, exist_ok=True)
         earlier = filter_repo_objects(api.list_repo_files(repo_id), allow_patterns=REPLACED_BY_A_MODEL)
@@ -55,6 +73,35 @@ def push_to_hub(
         ]
         api.create_commit(repo_id, operations, commit_message="Upload with mm_models")
     return str(address)
+
+
+def public_files(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
+    paths = [path for pattern in UPLOADED for path in sorted(folder.glob(pattern))]
+    if (entry := folder / f"{ENTRY}.py").is_file():
+        paths += [entry, *map(Path, get_relative_import_files(entry))]
+    files: dict[str, Path | bytes] = {
+        path.relative_to(folder).as_posix(): public_config(path) if path.match("*config.json") else path
+        for path in paths
+    }
+    if CARD_FILE in files:
+        files[CARD_FILE] = public_card(folder).replace(f"\n{CHECKPOINT_LINE}", f'\ncheckpoint = "{repo_id}"').encode()
+    if kept := sorted({path.name for path in folder.iterdir()} - {name.partition("/")[0] for name in files}):
+        logger.info(f"Not uploaded: {', '.join(kept)}")
+    return files
+
+
+def public_config(file: Path) -> bytes:
+    """A config with only the last part of each local path, such as that of an adapter's base model."""
+
+    def public(keys: dict[str, Any]) -> dict[str, Any]:
+        paths = {key: value for key, value in keys.items() if key.endswith(PATH_KEYS) and isinstance(value, str)}
+        return keys | {key: public_name(path) for key, path in paths.items()}
+
+    content = file.read_bytes()
+    with suppress(ValueError):  # that of BAGEL's older downloads is not JSON
+        if (config := json.loads(content, object_hook=public)) != json.loads(content):
+            return (json.dumps(config, indent=2) + "\n").encode()
+    return content
 
 
 def check_push(repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
@@ -79,6 +126,8 @@ def check_push(repo_id: str, *, private: bool | None = None, token: str | None =
                 raise PermissionError(f"Cannot create {repo_id}. Put it under {' or '.join(owners)}.") from None
             return repo_id
         api.auth_check(repo_id, write=True)
-    if private and is_public:
-        raise InputError(f"{repo_id} exists and is public. Choose another name, or make it private in its settings.")
+    if is_public and private is not False:
+        raise InputError(f"{repo_id} exists and is public. Choose another name, or publish with `private=False`.")
+    if not is_public and private is False:
+        raise InputError(f"{repo_id} exists and is private. Make it public in its settings, or drop `private=False`.")
     return repo_id

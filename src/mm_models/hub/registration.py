@@ -46,7 +46,7 @@ patches = Patches()
 
 
 def register() -> None:
-    """`import mm_models` has done this already. It is needed only after `unregister()`."""
+    """Make the Auto classes and pipelines give our classes again after `unregister()`. `import mm_models` does so."""
     unregister()
     for family in FAMILIES:
         models = {AutoModel: family.model.base_class} | dict.fromkeys(FULL_MODEL_CLASSES, family.model)
@@ -54,7 +54,7 @@ def register() -> None:
             seat_classes(patches, config, family.processor, models)
             announce_to_server(patches, config.model_type, family.model)
             refuse_our_inputs(patches, config.model_type, str(config.architecture))
-    choose_processors(patches, processor_class)
+    choose_processors(patches, load_processor)
     common = {"pt": (AutoModelForImageTextToText,), "type": "multimodal"}
     entries = {
         task: common | {"impl": pipeline, "default": {"model": (model, "main")}}
@@ -66,16 +66,35 @@ def register() -> None:
 
 
 def unregister() -> None:
-    """Give the Auto classes and pipelines back to transformers. Objects that are already loaded keep working."""
+    """Give the Auto classes and pipelines back to transformers. Objects that are already loaded keep working.
+
+    Example:
+        ```python
+        mm_models.unregister()
+        stock = AutoModelForImageTextToText.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+        mm_models.register()
+        ```
+    """
     patches.close()
 
 
 def register_family(family: Family) -> None:
-    """Add a family from outside the package, and `register()` it with the others."""
+    """Add a family from outside the package, and `register()` it with the others.
+
+    Args:
+        family: Its name, configs, model and processor. It replaces an outside family of the same name.
+
+    Example:
+        ```python
+        mm_models.register_family(mm_models.Family("pear", (PearConfig,), PearForCausalLM, PearProcessor))
+        ```
+    """
     add_family(family)
     register()
 
 
-def processor_class(name: str | os.PathLike[str], keywords: dict[str, Any]) -> type | None:
-    family = family_of(Source.of(name, keywords))
-    return family.processor if family else None
+def load_processor(name: str | os.PathLike[str], keywords: dict[str, Any]) -> Any:
+    """None for a checkpoint of no family."""
+    source = Source.of(name, keywords)
+    family = family_of(source)
+    return family and family.processor.from_pretrained(name, **{**keywords, **source.options})

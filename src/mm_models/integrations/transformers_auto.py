@@ -1,7 +1,7 @@
 """transformers' Auto classes, pipelines and server. Its public registration cannot be undone, so we edit its tables."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import wraps
 from importlib import import_module
 from types import ModuleType
@@ -42,15 +42,14 @@ def announce_to_server(patches: Patches, model_type: str, model: type) -> None:
         patches.set_items(names, {model_type: model.__name__})
 
 
-def choose_processors(patches: Patches, choose: Callable[[str | os.PathLike[str], dict[str, Any]], Any]) -> None:
+def choose_processors(patches: Patches, load_ours: Callable[[str | os.PathLike[str], dict[str, Any]], Any]) -> None:
     """AutoProcessor goes by a class name in the checkpoint, which would pair our models with others' processors."""
     stock = vars(AutoProcessor)["from_pretrained"].__func__
 
     @wraps(stock)
     def from_pretrained(cls: type, pretrained_model_name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
-        if ours := choose(pretrained_model_name_or_path, keywords):
-            return ours.from_pretrained(pretrained_model_name_or_path, **keywords)
-        return stock(cls, pretrained_model_name_or_path, **keywords)
+        ours = load_ours(pretrained_model_name_or_path, keywords)
+        return stock(cls, pretrained_model_name_or_path, **keywords) if ours is None else ours
 
     patches.set_attribute(AutoProcessor, "from_pretrained", classmethod(from_pretrained))
 
@@ -84,13 +83,9 @@ def seat_pipelines(patches: Patches, entries: Mapping[str, Mapping[str, Any]]) -
     """Each entry adds a task, or changes some keys of one that exists."""
     tasks = PIPELINE_REGISTRY.supported_tasks
     patches.set_items(tasks, {task: {**tasks.get(task, {}), **entry} for task, entry in entries.items()})
-    keep_tasks(patches, list(entries))
-
-
-def keep_tasks(patches: Patches, tasks: Sequence[str]) -> None:
-    """Newer releases redirect or refuse the tasks that they have dropped, before they ask the registry."""
+    # Newer releases redirect or refuse the tasks that they have dropped, before they ask the registry.
     pipelines = import_module("transformers.pipelines")
     if resolve := getattr(pipelines, "_resolve_deprecated_task", None):
         patches.set_attribute(
-            pipelines, "_resolve_deprecated_task", lambda task: task if task in tasks else resolve(task)
+            pipelines, "_resolve_deprecated_task", lambda task: task if task in entries else resolve(task)
         )

@@ -1,19 +1,16 @@
 """transformers' loading and saving of weights. Its table of conversions is global, and ours depend on the config."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 
-from ..checkpoints.layout import CheckpointLayout, Transform, name_pattern
-from ..checkpoints.source import Source
-from ..checkpoints.weight_files import read_tensors
-
+Transform = Callable[..., Sequence[Tensor]]
+ADAPTER_NAME = "_adapter_model_path"  # a key of `adapter_kwargs`
 IS_LOADING = ContextVar("is_loading", default=False)
 
 
@@ -40,8 +37,12 @@ class ConversionOperation(ConversionOps):
         return ConversionOperation(self.source_tails, self.tails, self.undo, self.apply)
 
 
-def transforms(layout: CheckpointLayout) -> list[Any]:
-    """The layout as transformers' weight transforms. Patterns end where a dotted component ends."""
+def name_pattern(name: str, index: str = r"(\d+)") -> str:
+    return "^" + name.replace(".", r"\.").replace("*", index)
+
+
+def transforms(layout: Any) -> list[Any]:
+    """A `CheckpointLayout` as transformers' weight transforms. Patterns end where a dotted component ends."""
 
     def source(name: str) -> str:
         return name_pattern(name) + r"(?!\w)"
@@ -59,24 +60,11 @@ def transforms(layout: CheckpointLayout) -> list[Any]:
 
 
 class LoadingHooks(PreTrainedModel):
-    """Routes transformers' private extension points to methods of ours."""
+    """Routes transformers' private extension points to `layout`, `weights_to_load` and `check_loaded`."""
 
     # In half precision an autoencoder picks other codes, or overflows. It is small, so it stays in float32.
     _keep_in_fp32_modules_strict = ["autoencoder"]
     _keys_to_ignore_on_load_unexpected: Iterable[str]
-
-    @property
-    def layout(self) -> CheckpointLayout:
-        raise NotImplementedError
-
-    def extra_weight_files(self, files: list[str], source: Source) -> list[str]:
-        return []
-
-    def for_quantizer(self, published: dict[str, Tensor]) -> dict[str, Tensor]:
-        raise NotImplementedError
-
-    def check_loaded(self, missing: Iterable[str], misshapen: Iterable[Any], failed: dict[str, str]) -> None:
-        raise NotImplementedError
 
     def keep_on_one_device(self, modules: Iterable[Any]) -> None:
         self._no_split_modules = {type(module).__name__ for module in modules}
@@ -85,7 +73,7 @@ class LoadingHooks(PreTrainedModel):
         """Checkpoints may hold tensors of these patterns. `post_init` has copied the base model's patterns."""
         self._keys_to_ignore_on_load_unexpected = {*self._keys_to_ignore_on_load_unexpected, *patterns} - {*but_not}
 
-    def save_as(self, layout: CheckpointLayout) -> None:
+    def save_as(self, layout: Any) -> None:
         self._weight_conversions = transforms(layout)
 
     @classmethod
@@ -110,14 +98,8 @@ class LoadingHooks(PreTrainedModel):
     ) -> Any:
         files = list(checkpoint_files or ())
         if expected_keys is None:  # otherwise it is an adapter, which has our names by now
-            if files:
-                source = Source.of(load_config.pretrained_model_name_or_path, load_config.download_kwargs)
-                files += model.extra_weight_files(files, source)
-            if load_config.is_quantized:
-                # A quantiser has conversions of its own, and a tensor passes through only one. So ours come first.
-                stored = {name: tensor for file in files for name, tensor in read_tensors(Path(file)).items()}
-                state_dict, files = model.for_quantizer(state_dict or stored), []
-            else:
+            state_dict, files = model.weights_to_load(state_dict, files, load_config)
+            if not load_config.is_quantized:
                 mapping = [*load_config.weight_mapping, *transforms(model.layout)]
                 load_config = replace(load_config, weight_mapping=mapping)
         return PreTrainedModel._load_pretrained_model(model, state_dict, files or None, load_config, expected_keys)

@@ -8,7 +8,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import logging
 
 from ..errors import InputError
-from ..layers.attend import check_backend
 
 logger = logging.get_logger("transformers.mm_models")
 
@@ -43,7 +42,6 @@ def our_backend(requested: str | None) -> str:
             f'attn_implementation="{requested}" runs as "sdpa", which computes the same and picks a fused kernel.'
         )
         return "sdpa"
-    check_backend(requested or "sdpa")
     return requested or "sdpa"
 
 
@@ -58,11 +56,7 @@ def one_backend(requested: str | dict[str, str]) -> str:
 class HasOneBackend(PreTrainedConfig):
     """Loading sets the backend here, by whichever route."""
 
-    @property
-    def _attn_implementation(self) -> str | None:
-        return self._attn_implementation_internal
-
-    @_attn_implementation.setter
+    @PreTrainedConfig._attn_implementation.setter
     def _attn_implementation(self, value: Any) -> None:
         PreTrainedConfig._attn_implementation.fset(self, one_backend(value) if isinstance(value, dict) else value)
 
@@ -70,24 +64,24 @@ class HasOneBackend(PreTrainedConfig):
 class NamesItsBackend(PreTrainedConfig):
     """No model is built from a text section, so nothing sets its backend. TRL expects a string there."""
 
-    @property
-    def _attn_implementation(self) -> str | None:
-        return self._attn_implementation_internal or "sdpa"
-
-    @_attn_implementation.setter
-    def _attn_implementation(self, value: Any) -> None:
-        PreTrainedConfig._attn_implementation.fset(self, value)
+    _attn_implementation = PreTrainedConfig._attn_implementation.getter(
+        lambda config: config._attn_implementation_internal or "sdpa"
+    )
 
 
 class ModelHooks(PreTrainedModel):
+    """Its subclass has a `check_backend`."""
+
     _supports_sdpa = True
 
     def set_attn_implementation(self, attn_implementation: str | dict[str, str], **_: Any) -> None:
         """transformers would check each section against its own list."""
-        self.config._attn_implementation = one_backend(attn_implementation)
+        self.config._attn_implementation = self.get_correct_attn_implementation(one_backend(attn_implementation))
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
-        return our_backend(requested_attention)
+        backend = our_backend(requested_attention)
+        self.check_backend(backend)
+        return backend
 
     def _init_weights(self, module: Any) -> None:
         """A model that was built on the meta device gets its fixed tables here."""

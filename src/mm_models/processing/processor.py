@@ -67,7 +67,8 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         files = ProcessorFiles.read(source)
         saved = read_own_settings(source)
         if saved is None and cls.needs_published_settings and "image_mean" not in files.keys:
-            raise OSError(f"{source.name} has no preprocessor_config.json, so how to prepare pictures is unknown.")
+            source.required_path("preprocessor_config.json")  # says so, if it is absent or only out of reach
+            raise OSError(f"preprocessor_config.json of {source.name} does not say how to prepare pictures.")
         ignored = (*HUB_OPTIONS, *IGNORED_WHEN_LOADING, *IGNORED_MODEL_KEYWORDS)
         changes = {key: value for key, value in keywords.items() if key not in ignored and not key.startswith("_")}
         if is_from_pipeline(keywords):  # it also passes on whatever was meant for the model

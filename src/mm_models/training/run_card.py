@@ -22,7 +22,7 @@ def write_run_card(output: Path, plan: Plan, after: Evaluation | None) -> None:
         "rows": data["rows"],
         **{name: results[name] for name in ("steps", "best_step") if name in results},
         "learning_rate": settings["arguments"]["learning_rate"],
-        **{name: without_paths(value) for name, value in recipe.arguments.items() if not name.startswith(HARMLESS)},
+        **{name: value for name, value in recipe.arguments.items() if not name.startswith(HARMLESS)},
     }
     write_card(
         output,
@@ -34,14 +34,6 @@ def write_run_card(output: Path, plan: Plan, after: Evaluation | None) -> None:
         held_out={"source": Path(data["held_out_source"]).name, "rows": len(plan.examples)} if plan.examples else {},
         example=shown_example(plan, after) if recipe.quote_rows else {},
     )
-
-
-def without_paths(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: without_paths(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(without_paths, value))
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def figures(results: Mapping[str, Any], when: str) -> dict[str, str]:

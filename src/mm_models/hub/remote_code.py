@@ -1,20 +1,25 @@
-"""The module that an export's `auto_map` names, and the config keys that name it.
+"""The code of an export, and the config keys that name it.
 
-Everything is reached through this one module. With several, transformers would load several unequal copies of a class.
+Our modules become siblings in one folder, the only layout that transformers' loader follows. Everything is reached
+through one entry module: with several, transformers would load several unequal copies of a class.
 """
 
 import json
+import re
 from collections.abc import Iterable
+from importlib.resources import files
+from importlib.util import resolve_name
 from typing import Any
 
 from ..core.family import Family
 from .chat_pipeline import ChatPipeline
 from .exported import ExportedProcessor
-from .flatten import PACKAGE
 from .pipelines import ImageToImage, ImageToText, TextToImage
 from .registration import FULL_MODEL_CLASSES
 
 ENTRY = "modeling_mm_models"
+PACKAGE = __name__.partition(".")[0]
+RELATIVE_IMPORT = re.compile(r"^(?P<indent> *)from (?P<module>\.[\w.]+) import", re.MULTILINE)
 
 TEMPLATE = '''"""{family} for transformers, copied from mm_models. This code is under the Apache License 2.0."""
 
@@ -86,3 +91,32 @@ def import_lines(classes: Iterable[type], alias_prefix: str = "") -> list[str]:
         + (f" as {alias_prefix}{ours.__name__}" if alias_prefix else "")
         for ours in classes
     ]
+
+
+def flatten(entry: str, source: str) -> dict[str, str]:
+    """File name: text, for a module at the package's root and all that it imports, inside functions too."""
+    flat: dict[str, str] = {}
+
+    def add(module: str, text: str) -> None:
+        def as_sibling(statement: re.Match[str]) -> str:
+            imported = resolve_name(statement["module"], module.rpartition(".")[0])
+            if f"{flat_name(imported)}.py" not in flat:
+                add(imported, read_module(imported))
+            return f"{statement['indent']}from .{flat_name(imported)} import"
+
+        file = f"{flat_name(module)}.py"
+        flat[file] = text  # claimed first, in case a module that it imports imports it back
+        flat[file] = RELATIVE_IMPORT.sub(as_sibling, text)
+
+    add(f"{PACKAGE}.{entry}", source)
+    return flat
+
+
+def flat_name(module: str) -> str:
+    """layers/attend.py becomes layers__attend.py."""
+    return "__".join(module.split(".")[1:])
+
+
+def read_module(module: str) -> str:
+    *folders, name = module.split(".")[1:]
+    return files(PACKAGE).joinpath(*folders, f"{name}.py").read_text(encoding="utf-8")
