@@ -1,5 +1,6 @@
 import errno
 import json
+import logging
 import subprocess
 import sys
 import warnings
@@ -52,7 +53,7 @@ def test_an_option_with_one_value_is_refused_twice(name):
     single = [option.opts[0] for option in options if not option.multiple and not option.is_flag]
     assert single
     for flag in single:
-        with pytest.raises(SystemExit, match=f"^Error: {flag} can be given only once"):
+        with pytest.raises(SystemExit, match=f"^Error: {flag}[/a-z-]* can be given only once"):
             command(name, flag, "A", f"{flag}=B")
 
 
@@ -99,12 +100,14 @@ def test_torchs_own_words_for_a_full_disk():
 
 
 @pytest.mark.filterwarnings("default")
-def test_the_command_names_flags_in_errors_and_warnings(monkeypatch, capsys):
+def test_the_command_names_flags_in_errors_warnings_and_the_log(monkeypatch, capsys):
     def find(*_):
         warnings.warn("Set `longest_edge`.", stacklevel=1)
+        logging.getLogger("mm_models.data").info("Read a\x1b.csv. Set `dtype`.")
         raise InputError("Lower `max_new_tokens`,\n  please.")
 
     monkeypatch.setattr(Checkpoint, "find", find)
     with pytest.raises(SystemExit, match=r"^Error: Lower --max-new-tokens, please\.$"):
         command("ask", "Hi")
-    assert "Warning: Set --longest-edge.\n" in capsys.readouterr().err
+    assert capsys.readouterr() == ("", "Warning: Set --longest-edge.\nRead a\\x1b.csv. Set --dtype.\n")
+    assert not logging.getLogger("mm_models").handlers

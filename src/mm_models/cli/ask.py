@@ -25,6 +25,7 @@ from .options import (
     check_image_output,
     schema_text,
 )
+from .reporting import is_first_rank
 
 if TYPE_CHECKING:
     from ..engine.request import Answer
@@ -35,7 +36,7 @@ Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy.", s
 
 def ask(
     question: str,
-    pictures: Annotated[list[str] | None, typer.Argument(help="Paths or URLs of pictures and PDFs.")] = None,
+    pictures: Annotated[list[str] | None, typer.Argument(help="Paths or URLs of pictures, PDFs and TIFFs.")] = None,
     model: Model = DEFAULT_MODEL,
     revision: Revision = None,
     system: System = None,
@@ -48,7 +49,7 @@ def ask(
     bits: Bits = None,
     tensor_parallel: TensorParallel = 1,
     json_schema: JsonSchema = None,
-    pages: Annotated[str | None, typer.Option(help="Of each PDF, such as 1,4-6.", show_default="all")] = None,
+    pages: Annotated[str | None, typer.Option(help="Of each document, such as 1,4-6.", show_default="all")] = None,
 ) -> None:
     """Answer one question, about any number of pictures."""
     from ..engine.engine import Engine
@@ -174,7 +175,7 @@ def show(piece: str) -> None:
 
 
 def say_if_cut(answer: "Answer", context_length: int) -> None:
-    if answer.finish_reason == "length" and os.environ.get("RANK", "0") == "0":
+    if answer.finish_reason == "length" and is_first_rank():
         has_room = answer.prompt_tokens + answer.completion_tokens < context_length
         remedy = "Raise --max-new-tokens." if has_room else "The model's context is full: ask with less."
         print(f"The answer was cut after {answer.completion_tokens} tokens. {remedy}", file=sys.stderr)

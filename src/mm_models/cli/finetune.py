@@ -1,7 +1,5 @@
 """`finetune`."""
 
-import logging
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -72,9 +70,6 @@ def finetune(
         keywords["feature_cache"] = False
     keywords |= {f"{name}s": keywords.pop(name) for name in ("reward", "metric", "sample_prompt")}
     keywords = data_keywords(keywords)
-    logger = logging.getLogger("mm_models.training")
-    logger.handlers = [logging.StreamHandler(sys.stdout)]
-    logger.setLevel(logging.INFO)
     run = finetune(**keywords)
     print(f"Saved to {run.folder}. Use it with --model {run.folder}")
     if run.after:

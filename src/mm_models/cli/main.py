@@ -2,8 +2,6 @@
 
 import os
 import sys
-from contextlib import redirect_stdout
-from io import StringIO
 from typing import Any
 
 import typer
@@ -17,7 +15,7 @@ from .evaluate import evaluate
 from .export import export
 from .finetune import finetune
 from .info import info
-from .reporting import explanation, one_line, plain_warnings
+from .reporting import explanation, one_line, plain_warnings, printed_log
 from .serve import serve
 
 
@@ -37,6 +35,10 @@ class Command(TyperCommand):
                 raise InputError(f"{'/'.join(option.opts + option.secondary_opts)} can be given only once.")
         return super().parse_args(ctx, args)
 
+    def invoke(self, ctx: Any) -> Any:
+        with printed_log(flags_of(str(self.name))):
+            return super().invoke(ctx)
+
 
 app = typer.Typer(
     help="Ask, draw and fine-tune with Janus-Pro, Chameleon, BAGEL, Mllama, Molmo and SmolVLM.",
@@ -53,7 +55,7 @@ def main() -> None:
     arguments = sys.argv[2:] if "".join(sys.argv[1:2]).startswith("--local_rank=") else sys.argv[1:]
     flags = flags_of("".join(arguments[:1]))
     try:
-        with plain_warnings(flags), redirect_stdout(sys.stdout if os.environ.get("RANK", "0") == "0" else StringIO()):
+        with plain_warnings(flags):
             app(arguments, prog_name="mm-models")
     except Exception as error:
         if os.environ.get("MM_MODELS_TRACEBACK") or (message := explanation(error, flags)) is None:

@@ -1,10 +1,13 @@
-"""The library's errors and warnings as the command prints them: on one line, and naming its flags."""
+"""The library's errors, warnings and log as the command prints them: plainly, and naming its flags."""
 
+import logging
+import os
 import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 from pickle import UnpicklingError
 
 from safetensors import SafetensorError
@@ -41,7 +44,7 @@ KEYWORD = re.compile(
 )
 
 
-def one_line(message: object, flags: Mapping[str, str]) -> str:
+def with_flags(message: str, flags: Mapping[str, str]) -> str:
     """`flags` has the running command's flag for each of its parameters. Other keywords stay as they are."""
 
     def replacement(match: re.Match[str]) -> str:
@@ -55,7 +58,11 @@ def one_line(message: object, flags: Mapping[str, str]) -> str:
             return f"{flag} {match['key']}=" + ("" if match["item"] == "None" else match["item"].strip("\"'"))
         return flag if match["value"] in (None, "True") else flag + " " + match["value"].strip("\"'")
 
-    return KEYWORD.sub(replacement, printable(" ".join(line.strip() for line in str(message).strip().split("\n"))))
+    return KEYWORD.sub(replacement, printable(message))
+
+
+def one_line(message: object, flags: Mapping[str, str]) -> str:
+    return with_flags(" ".join(line.strip() for line in str(message).strip().split("\n")), flags)
 
 
 def without_memory(error: BaseException, flags: Mapping[str, str]) -> str:
@@ -94,6 +101,35 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.append(error)
         yield error
         error = error.__cause__ or error.__context__
+
+
+class Printer(logging.Handler):
+    def __init__(self, flags: Mapping[str, str]) -> None:
+        super().__init__()
+        self.flags = flags
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = with_flags(self.format(record), self.flags)
+        if record.levelno >= logging.WARNING:
+            print(f"{record.levelname.title()}: {text}", file=sys.stderr)
+        elif is_first_rank():  # a training run's figures are that command's output
+            print(text, file=sys.stdout if record.name == "mm_models.training" else sys.stderr)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def printed_log(flags: Mapping[str, str]) -> Iterator[None]:
+    logger = logging.getLogger("mm_models")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(printer := Printer(flags))
+    try:
+        with redirect_stdout(sys.stdout if is_first_rank() else StringIO()):
+            yield
+    finally:
+        logger.removeHandler(printer)
 
 
 @contextmanager
