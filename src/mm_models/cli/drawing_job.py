@@ -41,9 +41,7 @@ class DrawingJob:
         conversations = [[user_message(record.prompt, self.images)]] * prompts
         inputs = processor.apply_chat_template(conversations, generation_mode="image", think=think, **MODEL_INPUTS)
         self.check(checkpoint)
-        model = sharded_model(
-            checkpoint, tensor_parallel, device, record.dtype, record.bits, draws=True
-        )
+        model = sharded_model(checkpoint, tensor_parallel, device, record.dtype, record.bits, draws=True)
         if record.vq_decoder:
             model.attach_vq_decoder(record.vq_decoder)
         return model.generate_images(
