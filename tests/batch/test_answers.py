@@ -242,3 +242,31 @@ def test_too_many_pictures_are_refused_before_any_is_read_by_every_route(batch, 
 def test_ask_on_a_folder_points_to_batch(command, monkeypatch):
     monkeypatch.delattr(Chat, "stream")
     assert "mm-models batch photos --prompt 'What is it?' --output" in command("ask", "What is it?", "photos").code
+
+
+def test_each_page_of_a_tiff_and_each_unreadable_picture_has_a_row(batch, alone):
+    pages = [picture.copy() for picture in (WIDE, TALL, SMALL)]
+    Path("scans").mkdir()
+    pages[0].save("scans/a.tif", save_all=True, append_images=pages[1:])
+    Path("scans/b.dng").write_bytes(b"raw")
+    assert counts(batch("scans", "out.jsonl")) == (3, 0, 1)
+    *answered, raw = table("out.jsonl")
+    assert [(row["image"], row["page"], row["answer"]) for row in answered] == [
+        ("a.tif", number, alone(page)) for number, page in enumerate(pages, 1)
+    ]
+    assert raw["image"] == "b.dng" and "Convert it" in raw["error"]
+
+
+@pytest.mark.parametrize("name", ["text", "questions"])
+def test_a_column_that_may_hold_the_question_is_asked_or_refused(batch, alone, name):
+    rows = [{"image": "photos/a.png", name: "Is there a pear?"}]
+    with pytest.raises(InputError, match=f'"question": "{name}"'):
+        batch(rows, "out.jsonl")
+    batch(rows, "out.jsonl", columns={"question": name})
+    assert column("out.jsonl") == [alone(WIDE, "Is there a pear?")]
+
+
+def test_choices_reach_the_model_and_the_table(batch, alone):
+    batch([{"image": "photos/a.png", "question": "Which?", "choices": ["pear", "fig"]}], "out.jsonl")
+    asked = "Which?\nA. pear\nB. fig\nAnswer with the option's letter."
+    assert column("out.jsonl") == [alone(WIDE, asked)] and column("out.jsonl", "choices") == [["pear", "fig"]]

@@ -72,7 +72,8 @@ class Ledger:
         self.database = database
         self.folder = path.parent
         self.cursors: WeakSet[sqlite3.Cursor] = WeakSet()
-        settings, self.is_finished = self.first("SELECT * FROM run") or ("{}", False)
+        settings, is_finished = self.first("SELECT * FROM run") or ("{}", False)
+        self.is_finished = bool(is_finished)
         self.settings: dict[str, Any] = json.loads(settings)
         (version,) = self.first("PRAGMA user_version")
         if version > VERSION:

@@ -112,7 +112,7 @@ class Captions(Table):
 
     def file_for(self, row: Row) -> Path:
         (source,) = row.pictures
-        picture = Path(os.fsdecode(source.pdf if isinstance(source, Page) else source))
+        picture = Path(os.fsdecode(source.file if isinstance(source, Page) else source))
         if row.page:
             return picture.with_name(f"{picture.name}.page-{row.page}.txt")
         if self.stems(picture.parent)[picture.stem.casefold()] > 1:

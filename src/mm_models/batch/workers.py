@@ -43,8 +43,9 @@ class AnswerJob:
     def start(self) -> Engine:
         processor = self.checkpoint.processor(longest_edge=self.longest_edge)
         engine = Engine(self.checkpoint.inference_model(**self.loading, draws=False), processor, **self.limits)
+        briefly: dict[str, Any] = self.options | {"max_new_tokens": 1}
         try:  # a bad option is no row's fault
-            engine.submit(TRIAL, **(self.options | {"max_new_tokens": 1})).cancel()
+            engine.submit(TRIAL, **briefly).cancel()
         except BaseException:
             engine.close(cancel=True)
             raise
