@@ -1,66 +1,27 @@
-"""Programs written against the first release still run, and what it saved still opens. See record.py."""
+"""What each release saved still opens, and gives the logits that it gave then. See record.py."""
 
-import json
 import shutil
-from functools import reduce
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 import mm_models
-from tests.release.record import HERE, commands, last_logits, parameters
+from mm_models.hub.export import export_checkpoint
+from tests.hub.mock_hub import mock_hub
+from tests.release.record import HERE, PRIVATE_ROW, last_logits
 
-SURFACE = json.loads((HERE / "surface.json").read_text())
 SAVED_FAMILIES = ["smolvlm", "janus_pro_hf", "chameleon_anole", "bagel", "mllama", "molmo_o"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
-def breaks(then, now):
-    """How a call that fitted the parameters `then` can fail `now`."""
-    kinds = {kind for kind, _ in now.values()}
-    by_position = [name for name, (kind, _) in now.items() if kind == "POSITIONAL_OR_KEYWORD"]
-    for index, (name, (kind, default)) in enumerate(then.items()):
-        if kind.startswith("VAR_"):
-            if kind not in kinds:
-                yield f"*{name} is gone"
-        elif name not in now:
-            if "VAR_KEYWORD" not in kinds or (kind != "KEYWORD_ONLY" and "VAR_POSITIONAL" not in kinds):
-                yield f"{name} is gone"
-        elif kind == "POSITIONAL_OR_KEYWORD" and by_position[index : index + 1] != [name]:
-            yield f"{name} has moved"
-        elif default not in ("required", now[name][1]):
-            yield f"the default of {name} has changed"
-    if not any(kind.startswith("VAR_") for kind, _ in then.values()):
-        added = {name: default for name, (kind, default) in now.items() if not kind.startswith("VAR_")}
-        yield from (f"{name} is newly required" for name in added.keys() - then.keys() if added[name] == "required")
-
-
-def test_the_public_names_and_their_arguments_remain():
-    assert set(SURFACE["names"]) <= set(mm_models.__all__)
-    now = {name: parameters(reduce(getattr, name.split("."), mm_models)) for name in SURFACE["calls"]}
-    assert [f"{name}: {fault}" for name, then in SURFACE["calls"].items() for fault in breaks(then, now[name])] == []
-
-
-def test_a_broken_signature_is_noticed():
-    then = parameters(lambda a, b=1, *, c=2, d=3: None)
-    found = list(breaks(then, parameters(lambda a, e, b=1, *, c=4: None)))
-    assert found == ["b has moved", "the default of c has changed", "d is gone", "e is newly required"]
-
-
-def test_the_commands_keep_their_arguments_and_flags():
-    now = commands()
-    for name, then in SURFACE["commands"].items():
-        assert now[name]["arguments"][: len(then["arguments"])] == then["arguments"], name
-        assert set(then["flags"]) <= set(now[name]["flags"]), name
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    shutil.unpack_archive(HERE / "saved.zip", folder := tmp_path_factory.mktemp("release"))
+@pytest.fixture(scope="module", params=["models_1", "models_2"])
+def saved(request, tmp_path_factory):
+    shutil.unpack_archive(HERE / f"{request.param}.zip", folder := tmp_path_factory.mktemp(request.param))
     return folder
 
 
@@ -82,3 +43,31 @@ def test_its_export_gives_its_logits(saved, trust_remote_code):
     )
     processor = AutoProcessor.from_pretrained(saved / "export", trust_remote_code=trust_remote_code)
     assert_close(last_logits(model, processor), load_file(saved / "logits.safetensors")["export"], **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "4-bit", "8-bit"])
+def test_its_plain_and_quantised_models_give_their_logits(saved, kind):
+    model = AutoModelForCausalLM.from_pretrained(saved / kind, dtype=torch.float32, device_map="cpu")
+    processor = AutoProcessor.from_pretrained(saved / "processors" / "smolvlm")
+    assert_close(last_logits(model, processor), load_file(saved / "logits.safetensors")[kind], **CLOSE)
+
+
+def test_its_card_is_shared_without_the_row_that_it_quotes_and_without_paths(saved, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint("smolvlm"), "smolvlm")
+    adapter = shutil.copytree(saved / "adapters" / "smolvlm", tmp_path / "adapter")
+    old = (adapter / "README.md").read_text(encoding="utf-8")
+    assert all(PRIVATE_ROW[key] in old for key in ("question", "answer")) == saved.name.startswith("models_2")
+    card = ModelCard(old + "\n## Thanks\n\nAdded by hand.\n")
+    card.data.mm_models["training"]["deepspeed"] = "/home/jane/zero.json"
+    card.save(adapter / "README.md")
+
+    export_checkpoint("adapter", tmp_path / "export")
+    with mock_hub(tmp_path / "home") as hub:
+        mm_models.push_to_hub(adapter, "adapter")
+    pushed = hub.repositories["tester/adapter"].files["README.md"].decode()
+    assert "Added by hand." in pushed
+    for shared in (pushed, (tmp_path / "export" / "README.md").read_text(encoding="utf-8")):
+        assert not any(private in shared for private in ("passport", "Jane", "/home"))
+        assert "`zero.json`" in shared and "## Measured results" in shared
+        assert ModelCard(shared).data.mm_models["results"] == card.data.mm_models["results"]

@@ -19,6 +19,7 @@ from .remote_code import ENTRY
 CARD_FILE = "README.md"
 SAMPLES_FILE = "samples.png"
 HISTORY_KEY = "mm_models"  # in the metadata, from where an export reads it back
+FORMAT_VERSION = 2  # cards without a number quoted a row unasked, and may hold paths
 RECORDED = ("base_model", "datasets", "training", "results", "held_out", "example")
 LICENCE_KEYS = ("license", "license_name", "license_link")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -65,10 +66,10 @@ class History:
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "History":
         fields = {key: record[key] for key in RECORDED if key in record}
-        return replace(cls(""), **fields)
+        return replace(cls(""), **(fields if "format" in record else without_paths(fields) | {"example": {}}))
 
     def record(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in RECORDED}
+        return {"format": FORMAT_VERSION, **{key: getattr(self, key) for key in RECORDED}}
 
 
 def write_card(
@@ -126,6 +127,12 @@ def public_card(folder: Path) -> str:
     replaced = {}  # sections, by their headings
     if isinstance(record := metadata.get(HISTORY_KEY), dict):
         replaced["## Samples"] = ""
+        if "format" not in record:
+            history = History.of_record(record)
+            metadata[HISTORY_KEY] = history.record()
+            written = sections(folder, history, draws=metadata.get("pipeline_tag") == "any-to-any")
+            for heading in ("## Usage", "## Example", "## Measured results", "## Training settings"):
+                replaced[heading] = written.get(heading, "")
     blocks = re.split(r"(?m)^(?=## )", ModelCard(text, ignore_metadata_errors=True).text)
     return card_text(metadata, [replaced.get(block.partition("\n")[0], block.strip()) for block in blocks])
 
