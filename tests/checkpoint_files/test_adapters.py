@@ -1,9 +1,5 @@
 """Adapters that peft made on the published classes run on ours, and ours on theirs. The reference is peft's merge."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
@@ -18,6 +14,7 @@ from mm_models.cli.main import app
 from mm_models.hub.loading import Checkpoint
 from tests.checkpoint_files.helpers import STOCK, authors_modules, logits, stock_class
 from tests.conversations import ENCODE, ONE_PICTURE
+from tests.sweeps import sweep
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ALL_LINEAR = {"target_modules": "all-linear"}
@@ -80,9 +77,10 @@ FOREIGN = [
         },
     ),
 ]
+USUAL = [("smolvlm", ALL_LINEAR), ("bagel", DORA), *FOREIGN[-5:]]
 
 
-@pytest.mark.parametrize(("made_on", "options"), FOREIGN, ids=lambda value: str(value)[:60])
+@pytest.mark.parametrize(("made_on", "options"), sweep(FOREIGN, *USUAL), ids=lambda value: str(value)[:60])
 def test_anothers_adapter_gives_the_merged_weights_logits(
     made_on, options, published, checkpoint, load, tiny, tmp_path
 ):
@@ -161,7 +159,9 @@ OURS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "options"), OURS, ids=lambda value: str(value)[:60])
+@pytest.mark.parametrize(
+    ("name", "options"), sweep(OURS, ("smolvlm", {}), *OURS[-3:]), ids=lambda value: str(value)[:60]
+)
 def test_peft_reads_our_exported_adapter_on_the_published_class(
     name, options, published, checkpoint, load, tiny, tmp_path
 ):
@@ -216,18 +216,3 @@ def test_a_target_passes_over_layers_that_are_only_stored(load, name, targets):
 def test_only_an_adapter_is_exported_for_peft(checkpoint, tmp_path):
     result = CliRunner().invoke(app, ["export", str(checkpoint("smolvlm")), str(tmp_path / "out"), "--format", "peft"])
     assert "is not an adapter" in str(result.exception) and not (tmp_path / "out").exists()
-
-
-@pytest.mark.slow
-def test_peft_may_be_imported_after_us(published, checkpoint, tmp_path):
-    folder = save(trained(published("smolvlm"), lora(target_modules=["out_proj"])), checkpoint("smolvlm"), tmp_path)
-    base = json.dumps(str(checkpoint("smolvlm")))
-    program = f"""
-import sys, mm_models
-assert "peft" not in sys.modules
-from peft import PeftModel
-model = PeftModel.from_pretrained(mm_models.MMSmolVLMForCausalLM.from_pretrained({base}), sys.argv[1])
-assert model.base_model.model.model.vision_model.layers[0].self_attn.o_proj.lora_B["default"].weight.any()
-"""
-    run = subprocess.run([sys.executable, "-c", program, str(folder)], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr

@@ -1,8 +1,11 @@
 import json
 import pickle
+import re
 import shutil
-import subprocess
 import sys
+import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,8 @@ from transformers import AutoModel, AutoModelForCausalLM, pipeline
 
 from mm_models import CheckpointError
 from tests.checkpoints import FAMILIES
+from tests.processes import run
+from tests.sweeps import sweep
 
 
 def spoiled(folder, copy, fragment, change):
@@ -33,7 +38,9 @@ RECAST = [("molmo_o", "att_proj"), ("molmo_o", "new_embedding"), ("bagel", "patc
 
 
 @FAULTS
-@pytest.mark.parametrize(("name", "fragment"), [*((name, "norm") for name in FAMILIES), *RECAST])
+@pytest.mark.parametrize(
+    ("name", "fragment"), sweep([*((name, "norm") for name in FAMILIES), *RECAST], ("mllama", "norm"), *RECAST[:3])
+)
 def test_a_bad_tensor_is_named_as_the_checkpoint_names_it(checkpoint, tmp_path, name, fragment, change):
     tensor = spoiled(checkpoint(name), tmp_path, fragment, change)
     for auto_class in (AutoModelForCausalLM, AutoModel):
@@ -76,25 +83,27 @@ def test_an_adapter_that_does_not_fit_is_refused(load, tmp_path, load_adapter, c
             PeftModel.from_pretrained(load("smolvlm")[0], tmp_path)
 
 
-MEASURE_LOADING = """
-import re, sys, threading, time, torch, mm_models, transformers
-def anonymous():
-    return 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
-def watch():
-    while True:
-        samples.append(anonymous())
-        time.sleep(0.002)
-transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])  # imports whatever loading needs
-samples = [anonymous()]
-threading.Thread(target=watch, daemon=True).start()
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2], dtype=torch.bfloat16)
-print((max(samples) - samples[0]) / model.get_memory_footprint())
-"""
+def anonymous_memory():
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_while_loading(first, folder):
+    """As a multiple of the model's size."""
+
+    def watch():
+        while True:
+            samples.append(anonymous_memory())
+            time.sleep(0.002)
+
+    AutoModelForCausalLM.from_pretrained(first)  # imports whatever loading needs
+    samples = [anonymous_memory()]
+    threading.Thread(target=watch, daemon=True).start()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return (max(samples) - samples[0]) / model.get_memory_footprint()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_takes_little_more_memory_than_the_model(checkpoint):
-    folders = [str(checkpoint(name)) for name in ("molmo_e", "janus_pro")]  # pickled, fused, and cast on the way
-    run = subprocess.run([sys.executable, "-c", MEASURE_LOADING, *folders], capture_output=True, text=True, check=True)
-    assert float(run.stdout.split()[-1]) <= 1.2
+    folders = [checkpoint(name) for name in ("molmo_e", "janus_pro")]  # pickled, fused, and cast on the way
+    assert run(peak_while_loading, *folders).result <= 1.2

@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, To
 from mm_models.integrations.bitsandbytes import import_without_download
 from tests.checkpoint_files.helpers import is_linear, logits, stock_class, stored_tensors, with_tensors
 from tests.checkpoints import FAMILIES
+from tests.sweeps import sweep
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -33,7 +34,7 @@ def from_folder(folder, auto_class=AutoModelForCausalLM):
     return auto_class.from_pretrained(folder, dtype=torch.float32, device_map="cpu")
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "molmo_e"])
+@pytest.mark.parametrize("name", sweep([*FAMILIES, "molmo_e"], "bagel", "molmo_o"))
 def test_4_bits_give_the_logits_of_the_dequantised_weights_and_load_again(load, tmp_path, name):
     (plain, processor), (small, _) = load(name), load(name, quantization_config=nf4(), device_map="cpu")
     weights, original = weights_4bit(small), plain.state_dict()
@@ -46,7 +47,7 @@ def test_4_bits_give_the_logits_of_the_dequantised_weights_and_load_again(load, 
     assert_close(logits(from_folder(tmp_path), processor), logits(small, processor))
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "molmo_e"])
+@pytest.mark.parametrize("name", sweep([*FAMILIES, "molmo_e"], "molmo_o"))
 def test_8_bits_hold_the_rounded_weights_and_load_again(tiny, load, tmp_path, name):
     plain, processor = tiny(name)
     small, _ = load(name, quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
@@ -137,7 +138,7 @@ def test_a_skip_list_may_name_the_published_modules(load, name, skipped, plain):
     assert settings.llm_int8_skip_modules == [skipped]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "molmo_o"))
 def test_torchao_gives_the_logits_of_the_dequantised_weights(load, name):
     settings = TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
     (plain, processor), (small, _) = load(name), load(name, quantization_config=settings, device_map="cpu")

@@ -19,8 +19,9 @@ from mm_models import CheckpointError
 from mm_models.hub.loading import Checkpoint
 from tests.checkpoint_files.helpers import logits, stock_class, stored_tensors
 from tests.checkpoints import FAMILIES
+from tests.sweeps import sweep
 
-each_family = pytest.mark.parametrize("name", FAMILIES)
+each_family = pytest.mark.parametrize("name", sweep(FAMILIES, "bagel", "molmo_o"))
 
 
 @each_family
@@ -109,7 +110,7 @@ def test_kernels_are_downloaded_only_on_request(load, monkeypatch, keywords, wan
         ("smolvlm", "tokenizer.json"),
     ],
 )
-@pytest.mark.parametrize("share", [0, 0.9])
+@pytest.mark.parametrize("share", sweep([0, 0.9], 0.9))
 def test_a_truncated_file_is_named(checkpoint, tmp_path, name, pattern, share):
     (file,) = shutil.copytree(checkpoint(name), tmp_path / "copy").glob(pattern)
     os.truncate(file, int(share * file.stat().st_size))

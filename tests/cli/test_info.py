@@ -20,6 +20,7 @@ from mm_models.hub.loading import Checkpoint
 from mm_models.hub.machine import Download
 from tests.checkpoints import ALL
 from tests.hub.mock_hub import mock_hub
+from tests.sweeps import sweep
 from tests.test_published import REFERENCE
 
 WEIGHTS = re.compile(r"\.(safetensors|bin)$")
@@ -49,7 +50,7 @@ def with_free_memory(monkeypatch, size):
     ("name", "abilities"),
     [
         ("smolvlm", ""),
-        ("janus_pro", "draw, "),
+        ("janus_pro_hf", "draw, "),
         ("chameleon", "not draw as it is published, "),
         ("chameleon_anole", "draw and edit, "),
         ("bagel", "think first, draw and edit, "),
@@ -68,12 +69,12 @@ def test_a_repository_is_described_without_fetching_its_weights(hub, checkpoint,
 
 
 def test_pickled_weights_are_downloaded_once_and_no_thread_converts_them(hub, checkpoint, monkeypatch):
-    hub.publish("lab/model", checkpoint("janus_pro"))
+    hub.publish("lab/model", checkpoint("molmo_e"))
     started, start = [], threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
     Checkpoint.find("lab/model").model("cpu")
     assert [name for name in started if "conversion" in name] == []
-    assert Download.of(Source.of("lab/model")) == (weight_bytes(checkpoint("janus_pro")), 0)
+    assert Download.of(Source.of("lab/model")) == (weight_bytes(checkpoint("molmo_e")), 0)
 
 
 def test_a_second_format_of_the_weights_is_not_counted(hub, checkpoint):
@@ -89,7 +90,7 @@ def test_an_adapter_is_described_by_its_base(load, checkpoint, tmp_path):
     assert Download.of(Source.of(tmp_path).base()) == (weight_bytes(checkpoint("janus_pro_hf")), 0)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sweep(ALL, "smolvlm", "bagel", "molmo_e"))
 def test_the_weights_are_counted_exactly(load, name):
     model = load(name, dtype=torch.bfloat16)[0]
     held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
@@ -116,7 +117,7 @@ def test_what_fits_follows_the_free_memory(monkeypatch):
 
 
 def test_a_warning_comes_before_the_download_and_names_the_precision_that_fits(hub, checkpoint, monkeypatch):
-    hub.publish("lab/model", checkpoint("janus_pro"))
+    hub.publish("lab/model", checkpoint("janus_pro_hf"))
     found = Checkpoint.find("lab/model")
     with_free_memory(monkeypatch, found.fit(found.config(), "cpu").estimate.peak(Job.DRAW, Precision(torch.bfloat16)))
     message = 'To draw, lab/model needs .* in float32.* does not fit.* With `dtype="bfloat16"` .* will now download'

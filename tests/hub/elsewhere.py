@@ -71,9 +71,9 @@ def run_example(card):
 def main():
     jobs = torch.load("jobs.pt", weights_only=False)
     results = {name: use(name, **job, save_to=f"{name}-saved") for name, job in jobs["exports"].items()}
-    AutoProcessor.from_pretrained("molmo_o", **TRUST).save_pretrained("processor")
+    AutoProcessor.from_pretrained("smolvlm", **TRUST).save_pretrained("processor")
     results["processor alone"] = type(AutoProcessor.from_pretrained("processor", **TRUST)).__name__
-    results["base model"] = type(AutoModel.from_pretrained("janus_pro_hf", **TRUST)).__name__
+    results["base model"] = type(AutoModel.from_pretrained("chameleon_anole", **TRUST)).__name__
     with redirect_stdout(io.StringIO()) as printed:
         for folder, card in jobs["cards"].items():
             with chdir(folder):

@@ -14,6 +14,7 @@ from mm_models.hub.info import Description
 from mm_models.hub.loading import Checkpoint
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, ONE_PICTURE
+from tests.sweeps import sweep
 
 TROUBLES = {
     r"answers 429 \(Too Many Requests\)": lambda hub: hub.refuse(429),
@@ -37,7 +38,7 @@ def found(name):
     return checkpoint.model("cpu", "float32"), checkpoint.processor()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "mllama", "chameleon_anole"))
 def test_published_checkpoints_load_by_name(hub, checkpoint, tiny, name):
     hub.publish("authors/model", checkpoint(name))
     torch.testing.assert_close(logits(*found("authors/model")), logits(*tiny(name)))
@@ -80,7 +81,7 @@ def test_an_adapter_names_the_base_that_is_out_of_reach(hub, checkpoint, tmp_pat
         Checkpoint.find(tmp_path)
 
 
-@pytest.mark.parametrize("trouble", TROUBLES)
+@pytest.mark.parametrize("trouble", sweep(TROUBLES, *list(TROUBLES)[::2]))
 @pytest.mark.parametrize("name", ["smolvlm", "bagel"])
 def test_a_downloaded_model_loads_without_a_network(hub, checkpoint, name, trouble):
     hub.publish("authors/model", checkpoint(name))
@@ -104,7 +105,7 @@ def smaller_pictures(repository):
     repository.change({"preprocessor_config.json": json.dumps(settings).encode()})
 
 
-@pytest.mark.parametrize("trouble", TROUBLES)
+@pytest.mark.parametrize("trouble", sweep(TROUBLES, *list(TROUBLES)[::2]))
 @pytest.mark.parametrize("earlier", ["info", "an older commit", "a cache without a listing"])
 def test_a_file_that_is_out_of_reach_is_not_called_absent(hub, checkpoint, trouble, earlier):
     repository = hub.publish("lab/model", checkpoint("smolvlm"))
@@ -144,7 +145,7 @@ def test_what_transformers_downloaded_loads_without_a_network(hub, checkpoint, t
     torch.testing.assert_close(logits(*found("lab/model")), logits(*tiny("smolvlm")))
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "janus_pro", "bagel", "adapter"])
+@pytest.mark.parametrize("name", sweep(["smolvlm", "janus_pro", "bagel", "adapter"], "smolvlm", "bagel", "adapter"))
 def test_a_cached_model_makes_one_api_call_with_a_timeout(hub, checkpoint, tmp_path, name):
     repository = hub.publish("lab/model", checkpoint("smolvlm" if name == "adapter" else name))
     model, _ = mm_models.load("lab/model")

@@ -22,6 +22,7 @@ from tests.checkpoints import FAMILIES
 from tests.conversations import MIXED, WIDE
 from tests.hub.elsewhere import load as load_folder
 from tests.hub.elsewhere import logits
+from tests.sweeps import sweep
 
 
 def contents(folder):
@@ -52,7 +53,7 @@ def assert_merges_and_is_unchanged(model, processor, folder):
     assert_same_logits(folder, model, processor)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "molmo_o", "bagel"))
 def test_an_adapter_is_merged_and_the_callers_model_is_unchanged(name, load, tmp_path):
     model, processor = load(name)
     assert_merges_and_is_unchanged(with_lora(model), processor, tmp_path / "out")
@@ -110,7 +111,7 @@ def test_a_model_without_its_drawing_weights_does_not_claim_to_draw(name, keywor
     assert_same_logits(folder, model, processor)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "bagel"])
+@pytest.mark.parametrize("name", sweep(["smolvlm", "bagel"], "smolvlm"))
 def test_the_command_merges_an_adapter(name, load, tmp_path):
     model, processor = load(name)
     (adapted := with_lora(model)).save_pretrained(tmp_path / "adapter")
@@ -118,7 +119,7 @@ def test_the_command_merges_an_adapter(name, load, tmp_path):
     assert_same_logits(tmp_path / "out", adapted, processor)
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("stored", sweep([torch.float32, torch.bfloat16, torch.float16], torch.float16))
 def test_the_command_keeps_the_stored_precision_whatever_the_config_says(stored, checkpoint, tmp_path):
     base = shutil.copytree(checkpoint("smolvlm"), tmp_path / "base")
     weights = {name: tensor.to(stored) for name, tensor in load_file(base / "model.safetensors").items()}

@@ -15,35 +15,44 @@ from tests.checkpoints import DRAWING, EDITING, FAMILIES
 from tests.conversations import MIXED, WIDE
 from tests.hub import elsewhere
 from tests.hub.mock_hub import mock_hub
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
 DRAWING_OPTIONS = {"bagel": {"num_inference_steps": 2, "height": 96, "width": 96}}
 
 
+USUAL = ["smolvlm", "chameleon_anole"]
+
+
+@pytest.fixture(scope="module", params=sweep([USUAL, FAMILIES], USUAL), ids=["two families", "all families"])
+def names(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def work(tiny, tmp_path_factory):
+def work(tiny, names, tmp_path_factory):
     work = tmp_path_factory.mktemp("elsewhere")
-    for name in FAMILIES:
+    for name in names:
         mm_models.export(*tiny(name), work / name)
     WIDE.save(work / "photo.jpg")
     return work
 
 
 @pytest.fixture(scope="module")
-def jobs():
+def jobs(names):
     drawing = {name: DRAWING_OPTIONS.get(name, {}) for name in DRAWING}
     return {
         name: {"messages": MIXED, "picture": WIDE, "drawing": drawing.get(name), "edits": name in EDITING}
-        for name in FAMILIES
+        for name in names
     }
 
 
 @pytest.fixture(scope="module")
 def there(work, jobs):
     with mock_hub(work / "home") as hub:
-        mm_models.push_to_hub(work / "janus_pro_hf", "tester/janus", private=False)
-        card = hub.repositories["tester/janus"].files["README.md"].decode()
+        mm_models.push_to_hub(work / "chameleon_anole", "tester/anole", private=False)
+        card = hub.repositories["tester/anole"].files["README.md"].decode()
         local_card = (work / "smolvlm" / "README.md").read_text()
         assert CHECKPOINT_LINE in local_card and CHECKPOINT_LINE not in card
         shutil.copy(work / "photo.jpg", work / "smolvlm")
@@ -63,29 +72,29 @@ def here(checkpoint, jobs):
     return {name: elsewhere.use(checkpoint(name), **job) for name, job in jobs.items()}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_exports_own_code_gives_the_same_logits_and_answers(there, here, name):
-    assert all(module.startswith("transformers_modules.") for module in there[name]["modules"])
-    assert torch.equal(there[name]["logits"], here[name]["logits"])
-    assert there[name]["caption"] == here[name]["caption"] and there[name]["reply"] == here[name]["reply"]
+def test_the_exports_own_code_gives_the_same_logits_and_answers(there, here, names):
+    for name in names:
+        assert all(module.startswith("transformers_modules.") for module in there[name]["modules"])
+        assert torch.equal(there[name]["logits"], here[name]["logits"]), name
+        assert there[name]["caption"] == here[name]["caption"] and there[name]["reply"] == here[name]["reply"]
 
 
-@pytest.mark.parametrize("name", DRAWING)
-def test_it_draws_the_same_pictures(there, here, name):
-    assert len(there[name]["pictures"]) == 1 + (name in EDITING)
-    assert there[name]["pictures"] == here[name]["pictures"]
+def test_it_draws_the_same_pictures(there, here, names):
+    for name in names:
+        assert len(there[name]["pictures"]) == (name in DRAWING) + (name in EDITING)
+        assert there[name]["pictures"] == here[name]["pictures"], name
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_saving_it_again_gives_a_folder_that_loads_there_and_here(there, here, work, name):
-    assert torch.equal(there[name]["logits when saved again"], here[name]["logits"])
-    model, processor = elsewhere.load(work / f"{name}-saved")
-    assert type(model).__module__.startswith("mm_models.")
-    assert torch.equal(elsewhere.logits(model, processor, MIXED), here[name]["logits"])
+def test_saving_it_again_gives_a_folder_that_loads_there_and_here(there, here, work, names):
+    for name in names:
+        assert torch.equal(there[name]["logits when saved again"], here[name]["logits"]), name
+        model, processor = elsewhere.load(work / f"{name}-saved")
+        assert type(model).__module__.startswith("mm_models.")
+        assert torch.equal(elsewhere.logits(model, processor, MIXED), here[name]["logits"]), name
 
 
 def test_a_processor_saved_alone_and_the_base_model_load(there):
-    assert there["processor alone"] == "MMMolmoProcessor" and there["base model"] == "MMJanusProModel"
+    assert there["processor alone"] == "MMSmolVLMProcessor" and there["base model"] == "MMChameleonModel"
 
 
 def test_the_cards_examples_run_from_the_hub_and_in_the_folder(there, work):

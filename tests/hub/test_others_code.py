@@ -14,6 +14,7 @@ from mm_models.errors import InputError
 from tests.checkpoint_files.helpers import STOCK, stock_class
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, ONE_PICTURE, SMALL
+from tests.sweeps import sweep
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def saved(load, tmp_path_factory):
     return saved
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "bagel", "smolvlm"))
 def test_trl_and_the_server_of_transformers_load_our_class(saved, tiny, name):
     folder, (model, processor) = str(saved(name)), tiny(name)
     assert type(create_model_from_path(folder)) is type(model)

@@ -17,6 +17,7 @@ from mm_models.hub.push import check_push
 from tests.conversations import WIDE
 from tests.hub.mock_hub import READ_TOKEN
 from tests.hub.test_downloads import by_name, found, logits
+from tests.sweeps import sweep
 from tests.training.helpers import command, write_data
 
 
@@ -35,7 +36,7 @@ def test_a_pushed_export_loads_by_name(hub, exported, tiny):
     assert pipeline("image-to-text", model="tester/mine")(WIDE, max_new_tokens=2)[0].keys() == {"generated_text"}
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "bagel"])
+@pytest.mark.parametrize("name", sweep(["smolvlm", "bagel"], "smolvlm"))
 def test_models_and_processors_push_themselves(hub, load, name):
     model, processor = load(name)
     model.push_to_hub("lab/own")

@@ -5,12 +5,17 @@ import sys
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.pipelines import PIPELINE_REGISTRY
 
 import mm_models
 from mm_models.integrations.patching import Patches
 from tests.checkpoints import FAMILIES
+from tests.sweeps import sweep
+
+ORDERS = ["mm_models.core.config", "mm_models.hub.registration", "transformers.pipelines, mm_models"]
+ORDERS += [f"mm_models, {other}" for other in ("transformers", "trl.trainer.sft_trainer", "torchao", "deepspeed")]
 
 
 @pytest.mark.usefixtures("stock_pil_backend")
@@ -71,24 +76,23 @@ assert not {"torch", "transformers"} & sys.modules.keys()
     assert "finetune" in run(program)
 
 
-def slowly(imports):
-    return pytest.param(imports, marks=pytest.mark.exhaustive)
+@pytest.mark.slow
+def test_peft_may_be_the_first_to_import_transformers(checkpoint, tmp_path):
+    stock = transformers.Idefics3ForConditionalGeneration.from_pretrained(checkpoint("smolvlm"))
+    get_peft_model(stock, LoraConfig(target_modules=["out_proj"], init_lora_weights=False)).save_pretrained(tmp_path)
+    program = f"""
+import mm_models
+from peft import PeftModel
+from transformers import AutoModelForImageTextToText
+model = AutoModelForImageTextToText.from_pretrained({str(checkpoint("smolvlm"))!r})
+PeftModel.from_pretrained(model, {str(tmp_path)!r})
+assert model.model.vision_model.layers[0].self_attn.o_proj.lora_B["default"].weight.any()
+"""
+    run(program)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "imports",
-    [
-        "mm_models, peft",
-        "mm_models.core.config",
-        slowly("transformers.pipelines, mm_models"),
-        slowly("mm_models.hub.registration"),
-        *(
-            slowly(f"mm_models, {other}")
-            for other in ("transformers", "trl.trainer.sft_trainer", "torchao", "deepspeed")
-        ),
-    ],
-)
+@pytest.mark.parametrize("imports", sweep(ORDERS, "mm_models.core.config"))
 def test_the_auto_classes_and_pipelines_are_ours_in_any_order_of_imports(checkpoint, imports):
     program = f"""
 import {imports}

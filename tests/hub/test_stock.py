@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import mm_models
 from tests.conversations import TWO_PICTURES, WIDE
+from tests.sweeps import sweep
 
 # A prompt for the low-level call, which the stock processor and ours both take.
 PROMPTS = {
@@ -57,7 +58,7 @@ def test_a_saved_checkpoint_is_to_transformers_what_the_published_one_is(name, l
         assert spelled == load(name)[1].apply_chat_template(TWO_PICTURES, add_generation_prompt=True)
 
 
-@pytest.mark.parametrize("how", ["save_pretrained", "export"])
+@pytest.mark.parametrize("how", sweep(["save_pretrained", "export"], "export"))
 @pytest.mark.parametrize("name", PROMPTS)
 @torch.no_grad()
 def test_merged_lora_gives_the_same_logits_in_transformers(name, how, load, tiny, stock, tmp_path):

@@ -14,6 +14,7 @@ import mm_models
 from mm_models.hub.export import export_checkpoint
 from tests.hub.mock_hub import mock_hub
 from tests.release.record import HERE, PRIVATE_ROW, last_logits
+from tests.sweeps import sweep
 
 SAVED_FAMILIES = ["smolvlm", "janus_pro_hf", "chameleon_anole", "bagel", "mllama", "molmo_o"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -25,7 +26,7 @@ def saved(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", SAVED_FAMILIES)
+@pytest.mark.parametrize("name", sweep(SAVED_FAMILIES, "smolvlm", "bagel", "molmo_o"))
 def test_its_processors_and_adapters_give_their_logits(saved, load, name):
     expected = load_file(saved / "logits.safetensors")
     processor, adapter = AutoProcessor.from_pretrained(saved / "processors" / name), saved / "adapters" / name
