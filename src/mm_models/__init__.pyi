@@ -52,6 +52,7 @@ from .molmo.processing import MMMolmoProcessor as MMMolmoProcessor
 from .parallel.sharding import tensor_parallel as tensor_parallel
 from .parallel.training import deepspeed_config as deepspeed_config
 from .processing.images import read_picture as read_picture
+from .processing.pages import read_pages as read_pages
 from .processing.points import Point as Point
 from .processing.points import draw_points as draw_points
 from .processing.points import format_points as format_points

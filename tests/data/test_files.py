@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mm_models.batch.outputs import harmless
 from mm_models.data.load import load_conversations
-from mm_models.data.prompts import read_prompts
+from mm_models.data.rows import read_prompts
 from tests.data.helpers import ASKED, answers, qa, seen, write, write_rows
 
 TYPED = ["007", "NA", "None", "null", "1.50", "1e3", "True", "2024-01-02", "nan", "Grüße, 梨"]

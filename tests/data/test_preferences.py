@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mm_models.data.load import load_conversations, read_data
-from mm_models.data.prompts import read_prompts
+from mm_models.data.rows import read_prompts
 from tests.data.helpers import ASKED, chat, pointing, qa, seen, sharegpt, write_rows
 
 PROMPT, GOOD = chat("What?", "A pear.")["messages"]

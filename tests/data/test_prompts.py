@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mm_models.data.prompts import read_prompts
+from mm_models.data.rows import read_prompts
 from tests.data.helpers import (
     ASKED,
     CAPTIONED,

@@ -13,7 +13,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from mm_models.data.load import load_conversations
-from mm_models.data.prompts import read_prompts
+from mm_models.data.rows import read_prompts
 from mm_models.processing.images import read_picture
 from tests.data.helpers import (
     ASKED,

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mm_models.data.load import load_conversations, read_data
-from mm_models.data.prompts import read_prompts
+from mm_models.data.rows import read_prompts
 from mm_models.data.splits import split_rows
 from tests.data.helpers import answers, chat, save_picture, write_rows
 
@@ -40,6 +40,14 @@ def test_test_rows_are_trained_on_only_by_name():
     with pytest.raises(ValueError, match=r"no split 'train'\. Set `split` to one of: test"):
         load_conversations(marked("test"))
     assert answers(load_conversations(marked("test"), split="test")) == ["test"]
+
+
+def test_other_ways_to_mark_a_test_row():
+    rows = marked("train", "test_unseen", "testA") + [
+        {"question": "Which?", "answer": name, "Subset": name} for name in ("test", "fruit")
+    ]
+    assert answers(load_conversations(rows)) == ["train", "fruit"]
+    assert scored(rows) == ["test_unseen", "testA", "test"]
 
 
 def test_evaluation_takes_test_and_else_validation_and_else_all(tmp_path):

@@ -1,8 +1,8 @@
 import base64
+import importlib
 import os
 import pickle
 import shutil
-import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -49,7 +49,7 @@ def test_the_result_survives_what_users_do_to_data_sets(mixed, tmp_path):
         assert seen(copy) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_result_reaches_spawned_workers(mixed):
     data, expected = mixed
     loader = DataLoader(data, batch_size=4, num_workers=1, collate_fn=list, multiprocessing_context="spawn")
@@ -94,16 +94,14 @@ def test_memory_does_not_grow_with_embedded_pictures(folder, monkeypatch):
     assert peaks[1] < 1.5 * peaks[0]
 
 
-@pytest.mark.slow
-def test_datasets_is_needed_only_when_reading():
-    code = """
-import sys
-sys.modules["datasets"] = sys.modules["pyarrow"] = None
-from mm_models.data.load import load_conversations
-load_conversations("train.jsonl")
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "Reading a data set needs datasets. Install the 'train' extra" in result.stderr
+def test_datasets_is_needed_only_when_reading(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("mm_models.data.")]:
+        monkeypatch.delattr(name)
+        monkeypatch.delitem(sys.modules, name)
+    for name in ("datasets", "pyarrow", "pandas"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ImportError, match=r"Reading a data set needs datasets\. Install the 'train' extra"):
+        importlib.import_module("mm_models.data.load").load_conversations("train.jsonl")
 
 
 def test_fingerprints_stay_as_saved_runs_hold_them(folder):

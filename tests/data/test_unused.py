@@ -3,7 +3,7 @@ import base64
 import pytest
 
 from mm_models.data.load import load_conversations, read_data
-from mm_models.data.prompts import read_prompts
+from mm_models.data.rows import read_prompts
 from tests.data.helpers import PEAR, answers, chat, qa, seen, write_rows
 
 
@@ -22,6 +22,13 @@ from tests.data.helpers import PEAR, answers, chat, qa, seen, write_rows
         (qa(context="It is green."), "context", "would not see it"),
         (qa(input="pear or fig"), "input", "would not see it"),
         (chat("Which?", "A", choices=["pear", "fig"]), "choices", "would not see it"),
+        (
+            {"prompt": chat("Which?")["messages"], "completion": "A", "choices": ["pear", "fig"]},
+            "choices",
+            "not see it",
+        ),
+        (chat("Which?", "A", A="pear", B="fig"), "A", "would not see it"),
+        (qa(options={"temperature": 0}), "options", "in a list or by their letters"),
         (chat("Find <ref-object>", "<bbox>", objects={"ref": ["pip"], "bbox": [[1, 2, 3, 4]]}), "objects", "its boxes"),
         ({"image": "pear.jpg", "text": "Yes.", "questions": "Ripe?"}, "questions", "would not be asked"),
     ],

@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from mm_models.data.load import load_conversations
-from mm_models.data.prompts import read_prompts
+from mm_models.data.rows import read_prompts
 from tests.data.helpers import ASKED, answers, seen, write
 
 HEADER = ["Image", "Question", "Answer"]

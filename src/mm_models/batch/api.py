@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.options import ImageRoots
-from ..data.prompts import read_prompts
+from ..data.rows import read_prompts
 from ..data.sources import home_of
 from ..errors import InputError
 from ..generation.answers import ANSWER_TOKENS

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ..data.options import folded
-from ..data.prompts import PromptRow
+from ..data.rows import PromptRow
 from ..data.values import json_safe
 from ..generation.png_record import DrawingRecord
 from ..processing.images import local_path

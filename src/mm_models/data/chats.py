@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import InputError
 from ..processing.messages import PART_KEYS, Message, empty_places, read_message
 from ..processing.pieces import ImagePart
-from .fields import Fields, without_notes
+from .fields import RowFields, without_notes
 from .options import ANSWERS, STAND_INS, folded
 from .pictures import ImageFile
 from .values import FieldError, as_json, as_rows, as_text, blame, is_blank, is_structure, parsed
@@ -25,21 +25,21 @@ class Turn(NamedTuple):
     parts: list[str | ImageFile]
 
 
-def read_chat(fields: Fields, name: str) -> list[Turn]:
+def read_chat(fields: RowFields, name: str) -> list[Turn]:
     with blame(fields.column(name)):
         messages = read_messages(fields.nested(name), fields)
     is_trls = name in ("chosen", "rejected")  # TRL needs no markers
     return with_pictures(pictures_first(messages, fields) if is_trls else messages, fields, name)
 
 
-def read_texts(fields: Fields) -> list[Turn]:
+def read_texts(fields: RowFields) -> list[Turn]:
     """the_cauldron's rows: exchanges about all of the row's pictures."""
     with blame(fields.column("texts")):
         messages = exchanges(fields.nested("texts"))
     return with_pictures(pictures_first(messages, fields), fields, "texts")
 
 
-def read_prompt(fields: Fields, name: str) -> list[Turn]:
+def read_prompt(fields: RowFields, name: str) -> list[Turn]:
     """The turns before the answer, from a text or a list of messages."""
     if written := as_messages(fields.value(name)):
         with blame(fields.column(name)):
@@ -51,23 +51,24 @@ def read_prompt(fields: Fields, name: str) -> list[Turn]:
     return with_pictures(pictures_first(history(fields) + messages, fields), fields, name)
 
 
-def with_input(fields: Fields, name: str) -> str:
+def with_input(fields: RowFields, name: str) -> str:
     """The prompt with its other parts: Alpaca's `input`, or the hint and the options of a multiple-choice question."""
     lines = [fields.text(name)]
     if fields.has("input") and (folded(fields.column(name)) == "instruction" or "input" in fields.reading.mapped):
         lines.append(fields.text("input"))
     if choices := fields.choices():
+        fields.asked_choices = choices
         hint = [fields.text("hint")] if fields.has("hint") else []
         lines = [*hint, *lines, *(f"{letter}. {text}" for letter, text in choices.items()), CHOICE_PROMPT]
     return "\n".join(lines)
 
 
-def answer_text(fields: Fields, name: str) -> str:
+def answer_text(fields: RowFields, name: str) -> str:
     """A multiple-choice question is answered by a letter. An option's number is refused: some count from 0."""
     answer = fields.answer(name)
-    if not (choices := fields.choices()):
+    if name not in ANSWERS or not (choices := fields.asked_choices):
         return answer
-    by_text = [letter for letter, text in choices.items() if text.strip() == answer.strip()]
+    by_text = [letter for letter, text in choices.items() if answer.strip() in (text.strip(), f"{letter}. {text}")]
     by_letter = [letter for letter in choices if letter.upper() == answer.strip("(). ").upper()]
     # Where the options have letters of their own, a letter is meant as one.
     found = by_letter if by_letter and not fields.has("choices") else sorted({*by_text, *by_letter})
@@ -77,7 +78,7 @@ def answer_text(fields: Fields, name: str) -> str:
     return found[0]
 
 
-def history(fields: Fields) -> list[Message]:
+def history(fields: RowFields) -> list[Message]:
     if not fields.has("history"):
         return []
     with blame(fields.column("history")):
@@ -97,7 +98,7 @@ def exchanges(written: Any) -> list[Message]:
     return messages
 
 
-def read_answer(fields: Fields, name: str | None = None) -> list[Turn]:
+def read_answer(fields: RowFields, name: str | None = None) -> list[Turn]:
     """The turns that follow the prompt, from a text, a JSON object or messages. None, if they are not wanted."""
     name = name or fields.first_of(ANSWERS)
     if not fields.wants(name):
@@ -123,7 +124,7 @@ def as_messages(value: Any) -> list[Any]:
     )
 
 
-def read_messages(written: Any, fields: Fields) -> list[Message]:
+def read_messages(written: Any, fields: RowFields) -> list[Message]:
     written = as_rows(written)
     if not isinstance(written, list | tuple):
         raise InputError(f"Expected a list of messages, but got {written!r:.60}.")
@@ -166,7 +167,7 @@ def is_json_answer(content: Any) -> bool:
     return not any(item.get("type") in tuple(PART_KEYS) or item.keys() <= ANY_PART_KEY for item in items)
 
 
-def pictures_first(messages: list[Message], fields: Fields) -> list[Message]:
+def pictures_first(messages: list[Message], fields: RowFields) -> list[Message]:
     """If no message has a place for a picture, the row's pictures open the first user message."""
     first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
     if first is None or any(message.images for message in messages):
@@ -175,7 +176,7 @@ def pictures_first(messages: list[Message], fields: Fields) -> list[Message]:
     return [*messages[:first], opening, *messages[first + 1 :]]
 
 
-def with_pictures(messages: list[Message], fields: Fields, name: str) -> list[Turn]:
+def with_pictures(messages: list[Message], fields: RowFields, name: str) -> list[Turn]:
     places = empty_places(messages)
     only_provenance = not places and folded(fields.column("image")) in STAND_INS and any(m.images for m in messages)
     images = [] if only_provenance else fields.any_images
@@ -191,7 +192,7 @@ def with_pictures(messages: list[Message], fields: Fields, name: str) -> list[Tu
         return filled(messages, images, fields)
 
 
-def filled(messages: list[Message], images: list[ImageFile], fields: Fields) -> list[Turn]:
+def filled(messages: list[Message], images: list[ImageFile], fields: RowFields) -> list[Turn]:
     remaining = iter(images)
 
     def found(part: str | ImagePart) -> str | ImageFile:
@@ -202,13 +203,13 @@ def filled(messages: list[Message], images: list[ImageFile], fields: Fields) -> 
     return [Turn(message.role, [found(part) for part in message.parts]) for message in messages]
 
 
-def is_preference(fields: Fields) -> bool:
+def is_preference(fields: RowFields) -> bool:
     if isinstance(fields.unused().get("rejected"), bool):  # an annotator's verdict on the row, and no answer
         return False
     return fields.has("rejected") or (fields.has("chosen") and "rejected" in fields.columns)
 
 
-def read_preference(fields: Fields, read_opening: Callable[[], list[Turn]]) -> tuple[list[Turn], Turn]:
+def read_preference(fields: RowFields, read_opening: Callable[[], list[Turn]]) -> tuple[list[Turn], Turn]:
     """The conversation that ends in the chosen answer, and the rejected answer."""
     turns = read_chat(fields, "chosen") if holds_prompt(fields, "chosen") else with_chosen(read_opening(), fields)
     if holds_prompt(fields, "rejected"):
@@ -225,12 +226,12 @@ def read_preference(fields: Fields, read_opening: Callable[[], list[Turn]]) -> t
     return turns, rejected
 
 
-def holds_prompt(fields: Fields, name: str) -> bool:
+def holds_prompt(fields: RowFields, name: str) -> bool:
     with blame(fields.column(name)):
         return fields.has(name) and len(as_messages(fields.value(name))) > 1
 
 
-def with_chosen(opening: list[Turn], fields: Fields) -> list[Turn]:
+def with_chosen(opening: list[Turn], fields: RowFields) -> list[Turn]:
     """Without a `chosen` column, the row's usual answer is the chosen one."""
     answered = bool(opening) and opening[-1].role == "assistant"
     if answered and not fields.has("chosen"):
@@ -238,7 +239,7 @@ def with_chosen(opening: list[Turn], fields: Fields) -> list[Turn]:
     return [*(opening[:-1] if answered else opening), one_answer(fields, fields.first_of(("chosen", *ANSWERS)))]
 
 
-def one_answer(fields: Fields, name: str) -> Turn:
+def one_answer(fields: RowFields, name: str) -> Turn:
     fields.value(name)  # a preference needs both answers, even where answers are optional
     turns = read_answer(fields, name)
     if [turn.role for turn in turns] != ["assistant"]:

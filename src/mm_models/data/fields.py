@@ -49,7 +49,7 @@ def columns_by_field(columns: Iterable[str], reading: Reading) -> dict[str, list
     return found
 
 
-class Fields:
+class RowFields:
     def __init__(self, record: Record, columns: dict[str, list[str]], reading: Reading, pictures: Pictures):
         self.record = record
         self.cells = record.cells
@@ -62,6 +62,7 @@ class Fields:
             if (filled := [column for column in candidates if not is_blank(self.cells[column])])
         }
         self.used: set[str] = set()
+        self.asked_choices: dict[str, str] = {}  # those that the prompt lists
 
     def has(self, name: str) -> bool:
         return name in self.filled
@@ -149,11 +150,11 @@ class Fields:
             with blame(self.column("choices")):
                 if isinstance(written, Mapping) and written.keys() == {"label", "text"}:  # ARC's
                     written = dict(zip(as_list(written["label"]), as_list(written["text"]), strict=True))
-                pairs = (
-                    written.items() if isinstance(written, Mapping) else zip(LETTERS, as_list(written), strict=False)
-                )
-                if len(as_list(written)) > len(LETTERS):
-                    raise InputError("There are more options than letters.")
+                lettered = zip(LETTERS, as_list(written), strict=False)
+                pairs = list(written.items() if isinstance(written, Mapping) else lettered)
+                if len(as_list(written)) > len(LETTERS) or any(len(str(letter)) > 1 for letter, _ in pairs):
+                    hint = unread_hint(self.column("choices"))
+                    raise InputError(f"Expected up to 26 options, in a list or by their letters. {hint}")
                 return {
                     str(letter): checked_text(as_text(text), "an option") for letter, text in pairs if text is not None
                 }
@@ -178,7 +179,8 @@ def unread_hint(column: str) -> str:
     return f'If the column means nothing, pass columns={{"{column}": None}}.'
 
 
-def check_unused(fields: Fields, has_picture: bool) -> None:
+def check_unused(fields: RowFields, has_picture: bool) -> None:
+    has_prompt = not fields.used.isdisjoint((*PROMPTS, "messages", "conversations", "texts"))
     for name, value in fields.unused().items():
         column = fields.column(name)
         if name in UNSUPPORTED and not is_nothing(value):
@@ -189,14 +191,14 @@ def check_unused(fields: Fields, has_picture: bool) -> None:
         if is_picture and not has_picture and name not in ("image", "target", *ANSWERS):
             cause = f"The row has no such column, but {column!r} seems to hold a picture. {mapping_hint('image')}"
             raise FieldError("image", f"{cause} {unread_hint(column)}")
-        has_prompt = not fields.used.isdisjoint((*PROMPTS, "messages", "conversations", "texts"))
-        if has_prompt and name in PROMPT_PARTS and not is_nothing(value):
+        is_part = name in PROMPT_PARTS or (OPTION.fullmatch(name) and not fields.asked_choices and fields.choices())
+        if has_prompt and is_part and not is_nothing(value):
             remedy = f'Write it into the prompt, or have it follow a question with columns={{"input": "{column}"}}.'
             remedy = "Write its boxes and labels into the messages." if name == "objects" else remedy
             raise FieldError(column, f"The model would not see it. {remedy} {unread_hint(column)}")
 
 
-def refuse_unasked_question(fields: Fields) -> None:
+def refuse_unasked_question(fields: RowFields) -> None:
     """Before a row's picture gets the default prompt. A batch run stops, since all its answers would mislead."""
     is_batch = fields.reading.answers == "ignored"
     for name, value in fields.unused().items():
@@ -212,7 +214,7 @@ def refuse_unasked_question(fields: Fields) -> None:
             raise InputError(printable(f"{fields.record.where}: {cause}")) if is_batch else FieldError(column, cause)
 
 
-def without_notes(message: Any, fields: Fields) -> Any:
+def without_notes(message: Any, fields: RowFields) -> Any:
     """The message without keys such as `id` or `timestamp`. A key that changes its meaning is refused."""
     if not isinstance(message, Mapping) or message.keys() <= set(MESSAGE_KEYS):
         return message
@@ -235,7 +237,7 @@ def is_nothing(value: Any) -> bool:
     return isinstance(value := parsed(value), list | dict) and not value
 
 
-def marks_as_bad(fields: Fields, name: str, value: Any) -> bool:
+def marks_as_bad(fields: RowFields, name: str, value: Any) -> bool:
     if name not in VERDICTS:
         return False
     # Beside other answers, a `label` often repeats the answer or numbers a class.

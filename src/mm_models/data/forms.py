@@ -20,7 +20,7 @@ from .chats import (
     read_texts,
     with_input,
 )
-from .fields import Fields, mapping_hint, refuse_unasked_question
+from .fields import RowFields, mapping_hint, refuse_unasked_question
 from .options import ANSWERS, POINT_UNITS, PROMPTS, folded
 from .pictures import ImageFile
 from .values import FieldError, as_rows, as_text, blame, is_blank, parsed
@@ -52,7 +52,7 @@ class Sample(NamedTuple):
     columns: str | None = None  # the row's cells as JSON, for a reward function
 
 
-def read_samples(fields: Fields) -> list[Sample]:
+def read_samples(fields: RowFields) -> list[Sample]:
     """One for each caption of the row, and otherwise just one."""
     form = form_of(fields)
     if is_preference(fields) and fields.reading.answers != "ignored":
@@ -66,7 +66,7 @@ def read_samples(fields: Fields) -> list[Sample]:
     return [sample._replace(turns=finished(sample.turns, fields, form)) for sample in samples]
 
 
-def form_of(fields: Fields) -> str:
+def form_of(fields: RowFields) -> str:
     reading = fields.reading
     telling = [form for form in FORMS if fields.has(form)]
     if mapped := [form for form in telling if form in reading.mapped]:
@@ -93,7 +93,7 @@ def form_of(fields: Fields) -> str:
     )
 
 
-def read_turns(fields: Fields, form: str) -> list[Turn]:
+def read_turns(fields: RowFields, form: str) -> list[Turn]:
     if form == "instruction" and is_edit(fields):
         prompt = Turn("user", [*fields.some_images("source"), fields.text("instruction")])
         return [prompt, Turn("assistant", [fields.one_image("target")])] if fields.wants("target") else [prompt]
@@ -103,7 +103,7 @@ def read_turns(fields: Fields, form: str) -> list[Turn]:
     return turns + read_answer(fields) if form in PROMPTS else turns
 
 
-def read_opening(fields: Fields, form: str) -> list[Turn]:
+def read_opening(fields: RowFields, form: str) -> list[Turn]:
     """The row's prompt or, in the forms that keep them together, its whole conversation."""
     if form == "question":
         return read_question(fields)
@@ -116,7 +116,7 @@ def read_opening(fields: Fields, form: str) -> list[Turn]:
     raise FieldError("prompt", f"The row has no such column, and a preference needs a prompt. {mapping_hint('prompt')}")
 
 
-def read_question(fields: Fields) -> list[Turn]:
+def read_question(fields: RowFields) -> list[Turn]:
     if fields.has("history") or folded(fields.column("question")) in ("instruction", "query"):
         return read_prompt(fields, "question")  # Alpaca's or ms-swift's row, mapped by hand
     column = fields.column("question")
@@ -132,7 +132,7 @@ def read_question(fields: Fields) -> list[Turn]:
     return [Turn("user", [*fields.any_images, with_input(fields, "question")])]
 
 
-def kept_boxes(fields: Fields, form: str) -> list[list[float]] | None:
+def kept_boxes(fields: RowFields, form: str) -> list[list[float]] | None:
     """Those of a result of `load_conversations` that is read again."""
     if form != "messages" or not fields.has("boxes") or not fields.cells.keys() <= {"messages", "boxes", "columns"}:
         return None
@@ -140,12 +140,12 @@ def kept_boxes(fields: Fields, form: str) -> list[list[float]] | None:
         return as_numbers(fields.nested("boxes"), 4)
 
 
-def is_edit(fields: Fields) -> bool:
+def is_edit(fields: RowFields) -> bool:
     """Alpaca's rows have an `instruction` too, and often a `source` that says where they came from."""
     return not any(map(fields.has, (*ANSWERS, "chosen"))) and (fields.has("target") or fields.has("source"))
 
 
-def read_captions(fields: Fields) -> list[list[Turn]]:
+def read_captions(fields: RowFields) -> list[list[Turn]]:
     task = fields.reading.task
     if fields.reading.answers != "required":
         if task == "draw" or "image" not in fields.columns:
@@ -166,9 +166,10 @@ def read_captions(fields: Fields) -> list[list[Turn]]:
     return [exchange([*fields.some_images("image"), CAPTION_PROMPT], text) for text in texts]
 
 
-def captions(fields: Fields) -> list[str]:
+def captions(fields: RowFields) -> list[str]:
     """Several come as a list, or as BAGEL's dict from who wrote them to what they wrote."""
-    column, value = fields.column("text"), parsed(fields.value("text"))
+    column = fields.column("text")
+    value = parsed(fields.value("text"))
     is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
     if (folded(column) == "captions" and isinstance(value, Mapping)) or (is_list and "caption" in folded(column)):
         return alternatives(list(value.values()) if isinstance(value, Mapping) else value, column)
@@ -183,9 +184,11 @@ def alternatives(written: Any, column: str) -> list[str]:
     return texts
 
 
-def read_edits(fields: Fields) -> list[Turn]:
+def read_edits(fields: RowFields) -> list[Turn]:
     """BAGEL's chain of pictures, with the wordings of the edit that leads from each to the next."""
-    images, steps, column = fields.images("image"), fields.nested("instruction_list"), fields.column("instruction_list")
+    images = fields.images("image")
+    steps = fields.nested("instruction_list")
+    column = fields.column("instruction_list")
     if not isinstance(steps, list) or not steps or len(images) != len(steps) + 1:
         raise FieldError(column, f"Expected a list with one edit fewer than the row's {len(images)} picture(s).")
     turns: list[Turn] = []
@@ -194,8 +197,9 @@ def read_edits(fields: Fields) -> list[Turn]:
     return turns
 
 
-def read_pointing(fields: Fields) -> Sample:
-    label, image = fields.text("label"), fields.one_image("image")
+def read_pointing(fields: RowFields) -> Sample:
+    label = fields.text("label")
+    image = fields.one_image("image")
     prompt: list[str | ImageFile] = [image, f"Point to {label}"]
     if not (fields.wants("points") or fields.wants("boxes")):
         return Sample([Turn("user", prompt)])
@@ -207,7 +211,7 @@ def exchange(prompt: list[str | ImageFile], answer: str | ImageFile) -> list[Tur
     return [Turn("user", prompt), Turn("assistant", [answer])]
 
 
-def finished(turns: list[Turn], fields: Fields, form: str) -> list[Turn]:
+def finished(turns: list[Turn], fields: RowFields, form: str) -> list[Turn]:
     """With the row's system text, each page of its documents, and an answer at the end or none, as the reading asks."""
     answered = bool(turns) and turns[-1].role == "assistant"
     if not answered and fields.reading.answers == "required":
@@ -230,7 +234,7 @@ def finished(turns: list[Turn], fields: Fields, form: str) -> list[Turn]:
     return turns
 
 
-def read_marks(fields: Fields, label: str, size: tuple[int, int]) -> tuple[str, list[list[float]] | None]:
+def read_marks(fields: RowFields, label: str, size: tuple[int, int]) -> tuple[str, list[list[float]] | None]:
     """The answer, and the boxes as left, top, right and bottom in percent."""
     name = "points" if fields.has("points") or not fields.has("boxes") else "boxes"
     boxes = None
@@ -253,7 +257,7 @@ def read_marks(fields: Fields, label: str, size: tuple[int, int]) -> tuple[str, 
     return answer, boxes and [[100 * value / frame[index % 2] for index, value in enumerate(box)] for box in boxes]
 
 
-def unit_of(fields: Fields) -> str:
+def unit_of(fields: RowFields) -> str:
     given = fields.reading.point_unit
     fixed = fields.record.unit or ("percent" if fields.cells.keys() >= PIXMO_POINTS else None)
     if fixed and given not in (None, fixed):
@@ -265,7 +269,7 @@ def unit_of(fields: Fields) -> str:
     )
 
 
-def stated_frame(fields: Fields, size: tuple[int, int]) -> tuple[float, float] | None:
+def stated_frame(fields: RowFields, size: tuple[int, int]) -> tuple[float, float] | None:
     """It still holds for a picture that was resized since, but not for one that was turned or cut."""
     frame = fields.record.frame
     if frame and not math.isclose(frame[0] * size[1], frame[1] * size[0], rel_tol=0.02):

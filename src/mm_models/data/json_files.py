@@ -160,7 +160,8 @@ def coco_rows(document: dict[str, Any], path: Path, reading: Reading) -> Iterato
         if any(str(annotation.get("iscrowd")) in ("1", "True") for annotation in annotations):
             crowds += 1
             continue
-        image, label = images[image_id], labels[category_id]
+        image = images[image_id]
+        label = labels[category_id]
         boxes = [corners(*map(float, annotation["bbox"])) for annotation in annotations]
         frame = (float(image["width"]), float(image["height"])) if "width" in image else None
         cells = {"image": image["file_name"], "label": label, "boxes": boxes}

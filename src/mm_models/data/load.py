@@ -57,8 +57,8 @@ def read_data(source: DataSource, **options: Any) -> "StoredData":
     require_extra("train", "Reading a data set", "datasets")
     from transformers.utils.logging import tqdm
 
-    from .checking import RowChecker
     from .pictures import Pictures
+    from .rows import RowChecker
     from .sources import home_of, name_of, read_source
     from .store import store
 

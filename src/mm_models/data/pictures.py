@@ -78,6 +78,7 @@ class Pictures:
         # The pictures of a Hub data set lie in the caches, and the source may itself be a link to a picture.
         named = [home, constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE, home if self.is_in_memory else source]
         self.allowed = [*self.roots, *map(real_path, named)]
+        self.real_folder = lru_cache(CACHED_FILES)(os.path.realpath)
         self.from_file = lru_cache(CACHED_FILES)(self.find)
 
     def read(self, source: Any, folder: Path) -> ImageFile:
@@ -101,16 +102,22 @@ class Pictures:
         if (name := local_path(checked_text(written, "the path"))) is None:
             return self.checked(written, None)
         path = below(self.reading.roots[0] if self.roots else folder, name)
-        if self.roots and not os.path.lexists(path) and is_within(below(folder, name), self.roots):
+        if self.roots and not os.path.lexists(path) and self.is_within(below(folder, name), self.roots):
             path = below(folder, name)  # the root was named to allow this path, and not to move its start
         # A program's own absolute paths are the user's choice. COCO's layout leads to a folder beside the file's.
-        is_allowed = self.is_in_memory and name.is_absolute()
-        if not (is_allowed or is_within(path, [*self.allowed, real_path(folder.parent) / folder.name])):
+        is_allowed = (self.is_in_memory and name.is_absolute()) or self.is_within(path, self.allowed)
+        if not (is_allowed or self.is_within(path, [str(Path(self.real_folder(folder.parent), folder.name))])):
+            real = Path(os.path.realpath(path))
             raise InputError(
-                f"{real_path(path)} lies outside the data's folder. If it is meant to be read, "
-                f'name its folder or one above it: image_root="{real_path(path).parent}". Several may be given.'
+                f"{real} lies outside the data's folder. If it is meant to be read, "
+                f'name its folder or one above it: image_root="{real.parent}". Several may be given.'
             )
         return self.checked(written if written[:6].lower() == "file:/" else str(path.absolute()), None)
+
+    def is_within(self, path: Path, folders: list[str]) -> bool:
+        is_link = os.path.islink(path)  # noqa: PTH114 (this one never raises)
+        real = os.path.realpath(path) if is_link else f"{self.real_folder(path.parent)}{os.sep}{path.name}"
+        return any(real == folder or real.startswith(folder.rstrip(os.sep) + os.sep) for folder in folders)
 
     def checked(self, path: str | None, content: bytes | None) -> ImageFile:
         if not self.decode:
@@ -129,10 +136,5 @@ def below(folder: Path, name: Path) -> Path:
     return as_stored(folder / str(name).replace("\\", "/")) if is_from_windows else path
 
 
-def real_path(path: Any) -> Path:
-    return Path(os.path.realpath(Path(path).expanduser() if isinstance(path, str) else path))
-
-
-def is_within(path: Path, folders: list[Path]) -> bool:
-    real = f"{real_path(path)}{os.sep}"
-    return any(real.startswith(f"{folder}".rstrip(os.sep) + os.sep) for folder in folders)
+def real_path(path: Any) -> str:
+    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on "~draft.png")

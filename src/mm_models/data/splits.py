@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import PurePath
 from random import Random
 from typing import TypeAlias
@@ -14,6 +15,7 @@ Splits: TypeAlias = dict[str, Callable[[], Iterable[Record | BadRow]]]  # how to
 Subjects: TypeAlias = Sequence[Collection[Hashable]]  # for each row, its pictures or else its prompt
 
 HELD_OUT_SPLITS = ("test", "validation", "eval")  # in the order in which evaluation looks for them
+OTHER_SPLIT_COLUMNS = ("subset", "set", "partition")  # they count where they say "train", "test" or the like
 MAX_HELD_OUT = 100  # rows, by default
 SPELLINGS = {
     "train": "train|training|trainval",
@@ -40,6 +42,12 @@ def split_of(file: PurePath, wanted: str | None, by_name: bool) -> str | None:
     if wanted in names and (wanted not in SPELLINGS or wanted == next(filter(None, map(split_named, names)))):
         return wanted
     return next(filter(None, map(split_named, names)), None)
+
+
+@lru_cache(256)
+def kind_of(name: str) -> str | None:
+    """Of a name that is known to be a split's, so that one word of it is enough, as in "test_unseen"."""
+    return split_of(PurePath(name), None, by_name=True)
 
 
 def is_split(name: str, wanted: str) -> bool:
@@ -69,7 +77,7 @@ def rows_of_split(splits: Splits, reading: Reading, source: object) -> Iterator[
         yield from splits[own]()
         return
     if wanted is None and reading.evaluating:
-        marked = {split_named(split_cell(record, reading) or own) for record in splits[own]()}
+        marked = {kind_of(split_cell(record, reading) or own) for record in splits[own]()}
         wanted = next((split for split in HELD_OUT_SPLITS if split in marked), None)
         reading.tell(f"Reading the split {wanted!r} of {source}." if wanted else f"{source} has no test split.")
     is_training = wanted is None and reading.answers != "ignored"
@@ -79,10 +87,14 @@ def rows_of_split(splits: Splits, reading: Reading, source: object) -> Iterator[
         cell = split_cell(record, reading)
         if wanted and isinstance(record, Record):
             name = cell or own
-            is_kept = is_split(name, wanted) or (wanted == "train" and not cell and not split_named(own))
+            is_kept = (
+                is_split(name, wanted)
+                or kind_of(name) == wanted
+                or (wanted == "train" and not cell and not kind_of(own))
+            )
         else:
             name = cell or ""
-            is_kept = not (is_training and split_named(name) in HELD_OUT_SPLITS)
+            is_kept = not (is_training and kind_of(name) in HELD_OUT_SPLITS)
         if is_kept:
             found = True
             yield record
@@ -96,9 +108,12 @@ def rows_of_split(splits: Splits, reading: Reading, source: object) -> Iterator[
 
 
 def split_cell(record: Record | BadRow, reading: Reading) -> str | None:
-    cells = record.cells if isinstance(record, Record) and "split" not in reading.unread else {}
-    named = (value for column, value in cells.items() if folded(column) == "split" and not is_blank(value))
-    return next((str(value).strip() for value in named), None)
+    for column, value in record.cells.items() if isinstance(record, Record) else ():
+        name = folded(column)
+        is_named = name == "split" or (name in OTHER_SPLIT_COLUMNS and split_named(str(value)))
+        if is_named and not is_blank(value) and name not in reading.unread:
+            return str(value).strip()
+    return None
 
 
 def no_such_split(splits: Collection[str], wanted: str, name: object) -> InputError:

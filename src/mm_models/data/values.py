@@ -134,8 +134,8 @@ class Record(NamedTuple):
 
 class FieldError(Exception):
     def __init__(self, field: str, cause: str):
-        super().__init__(field, cause)
-        self.field, self.cause = field, cause
+        self.field = field
+        self.cause = cause
 
 
 @contextmanager

@@ -119,7 +119,8 @@ def shown_date(value: datetime.date | datetime.time, number_format: str) -> str 
     codes = [part.lower() for part in parts if part[0].isalpha() and part.isascii()]
     if re.search(r"\[\$-(?!(?:[48]09|en-\w+)\])", number_format) and any(code[:3] in ("mmm", "ddd") for code in codes):
         return None  # the names are another language's
-    text, index = "", 0
+    text = ""
+    index = 0  # among the codes
     for part in parts:
         if re.fullmatch(rf"{LITERAL}|[/.,]", part):
             text += literal_text(part) if part not in "/.," else part

@@ -136,7 +136,9 @@ class TemplatePrompt:
         image_token: str,
         is_control: Callable[[str], bool],
     ) -> None:
-        self.template, self.vocabulary, self.image_token = template, vocabulary, image_token
+        self.template = template
+        self.vocabulary = vocabulary
+        self.image_token = image_token
         self.is_control = is_control
         used = set(template + repr(variables) + "".join("".join(m.texts) + repr(m.extras) for m in conversation))
         marks = (chr(code) for code in MARK_CODES if chr(code) not in used)
@@ -251,7 +253,8 @@ class TemplatePrompt:
         chunks = re.split(f"({self.start_mark}|{self.stop_mark})", marked)
         if "".join(chunks[::2]) != prompt:
             raise cannot_find_answers()
-        spans, start, position = [], 0, 0
+        spans = []
+        start = position = 0
         for text, mark in zip(chunks[::2], chunks[1::2], strict=False):
             position += len(text)
             if mark == self.stop_mark:
@@ -275,7 +278,8 @@ class TemplatePrompt:
             return len(marked.partition(self.stop_mark)[0])
         if not (spans := self.marked(len(self.conversation) - 1, prompt, False)):
             raise InputError("continue_final_message needs a template that writes the last message.")
-        stop, space = spans[-1][1], last.texts[-1][len(last.texts[-1].rstrip()) :]
+        stop = spans[-1][1]
+        space = last.texts[-1][len(last.texts[-1].rstrip()) :]
         return stop + len(space) if prompt.startswith(space, stop) else stop
 
 

@@ -11,15 +11,15 @@ from huggingface_hub.utils import httpx  # whichever httpx came with transformer
 from ..errors import InputError, printable
 
 DOWNLOAD_SECONDS = 60
-LARGEST_DOWNLOAD = 2**28
-MOST_REDIRECTS = 10
+MAX_DOWNLOAD_BYTES = 2**28
+MAX_REDIRECTS = 10
 HEADERS = {"User-Agent": "mm-models", "Accept-Encoding": "identity"}
 
 
 def download(
     url: str,
     allowed: Callable[[str], bool] = lambda url: True,
-    max_bytes: int = LARGEST_DOWNLOAD,
+    max_bytes: int = MAX_DOWNLOAD_BYTES,
     seconds: float = DOWNLOAD_SECONDS,
 ) -> bytes:
     """`allowed` is asked about the URL and about each redirect before it is fetched. `seconds` covers them all."""
@@ -37,7 +37,7 @@ def download(
 async def fetch(url: str, allowed: Callable[[str], bool], max_bytes: int) -> bytes:
     async with httpx.AsyncClient(headers=HEADERS, timeout=None, verify=certificates()) as client:
         address = httpx.URL(url)
-        for _ in range(MOST_REDIRECTS + 1):
+        for _ in range(MAX_REDIRECTS + 1):
             usable = address.scheme in ("http", "https") and 0 <= (address.port or 0) < 2**16
             if not (usable and allowed(str(address))):
                 raise InputError(printable(f"Downloading from {address} is not allowed."))
@@ -46,7 +46,7 @@ async def fetch(url: str, allowed: Callable[[str], bool], max_bytes: int) -> byt
                 if response.next_request is None:
                     return await read_body(response, max_bytes)
                 address = response.next_request.url
-    raise InputError(f"The download was redirected more than {MOST_REDIRECTS} times.")
+    raise InputError(f"The download was redirected more than {MAX_REDIRECTS} times.")
 
 
 async def read_body(response: httpx.Response, max_bytes: int) -> bytes:

@@ -63,18 +63,29 @@ def read_picture(source: ImageSource, *, max_pixels: int | None = None, use_prof
     """
     with naming(source):
         image = open_image(source, limited=max_pixels is not None)
-        for limit in (max_pixels, Image.MAX_IMAGE_PIXELS):
-            if limit is not None and shown_pixels(image) > limit:
-                raise InputError(f"{image.width}x{image.height} is over the limit of {limit:,} pixels")
-        if 0 in image.size:
-            raise InputError("it has no pixels")
-        if image is not source and (pages := len(tiff_pages(image))) > 1:
+        # A caller who went to a later page means that one. On the first, the others would be lost unnoticed.
+        is_whole_file = image is not source or (getattr(image, "is_animated", False) and not image.tell())
+        if is_whole_file and (pages := len(tiff_pages(image))) > 1:
             raise InputError(f"it has {pages} pages. {READ_PAGES}")
-        aspect, tiff_tags = pixel_aspect(image), getattr(image, "tag_v2", {})
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        # A photograph's copies take hundreds of MiB, so only the caller's own image is copied.
-        image = ImageOps.exif_transpose(image, in_place=image is not source) or image
-        return with_square_pixels(to_rgb(image, tiff_tags, use_profile), 1 / aspect if is_turned else aspect)
+        return as_shown(image, max_pixels, use_profile, in_place=image is not source)
+
+
+def as_shown(
+    image: Image.Image, max_pixels: int | None = None, use_profile: bool = True, in_place: bool = False
+) -> Image.Image:
+    """`in_place` may spoil `image`, and saves a copy: hundreds of MiB for a photograph."""
+    for limit in (max_pixels, Image.MAX_IMAGE_PIXELS):
+        if limit is not None and shown_pixels(image) > limit:
+            raise InputError(f"{image.width}x{image.height} is over the limit of {limit:,} pixels")
+    if 0 in image.size:
+        raise InputError("it has no pixels")
+    aspect = pixel_aspect(image)
+    tiff_tags = getattr(image, "tag_v2", {})
+    is_turned = tiff_tags.get(ExifTags.Base.ImageWidth, image.width) != image.width  # Pillow turns a TIFF itself
+    if is_turned or image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+        aspect = 1 / aspect
+    upright = ImageOps.exif_transpose(image, in_place=in_place) or image
+    return with_square_pixels(to_rgb(upright, tiff_tags, use_profile), aspect)
 
 
 def pixel_count(source: ImageSource) -> int:

@@ -65,7 +65,8 @@ def read_message(message: Any, where: str, allow_tools: bool = False) -> Message
     if not isinstance(message, Mapping):
         raise InputError(f"Expected a dict with 'role' and 'content' as {where}, but got {type(message).__name__}.")
     refuse_unknown_keys(message, MESSAGE_KEYS + TOOL_KEYS * allow_tools, where)
-    role, content, roles = message.get("role"), message.get("content"), ROLES + TOOL_ROLES * allow_tools
+    role, content = message.get("role"), message.get("content")
+    roles = ROLES + TOOL_ROLES * allow_tools
     if not isinstance(role, str) or role not in roles:
         raise InputError(f"Unknown role {role!r} in {where}. Use one of {', '.join(roles)}.")
     extras = {key: message[key] for key in ("name", *TOOL_KEYS) if message.get(key)}

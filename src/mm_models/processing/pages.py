@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ..errors import InputError, require_extra
-from .images import ImageSource, as_stored, local_path, naming, open_image, read_bytes, read_picture, tiff_pages
+from .images import ImageSource, as_shown, as_stored, local_path, naming, open_image, read_bytes, tiff_pages
 
 PIXELS_PER_POINT = 2  # 144 dpi
 LONGEST_EDGE = 2400  # of a page without a scan: plotters declare pages of any size
@@ -29,6 +29,8 @@ class Page(NamedTuple):
 
 def document_kind(source: ImageSource) -> str | None:
     """Either "PDF" or "TIFF", for the files that can have pages."""
+    if isinstance(source, Image.Image):
+        return "TIFF" if source.format == "TIFF" and getattr(source, "is_animated", False) else None
     if isinstance(source, bytes):
         return SIGNATURES.get(source[:4])
     named = isinstance(source, str | os.PathLike) and NAME.search(str(source))
@@ -51,7 +53,7 @@ def read_pages(source: ImageSource | Page, pages: Sequence[int] | None = None) -
     """Read the pages of a PDF or a TIFF, to put them into one message.
 
     Args:
-        source: A path, a URL or the file's bytes.
+        source: A path, a URL, the file's bytes, or a TIFF that Pillow has opened.
         pages: Their numbers, from 1. By default all, up to 20.
 
     Returns:
@@ -68,10 +70,11 @@ def read_pages(source: ImageSource | Page, pages: Sequence[int] | None = None) -
         with open_pdf(source) as document:
             return [rendered(document[index]) for index in chosen(range(len(document)), pages)]
     with naming(source):
-        image, pictures = open_image(source), []
+        image = open_image(source)
+        pictures = []
         for frame in chosen(tiff_pages(image) or [0], pages):
             image.seek(frame)
-            pictures.append(read_picture(image))
+            pictures.append(as_shown(image))
         return pictures
 
 
@@ -121,7 +124,7 @@ def rendered(page: Any) -> Image.Image:
     width, height = page.get_size()
     usual = min(PIXELS_PER_POINT, LONGEST_EDGE / max(width, height))
     scale = min(max(usual, scan_scale(page)), math.sqrt(MAX_SCAN_PIXELS / (width * height)))
-    # PDFium rounds the size up, and one pixel too many would blur the whole scan.
+    # PDFium rounds the size up, which would add a pixel to a scan.
     with closing(page), closing(page.render(scale=scale * (1 - 1e-6))) as bitmap:
         return bitmap.to_pil().convert("RGB")
 
@@ -132,9 +135,10 @@ def scan_scale(page: Any) -> float:
 
     scales = [0.0]
     for image in (item for item in page.get_objects() if isinstance(item, PdfImage)):
-        matrix, form = image.get_matrix(), image.container
-        while form is not None:
-            matrix, form = matrix.multiply(form.get_matrix()), form.container
+        matrix = image.get_matrix()
+        form = image
+        while (form := form.container) is not None:
+            matrix = matrix.multiply(form.get_matrix())
         sides = math.hypot(matrix.a, matrix.b), math.hypot(matrix.c, matrix.d)  # in points
         if max(sides) >= min(page.get_size()) / 3 and min(sides) > 1:
             scales += [pixels / side for pixels, side in zip(image.get_px_size(), sides, strict=True)]

@@ -27,15 +27,25 @@ NEEDS_ENTITY = re.compile(rf'[<>"]|(?={ENTITY.pattern})&')
 
 
 class Point(NamedTuple):
+    """A place in pixels from the picture's top left, and what is there."""
+
     x: float
     y: float
     label: str
 
 
 def parse_points(answer: str, size: tuple[int, int]) -> list[Point]:
-    """The points in a model's answer about a picture of `size` (width, height), in the order written.
+    """Find the points in a model's answer.
 
-    An answer that was cut short gives its whole pairs. A pair with a value above 100 percent is left out.
+    Args:
+        answer: Any text that holds the markup. One that was cut short gives its whole pairs.
+        size: The picture's width and height.
+
+    Returns:
+        The points in pixels, in the order written. A pair with a value above 100 percent is left out.
+
+    Example:
+        >>> parse_points('<point x="50" y="25" alt="cup">cup</point>', (640, 480))
     """
     width, height = size
     points = []
@@ -53,11 +63,24 @@ def label_of(tag: str) -> str:
 
 
 def format_points(points: Iterable[Sequence[Any]], label: str, size: tuple[int, int]) -> str:
-    """The answer that points at each (x, y) of a picture of `size` (width, height)."""
+    """Write points as a model answers them.
+
+    Args:
+        points: Each one's x and y in pixels.
+        label: What they point at.
+        size: The picture's width and height.
+
+    Returns:
+        Molmo's markup, or "There are none."
+
+    Example:
+        >>> format_points([(320, 120)], "cup", (640, 480))
+    """
     percents = sorted(in_percent(float(x), float(y), size) for x, y, *_ in points)
     if not percents:
         return NO_POINTS
-    tag, numbers = ("point", [""]) if len(percents) == 1 else ("points", [str(n + 1) for n in range(len(percents))])
+    tag = "point" if len(percents) == 1 else "points"
+    numbers = [""] if len(percents) == 1 else [str(n + 1) for n in range(len(percents))]
     pairs = " ".join(f'x{n}="{x:.1f}" y{n}="{y:.1f}"' for n, (x, y) in zip(numbers, percents, strict=True))
     label = NEEDS_ENTITY.sub(lambda match: ENTITIES[match[0]], label)
     return f'<{tag} {pairs} alt="{label}">{label}</{tag}>'
@@ -73,7 +96,18 @@ def in_percent(x: float, y: float, size: tuple[int, int]) -> tuple[float, float]
 
 
 def draw_points(picture: ImageSource, points: Iterable[Sequence[Any]]) -> Image.Image:
-    """An upright RGB copy of the picture with a marker on each point."""
+    """Mark points on a picture.
+
+    Args:
+        picture: Whatever `read_picture` takes.
+        points: Each one's x and y in pixels.
+
+    Returns:
+        An upright RGB copy with a marker on each point.
+
+    Example:
+        >>> draw_points("photo.jpg", [(32, 12)]).save("marked.png")
+    """
     image = read_picture(picture)
     radius = max(3.0, (image.width * image.height) ** 0.5 / 50)
     centres = [(float(x), float(y)) for x, y, *_ in points]

@@ -45,7 +45,8 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         chat_template: ChatTemplate | None = None,
         **settings: Any,
     ) -> None:
-        self.tokenizer, self.files = tokenizer, files or ProcessorFiles()
+        self.tokenizer = tokenizer
+        self.files = files or ProcessorFiles()
         self.settings = self.settings_class.from_published(self.files.keys)
         self.settings = self.changed(settings).settings
         ProcessorMixin.__init__(self, tokenizer, chat_template=chat_template or tokenizer.chat_template)
@@ -155,10 +156,20 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         drop_conditioning: Random | None = None,
         **keywords: Any,
     ) -> Any:
-        """One conversation or a list of them, as a string, as ids, or with `return_dict` as the model's inputs.
+        """Write one conversation, or a list of them, as the model's prompt. Other arguments are transformers'.
 
-        `images` fills the image parts that name no picture. `generation_mode="image"` asks for a picture. Other
-        keywords are those of `BatchOptions`, the family's settings, and the variables of a chat template.
+        Args:
+            images: Pictures for the image parts that name none.
+            generation_mode: "image" asks for a picture.
+            think: Whether BAGEL reasons first.
+            drop_conditioning: Decides which picture answers are trained without their prompt.
+            **keywords: A tokenizer's padding and truncation, the processor's settings, and a template's variables.
+
+        Returns:
+            A string, ids with `tokenize`, or the model's inputs with `return_dict` too.
+
+        Example:
+            >>> processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
         """
         readable = self.template_variables(chat_template, bool(tools)) - self.settings.names() - {"messages"}
         variables = {name: keywords.pop(name) for name in readable & keywords.keys()}

@@ -24,7 +24,7 @@ FamilySettings = TypeVar("FamilySettings", bound=Settings)
 # How often a picture answer is trained without its prompt, where the authors give no other rate.
 UNCONDITIONAL_RATE = 0.1
 # No tokenizer here comes near this mean, so longer texts are refused before they are tokenised.
-MOST_CHARACTERS_PER_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 # A long prompt is read this many tokens past its cut, so that the tokens before the cut are those of the whole.
 TOKENS_PAST_CUT = 4096
 
@@ -145,16 +145,16 @@ class PromptFormat(Generic[FamilySettings]):
 
     def read_images(self, sources: Sequence[ImageSource]) -> list[Image.Image]:
         """The pictures of one message, for a caller that keeps them. Too many are refused before any is read."""
-        if len(sources) > (most := self.settings.max_images):
-            raise InputError(f"The message has {len(sources)} pictures, but the limit is {most} (max_images).")
+        if len(sources) > (limit := self.settings.max_images):
+            raise InputError(f"The message has {len(sources)} pictures, but the limit is {limit} (max_images).")
         return [read_picture(source) for source in sources]
 
     def fitted_row(self, pieces: list[Piece], index: int, options: BatchOptions) -> Row:
         """The encoded prompt, cut if the options say so, and within the model's limits."""
-        limit, most_images = self.settings.context_length, self.settings.max_images
+        limit = self.settings.context_length
         images = sum(isinstance(piece, ImagePart) and piece.purpose != Purpose.CONDITION for piece in pieces)
-        if images > most_images:
-            raise InputError(f"Row {index} has {images} pictures, but the limit is {most_images} (max_images).")
+        if images > (max_images := self.settings.max_images):
+            raise InputError(f"Row {index} has {images} pictures, but the limit is {max_images} (max_images).")
         if options.max_length is not None and options.cuts:
             side = options.truncation_side or self.tokenizer.truncation_side
             row, is_whole = self.encode_enough(pieces, min(options.max_length, limit or options.max_length), side)
@@ -165,7 +165,7 @@ class PromptFormat(Generic[FamilySettings]):
                 row = truncated(row, options.max_length, side, f"Row {index}", needs_answer)
         elif limit:
             characters = sum(len(piece.text) for piece in pieces if isinstance(piece, Text))
-            if characters > limit * MOST_CHARACTERS_PER_TOKEN:
+            if characters > limit * MAX_CHARACTERS_PER_TOKEN:
                 raise InputError(f"Row {index} has {characters} characters, but the model's context is {limit} tokens.")
             row, is_whole = self.encode_enough(pieces, limit, "right")
         else:
@@ -188,7 +188,8 @@ class PromptFormat(Generic[FamilySettings]):
 
     def encode(self, pieces: list[Piece], opened: dict[int, Image.Image] | None = None) -> Row:
         """Token ids and planned pictures. `opened` keeps the pictures that were read: some are used twice."""
-        row, vocabulary = Row(), Vocabulary.of(self.tokenizer)
+        row = Row()
+        vocabulary = Vocabulary.of(self.tokenizer)
         pending: list[Text | Token] = []
         opened = {} if opened is None else opened
         for piece in pieces:
@@ -196,7 +197,8 @@ class PromptFormat(Generic[FamilySettings]):
                 pending.append(piece)
                 continue
             row.extend(pending, vocabulary)
-            pending, start = [], len(row.ids)
+            pending = []
+            start = len(row.ids)
             if id(piece.source) not in opened:
                 opened[id(piece.source)] = read_picture(piece.source)
             image = opened[id(piece.source)]

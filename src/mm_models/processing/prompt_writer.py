@@ -158,7 +158,8 @@ class PromptWriter(PromptFormat[FamilySettings]):
 
     def decode_answer(self, ids: Sequence[int] | Tensor) -> str:
         """Generated ids as text, not stripped. Control tokens are left out; other special tokens, like tags, stay."""
-        backend, stored = self.tokenizer.backend_tokenizer, self.tokenizer.chat_template
+        backend = self.tokenizer.backend_tokenizer
+        stored = self.tokenizer.chat_template
         template = "".join(stored.values()) if isinstance(stored, dict) else stored or ""
 
         def is_shown(token_id: int) -> bool:

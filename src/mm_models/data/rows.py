@@ -1,4 +1,4 @@
-"""Every row turned into conversations or prompts, or else into a line of the error."""
+"""Rows checked one by one: into conversations to learn, or into a stream of prompts to answer."""
 
 import json
 import os
@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..errors import InputError, printable
-from .fields import Fields, check_unused, columns_by_field
-from .forms import Sample, read_samples
-from .options import Reading, folded
+from .chats import Turn
+from .fields import RowFields, check_unused, columns_by_field
+from .forms import Sample, finished, read_samples
+from .options import PROMPTS, Reading, folded
 from .pictures import ImageFile, Pictures
+from .sources import home_of, name_of, read_source
+from .store import images
 from .values import MAX_BAD_ROWS, TOO_DEEP, BadRow, FieldError, Record, json_safe, report
 
 THREADS = min(8, os.cpu_count() or 1)  # Pillow decodes without the GIL
@@ -32,11 +35,11 @@ class RowChecker:
         self.used_columns: set[str] = set()
 
     def check(
-        self, record: Record | BadRow, read: Callable[[Fields], list[Sample]] = read_samples
+        self, record: Record | BadRow, read: Callable[[RowFields], list[Sample]] = read_samples
     ) -> list[Sample] | BadRow:
         if isinstance(record, BadRow):
             return record
-        fields = Fields(record, self.columns_by_field(tuple(record.cells)), self.reading, self.pictures)
+        fields = RowFields(record, self.columns_by_field(tuple(record.cells)), self.reading, self.pictures)
         try:
             samples = read(fields)
             check_unused(fields, any(isinstance(part, ImageFile) for turn in samples[0].turns for part in turn.parts))
@@ -100,3 +103,60 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple
             seconds_a_row = (time.perf_counter() - started) * threads / len(chunk)
             threads = 1 if seconds_a_row < QUICK_ROW else THREADS
             yield from chain.from_iterable(done)
+
+
+class PromptRow(NamedTuple):
+    number: int  # from 1
+    where: str
+    columns: dict[str, Any]  # as the source has them, in types that JSON has
+    messages: list[dict[str, Any]] | None  # ends with the user's; None if there is an error
+    error: str | None
+
+    @property
+    def images(self) -> list[str | bytes]:
+        return [part["image"] for message in self.messages or [] for part in message["content"] if "image" in part]
+
+
+def read_prompts(
+    source: Any, prompt: str | None = None, check_pictures: bool = True, **options: Any
+) -> Iterator[PromptRow]:
+    """Every row, good or bad, in an order that depends only on the source. Few are held at a time.
+
+    Args:
+        source: What `load_conversations` takes, a picture, a folder of them, or a text file with a prompt on each line.
+        prompt: Asked of each row's pictures, in place of the row's own prompt.
+        check_pictures: Whether to decode each picture, so that a bad one becomes the row's error.
+        **options: The fields of `Reading`.
+    """
+    reading = Reading(answers="ignored", **options)
+    records = read_source(source, reading)
+    checker = RowChecker(reading, Pictures(reading, source, home_of(source), check_pictures))
+    check = partial(checker.check, read=read_samples if prompt is None else partial(asked, prompt=prompt))
+    for number, (record, result) in enumerate(in_threads(check, records), 1):
+        cells = record.cells if isinstance(record, Record) else {}
+        if number == 1 and (faults := checker.absent_columns(list(cells), name_of(source))):
+            raise InputError(faults[0])
+        if isinstance(result, BadRow):
+            yield PromptRow(number, record.where, json_safe(cells), None, result.fault)
+        else:
+            yield PromptRow(number, record.where, json_safe(cells), list(map(as_message, result[0].turns)), None)
+
+
+def asked(fields: RowFields, prompt: str) -> list[Sample]:
+    if fields.has("image") or not fields.filled.keys() & {"messages", "conversations", *PROMPTS, "text"}:
+        found = fields.some_images("image")
+    else:
+        found = list(images(read_samples(fields)[0].turns))
+    if not found:
+        raise FieldError("", "The row has no picture to ask `prompt` about.")
+    return [Sample(finished([Turn("user", [*found, prompt])], fields, "image"))]
+
+
+def as_message(turn: Turn) -> dict[str, Any]:
+    parts = [
+        {"type": "text", "text": str(part)}
+        if isinstance(part, str)
+        else {"type": "image", "image": part.path if part.content is None else part.content}
+        for part in turn.parts
+    ]
+    return {"role": turn.role, "content": parts}
