@@ -1,3 +1,4 @@
+import json
 import shutil
 from random import Random
 
@@ -6,7 +7,9 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
+import mm_models
 from mm_models.data.load import load_conversations, read_data
 from mm_models.data.rows import read_prompts
 from mm_models.data.splits import split_rows
@@ -101,3 +104,14 @@ def test_given_rows_are_scored_only_if_their_pictures_are_new(caplog):
     assert "2 held-out rows have a picture" in caplog.text
     with pytest.raises(ValueError, match="All held-out rows"):
         split_rows([["a"]], [["a"]])
+
+
+def test_a_run_holds_out_whole_pictures_and_reads_no_test_row(checkpoint, tmp_path):
+    rows = [
+        {"image": Image.new("RGB", (8, 8), (number, 0, 0)), "captions": list("abcde"), "split": split}
+        for number, split in enumerate(["train"] * 4 + ["test"])
+    ]
+    options = {"task": "caption", "max_new_tokens": 1, "longest_edge": 32, "arguments": {"max_steps": 1}}
+    run = mm_models.finetune(rows, tmp_path / "out", model=checkpoint("smolvlm"), **options)
+    data = json.loads((run.folder / "finetune.json").read_text())["data"]
+    assert (data["rows"], data["held_out_rows"]) == (15, 5)
