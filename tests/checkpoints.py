@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import Idefics3Config, Idefics3ForConditionalGeneration, PreTrainedTokenizerFast
 
 from mm_models.hub.families import FAMILIES as REGISTERED
+from mm_models.integrations.deepspeed import import_only_when_used
 from tests.conformance import seeded, settings
 
 SETS_FOLDER = Path(__file__).parent / "conformance" / "sets"
@@ -31,6 +32,7 @@ def build(name, folder):
     return folder
 
 
+@import_only_when_used()
 def build_smolvlm(folder):
     """Written by transformers' own Idefics3, with one token for each byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

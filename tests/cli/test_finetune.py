@@ -247,17 +247,8 @@ def test_two_cpu_ranks_train_as_one_process_and_only_one_speaks(launcher, checkp
     with data.open("a") as rows:  # one rank's batch has no picture
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
         rows.write("\n" + json.dumps({"messages": chat}))
-    words = [
-        "finetune",
-        data,
-        "--model",
-        checkpoint("smolvlm"),
-        "--parts",
-        "language,connector",
-        "--eval-data",
-        near_copy(data),
-    ]
-    words += ["--max-new-tokens", 4]
+    words = ["finetune", data, "--model", checkpoint("smolvlm"), "--parts", "language,connector"]
+    words += ["--eval-data", near_copy(data), "--max-new-tokens", 4]
     for name, accumulation in (("one", 4), ("two", 2)):
         given = f"optim: sgd, learning_rate: 0.1, max_steps: 3, gradient_accumulation_steps: {accumulation}"
         (tmp_path / f"{name}.yaml").write_text(f"{{{given}, per_device_train_batch_size: 1}}")

@@ -1,5 +1,4 @@
 import json
-import logging
 
 import datasets
 import pytest
@@ -9,9 +8,8 @@ from tests.training.helpers import command, stopped_after
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    """A new working folder, with a cache of its own, and none of the log handlers that the command sets."""
+    """A new working folder, with a cache of its own."""
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(logging.getLogger("mm_models.training"), "handlers", [])
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -14,6 +14,7 @@ from transformers import Trainer, TrainingArguments
 
 from mm_models import ConversationCollator, format_points, lora_config
 from mm_models.cli.main import app
+from mm_models.cli.reporting import printed_log
 from mm_models.evaluation.predictions import Prediction, Predictor
 from tests.conformance.seeded import picture
 from tests.conversations import assistant, user
@@ -139,4 +140,5 @@ def saved(folder):
 
 def command(*words):
     """Runs `mm-models` in this process."""
-    app(list(map(str, words)), standalone_mode=False)
+    with printed_log({}):
+        app(list(map(str, words)), standalone_mode=False)

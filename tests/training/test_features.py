@@ -6,6 +6,7 @@ import torch
 
 from mm_models import ConversationCollator, cache_features, train_only
 from tests.checkpoints import FAMILIES
+from tests.sweeps import sweep
 from tests.training.helpers import DRAWING_ROWS, TEXT_ROWS, cheap, gradients, make_trainer, rows_for, with_lora
 
 
@@ -23,7 +24,7 @@ def files(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "bagel", "mllama"))
 def test_features_are_computed_once_and_train_alike(name, load, tmp_path, monkeypatch):
     model, processor = load(name)
     seen, batch = count_pictures(model, monkeypatch), ConversationCollator(cheap(processor))(rows_for(processor))

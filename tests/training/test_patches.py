@@ -5,8 +5,8 @@ from importlib import import_module
 
 import pytest
 
-from mm_models.integrations import peft
 from mm_models.integrations.patching import Patches
+from mm_models.integrations.peft import pass_over_stored_layers, translate_adapters
 from mm_models.integrations.trl import adapt_trl
 
 TRAINER = """
@@ -50,13 +50,14 @@ def test_trl_imports_and_serves_other_models_whatever_it_has_renamed(release):
         adapt_trl(patches, Ours)
         trainers = [import_module(f"trl.trainer.{name}_trainer") for name in ("grpo", "sft", "rloo")]
         assert trainers[0].GRPOTrainer("theirs").processing_class == "theirs"
-        with pytest.raises(ImportError, match="Install trl=="):
+        with pytest.raises(AttributeError, match="_generate_and_score_completions"):
             trainers[0].GRPOTrainer(Ours())
 
 
-def test_peft_imports_whatever_it_has_renamed(release):
-    release({"peft.peft_model": "class PeftModel:\n    def load_adapter(self): ...", "peft.tuners.tuners_utils": ""})
+def test_peft_imports_whatever_it_has_renamed(release, caplog):
+    release({"peft.peft_model": "class PeftModel: ...", "peft.tuners.tuners_utils": "class BaseTuner: ..."})
     with Patches() as patches:
-        peft.adapt_peft(patches)
-        import_module("peft.tuners.tuners_utils")
-        assert import_module("peft.peft_model").PeftModel.load_adapter.__wrapped__
+        patches.after_import("peft.peft_model", translate_adapters)
+        patches.after_import("peft.tuners.tuners_utils", pass_over_stored_layers)
+        assert import_module("peft.peft_model").PeftModel and import_module("peft.tuners.tuners_utils").BaseTuner
+    assert "from_pretrained" in caplog.text and "inject_adapter" in caplog.text

@@ -168,10 +168,7 @@ def test_samples_show_each_checkpoint_and_leave_the_training_as_it_was(run, inte
     run(*options, "--resume", **keywords)
     for folder in ("usual", "out"):
         torch.testing.assert_close(saved(Path(folder)), saved(Path("plain")), rtol=0, atol=0)
-    assert "](samples.png)" in ModelCard.load("out/README.md").text
-    # Held-out prompts are rows of the data.
-    assert "samples.png" not in ModelCard.load("usual/README.md").text
-    assert [file.name for file in Path("usual").glob("*samples.png")] == ["held-out-samples.png"]
+        assert "](samples.png)" in ModelCard.load(f"{folder}/README.md").text
     drawn = sorted(file.stem.split("-", 2)[2] for file in Path("out/.finetune").rglob("sample-*"))
     assert drawn == ["0-0", "0-1", "2-0", "2-1", "4-0", "4-1"] and not Path("plain/samples.png").exists()
     assert Image.open("out/samples.png").height > 3 * 64

@@ -67,7 +67,7 @@ def test_trainer_resumes_a_full_fine_tune_from_its_own_checkpoint(name, fresh, t
 
 @pytest.mark.filterwarnings("ignore:.*gradient_checkpointing:FutureWarning")
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, "bagel", "mllama"))
 def test_gradient_checkpointing_gives_the_same_gradients(name, lora, fresh):
     model, processor = fresh(name)
     model = with_lora(model, present_parts(model), init_lora_weights=False) if lora else model
@@ -81,7 +81,8 @@ def test_gradient_checkpointing_gives_the_same_gradients(name, lora, fresh):
     assert len(calls) == 3 * once > 0
 
 
-ACCUMULATED = [(name, None) for name in FAMILIES] + [("bagel", [*DRAWING_ROWS, EDITING_ROW])]
+NO_TEXT_LABELS = ("bagel", [*DRAWING_ROWS, EDITING_ROW])
+ACCUMULATED = sweep([*((name, None) for name in FAMILIES), NO_TEXT_LABELS], ("janus_pro_hf", None), NO_TEXT_LABELS)
 
 
 @pytest.mark.slow

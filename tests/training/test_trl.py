@@ -18,7 +18,7 @@ from tests.training.helpers import ANSWERS, BLUE, DRAWING_ROWS, RED, TEXT_ROWS, 
 pytestmark = pytest.mark.slow
 
 # Mllama's image token lies beyond its text head.
-EACH_FAMILY = pytest.mark.parametrize("name", sweep(FAMILIES, "mllama", "janus_pro_hf"))
+EACH_FAMILY = pytest.mark.parametrize("name", sweep(FAMILIES, "mllama"))
 
 ARGUMENTS = {
     "use_cpu": True,

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from ..errors import CheckpointError, InputError, require_extra
 from ..integrations.bitsandbytes import import_without_download, keep_4bit_weights_as_loaded
+from ..integrations.deepspeed import import_only_when_used
 from ..integrations.huggingface_hub import explaining_push
 from ..integrations.peft import for_load_adapter
 from ..integrations.transformers_loading import ADAPTER_NAME, LoadingHooks
@@ -169,6 +170,7 @@ class Pretrained(LoadingHooks, ModelHooks):
         stored = {name: tensor for file in files for name, tensor in read_tensors(Path(file)).items()}
         return for_quantizer(tensors or stored, self, self.layout), []
 
+    @import_only_when_used()
     def save_pretrained(self, save_directory: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> None:
         """Writes the published tensor names. Quantised tensors cannot be fused, and no published model lacks a head."""
         keeps_our_names = self.base_model is self or getattr(self, "is_quantized", False)

@@ -62,7 +62,7 @@ def register() -> None:
     }
     seat_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
     adapt_trl(patches, MultimodalProcessor)
-    adapt_fsdp(patches, MultimodalModel)
+    patches.after_import("accelerate.accelerator", lambda module: adapt_fsdp(patches, MultimodalModel, module))
 
 
 def unregister() -> None:

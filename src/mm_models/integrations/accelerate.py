@@ -8,7 +8,7 @@ and all the rest. accelerate has no setting for that.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,10 +17,8 @@ from torch import nn
 from .patching import Patches
 
 
-def adapt_fsdp(patches: Patches, model_class: type) -> None:
-    accelerate = import_module("accelerate.accelerator")
-    if (stock := getattr(accelerate, "fsdp2_prepare_model", None)) is None:
-        return
+def adapt_fsdp(patches: Patches, model_class: type, accelerate: ModuleType) -> None:
+    stock = accelerate.fsdp2_prepare_model
 
     @wraps(stock)
     def prepare(accelerator: Any, model: nn.Module) -> nn.Module:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,20 +21,19 @@ def import_only_when_used() -> Iterator[None]:
 
     It only wants the engine's class, and no model can be such an engine before someone has imported DeepSpeed.
     """
-    other = import_module("accelerate.utils.other")
+
+    def adapt(module: ModuleType) -> None:
+        patches.set_attribute(module, "is_deepspeed_available", lambda: sys.modules.get("deepspeed") is not None)
+
     with Patches() as patches:
-        patches.set_attribute(other, "is_deepspeed_available", lambda: sys.modules.get("deepspeed") is not None)
+        patches.after_import("accelerate.utils.other", adapt)
         yield
 
 
-def quieten() -> None:
-    """Left to find out for itself that there is no accelerator, DeepSpeed prints a warning."""
+def prepare_import() -> None:
+    """On a CPU DeepSpeed would warn, and compile a shared-memory transport, which takes a minute and easily crashes."""
     if not torch.accelerator.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-
-
-def skip_shared_memory_transport() -> None:
-    """On a CPU DeepSpeed would compile it, which takes a minute, and it is easy to crash."""
     import_module("deepspeed").ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 

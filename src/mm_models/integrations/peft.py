@@ -3,8 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from functools import partial, wraps
+from functools import wraps
 from importlib import import_module
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -73,34 +72,26 @@ def translating(load: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def hiding_stored(inject: Callable[..., None]) -> Callable[..., None]:
+def translate_adapters(module: ModuleType) -> None:
+    """peft builds an adapter's layers from its config before it calls any method of the model, so there is no hook."""
+    module.PeftModel.from_pretrained = classmethod(translating(module.PeftModel.from_pretrained.__func__))
+    module.PeftModel.load_adapter = translating(module.PeftModel.load_adapter)
+
+
+def pass_over_stored_layers(module: ModuleType) -> None:
     """A `StoredOnly` module's parts are named as layers are, such as `q_proj`, and peft refuses them as targets."""
+    inject = module.BaseTuner.inject_adapter
 
     @wraps(inject)
-    def call(tuner: Any, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
-        owners = [module for module in model.modules() if getattr(module, "is_stored_only", False)]
-        parts = [(owner, name, child) for owner in owners for name, child in owner.named_children()]
-        with ExitStack() as hidden:
-            for owner, name, child in reversed(parts):
-                delattr(owner, name)
-                hidden.callback(owner.add_module, name, child)
+    def inject_adapter(tuner: Any, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
+        with Patches() as meanwhile:
+            for owner in [part for part in model.modules() if getattr(part, "is_stored_only", False)]:
+                meanwhile.set_attribute(owner, "_modules", {})
             inject(tuner, model, *arguments, **keywords)
 
-    return call
+    module.BaseTuner.inject_adapter = inject_adapter
 
 
-def wrap(owner: str, wrapper: Callable[[Any], Any], names: str, module: ModuleType) -> None:
-    """A method that this release lacks is passed over. An adapter that needed the wrapper is then refused."""
-    for name in names.split():
-        if method := inspect.getattr_static(getattr(module, owner, None), name, None):
-            wrapped = classmethod(wrapper(method.__func__)) if isinstance(method, classmethod) else wrapper(method)
-            setattr(getattr(module, owner), name, wrapped)
-
-
-def adapt_peft(patches: Patches) -> None:
-    """peft builds an adapter's layers before it calls any method of the model, so there is no hook."""
-    patches.after_import("peft.peft_model", partial(wrap, "PeftModel", translating, "from_pretrained load_adapter"))
-    patches.after_import("peft.tuners.tuners_utils", partial(wrap, "BaseTuner", hiding_stored, "inject_adapter"))
-
-
-adapt_peft(Patches())  # never undone: only our models notice, and they outlive `unregister()`
+# They affect only our models, which outlive `unregister()`, so they are never undone.
+Patches().after_import("peft.peft_model", translate_adapters)
+Patches().after_import("peft.tuners.tuners_utils", pass_over_stored_layers)

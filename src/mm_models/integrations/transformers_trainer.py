@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 REFERENCE_ADAPTER = "ref"  # TRL's frozen copy of the adapter that it trains
 
@@ -29,11 +29,6 @@ def use_one_device(args: TrainingArguments, device: torch.device) -> None:
     if device != args.device:
         torch.accelerator.set_device_index(device)
         args._setup_devices = args.distributed_state.device = device  # the first is a cached property
-
-
-def write_no_card(trainer: Trainer) -> None:
-    """TRL's trainers overwrite the output's README.md at every checkpoint."""
-    trainer.create_model_card = lambda *_, **__: None
 
 
 def drop_reference_adapter(model: nn.Module) -> None:

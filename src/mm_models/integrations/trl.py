@@ -16,13 +16,11 @@ from .patching import Patches
 
 Row = Mapping[str, Any]
 USE_TRAINER = "Use Trainer with ConversationCollator."
-GENERATE, SCORE = "_generate_and_score_completions", "_get_per_token_logps_and_entropies"
 
 
 def adapt_trl(patches: Patches, processor_class: type) -> None:
     def wrap(name: str, module: ModuleType) -> None:
-        if (trainer_class := getattr(module, f"{name}Trainer", None)) is None:
-            return
+        trainer_class = getattr(module, f"{name}Trainer")
         stock = trainer_class.__init__
 
         @wraps(stock)
@@ -41,7 +39,8 @@ def adapt_trl(patches: Patches, processor_class: type) -> None:
             elif type(trainer.data_collator).__name__.startswith("DataCollatorForVision"):
                 if any(map(has_tools, splits(data))):
                     raise InputError(f"TRL would leave out the `tools` of rows with pictures. {USE_TRAINER}")
-                trainer.data_collator = TextAnswers(trainer.data_collator, trainer.model)
+                vocab_size = trainer.model.get_output_embeddings().out_features
+                trainer.data_collator = partial(text_answers, trainer.data_collator, vocab_size)
 
         patches.set_attribute(trainer_class, "__init__", init)
 
@@ -77,26 +76,20 @@ def with_images_column(data: Any) -> Any:
         return {name: with_images_column(split) for name, split in data.items()}
     if {"images", "image"} & next(iter(data), {}).keys():
         return data
-    return (
-        data.add_column("images", [[]] * len(data)) if hasattr(data, "__len__") else data.map(lambda _: {"images": []})
-    )
+    if hasattr(data, "__len__"):
+        return data.add_column("images", [[]] * len(data))
+    return data.map(lambda _: {"images": []})
 
 
-class TextAnswers:
+def text_answers(collate: Callable[[Any], Any], vocab_size: int, rows: Sequence[Row]) -> Any:
     """TRL labels every token and scores it with the text head, which lacks Mllama's and Molmo's image tokens."""
-
-    def __init__(self, collator: Callable[[Any], Any], model: Any) -> None:
-        self.collator = collator
-        self.vocab_size = model.get_output_embeddings().out_features
-
-    def __call__(self, rows: Sequence[Row]) -> Any:
-        columns = (row.get(name) for row in rows for name in ("messages", "completion", "chosen", "rejected"))
-        if has_image(m for column in columns if isinstance(column, list) for m in column if m["role"] == "assistant"):
-            raise InputError(f"TRL cannot learn an answer that is a picture. {USE_TRAINER}")
-        batch = self.collator(rows)
-        if "labels" in batch:
-            batch["labels"] = batch["labels"].masked_fill(batch["labels"] >= self.vocab_size, -100)
-        return batch
+    columns = (row.get(name) for row in rows for name in ("messages", "completion", "chosen", "rejected"))
+    if has_image(m for column in columns if isinstance(column, list) for m in column if m["role"] == "assistant"):
+        raise InputError(f"TRL cannot learn an answer that is a picture. {USE_TRAINER}")
+    batch = collate(rows)
+    if "labels" in batch:
+        batch["labels"] = batch["labels"].masked_fill(batch["labels"] >= vocab_size, -100)
+    return batch
 
 
 def grpo_trainer(model: Any, **keywords: Any) -> Any:
@@ -111,12 +104,11 @@ def grpo_trainer(model: Any, **keywords: Any) -> Any:
 
 def count_one_picture_a_row(trainer: Any) -> None:
     """GRPO and RLOO cut `image_sizes` by each row's number of pictures. Ours has one entry a row, so they get 1."""
-    if not (hasattr(trainer, GENERATE) and hasattr(trainer, SCORE)):
-        raise ImportError(f"mm_models cannot train with this release's {type(trainer).__name__}. Install trl==1.20.0.")
-    generate, score = getattr(trainer, GENERATE), getattr(trainer, SCORE)
+    generate = trainer._generate_and_score_completions
+    score = trainer._get_per_token_logps_and_entropies
 
     def one_a_row(inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs if inputs.get("num_images") is None else inputs | {"num_images": [1] * len(inputs["num_images"])}
 
-    setattr(trainer, GENERATE, lambda *arguments, **keywords: one_a_row(generate(*arguments, **keywords)))
-    setattr(trainer, SCORE, lambda *arguments, **keywords: score(*arguments, **one_a_row(keywords)))
+    trainer._generate_and_score_completions = lambda *given, **keywords: one_a_row(generate(*given, **keywords))
+    trainer._get_per_token_logps_and_entropies = lambda *given, **keywords: score(*given, **one_a_row(keywords))

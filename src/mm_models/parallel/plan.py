@@ -10,13 +10,12 @@ from torch import nn
 from ..core.config import MultimodalConfig
 from ..core.ranks import rank_count
 from ..errors import InputError, require_extra
-from ..integrations.deepspeed import quieten, shard_count, skip_shared_memory_transport
+from ..integrations.deepspeed import prepare_import, shard_count
 
 
 def prepare_deepspeed() -> None:
     require_extra("deepspeed", "Running on several GPUs", "deepspeed")
-    quieten()
-    skip_shared_memory_transport()
+    prepare_import()
 
 
 def shipped_config(name: str) -> dict[str, Any]:

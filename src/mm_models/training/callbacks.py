@@ -19,7 +19,7 @@ from ..evaluation.examples import Messages, text_of
 from ..evaluation.predictions import Predictor
 from ..generation.contact_sheet import contact_sheet
 from ..processing.images import read_picture
-from .output import PRIVATE_SAMPLES, SAMPLES, RunFolder
+from .output import SAMPLES, RunFolder
 
 THUMBNAIL = (384, 384)
 LABEL_LETTERS = 45
@@ -102,11 +102,10 @@ class LossBar(ProgressCallback):
 class DrawSamples(TrainerCallback):
     """Draws prompt n with seed n at each checkpoint. Every rank draws, since ranks may share the model."""
 
-    def __init__(self, prompts: Sequence[Messages], predictor: Predictor, folder: RunFolder, private: bool) -> None:
+    def __init__(self, prompts: Sequence[Messages], predictor: Predictor, folder: RunFolder) -> None:
         self.prompts = prompts
         self.predictor = predictor
         self.folder = folder
-        self.sheet = folder.path / (PRIVATE_SAMPLES if private else SAMPLES)
         self.texts = [text_of(prompt[-1:]) for prompt in prompts]
         # A resumed run may have other prompts, whose samples must not continue the earlier columns.
         self.key = hashlib.sha256(repr(self.texts).encode()).hexdigest()[:8]
@@ -139,7 +138,6 @@ class DrawSamples(TrainerCallback):
         self.steps.add(step)
         if writes:
             with self.folder.writing_files():
-                (self.folder.path / SAMPLES).unlink(missing_ok=True)  # the card would show an earlier one
                 self.write_sheet()
 
     def write_sheet(self) -> None:
@@ -151,7 +149,7 @@ class DrawSamples(TrainerCallback):
         labels = [
             f"step {step}, seed {seed}: {textwrap.shorten(self.texts[seed], LABEL_LETTERS)}" for step, seed in cells
         ]
-        contact_sheet(images, labels, columns=len(self.texts)).save(self.sheet)
+        contact_sheet(images, labels, columns=len(self.texts)).save(self.folder.path / SAMPLES)
 
 
 def spread(steps: Sequence[int], count: int) -> list[int]:

@@ -36,15 +36,10 @@ def cache_features(model: nn.Module, folder: str | os.PathLike[str] | None) -> N
         mm_models.cache_features(model, "features")
         ```
     """
-    base = base_model(model)
-    base.feature_store = None if folder is None else FeatureStore(base, Path(folder).absolute())
-
-
-def base_model(model: nn.Module) -> MultimodalModel:
     base = next((module for module in model.modules() if isinstance(module, MultimodalModel)), None)
     if base is None:
         raise TypeError(f"cache_features needs a model of mm_models, not {type(model).__name__}.")
-    return base
+    base.feature_store = None if folder is None else FeatureStore(base, Path(folder).absolute())
 
 
 class FeatureStore:

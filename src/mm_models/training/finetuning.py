@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.ranks import is_main_rank
-from ..data.load import load_conversations
+from ..data.load import DataSource, load_conversations
 from ..errors import require_extra
 from ..hub.defaults import DEFAULT_MODEL
 from ..hub.loading import ModelSource
@@ -43,7 +43,7 @@ class FinetuneResult:
 
 
 def finetune(
-    data: Any,
+    data: DataSource,
     output: str | os.PathLike[str],
     *,
     model: ModelSource = DEFAULT_MODEL,
@@ -64,7 +64,7 @@ def finetune(
     max_length: int | None = None,
     pack: bool = False,
     held_out: int | None = None,
-    eval_data: Any = None,
+    eval_data: DataSource = None,
     eval_split: str | None = None,
     metrics: Sequence[str | Callable[..., float]] | None = None,
     max_new_tokens: int | None = None,
@@ -116,7 +116,7 @@ def finetune(
         overwrite: Replace an earlier run in `output`.
         tensor_parallel: Split the model between this many of a launcher's processes.
         zero: DeepSpeed's ZeRO stage: 2 or 3, or 0 for none.
-        quote_rows: Let the model card quote the data: one row with the model's answer, and the held-out samples.
+        quote_rows: Let the model card quote the data: one row, with the model's answer.
         push: Then upload the result to this Hub repository.
         private: A new repository is private unless this is False. Writing to a public one needs False too.
         **data_options: The keywords of `load_conversations`, such as `task`, `split` and `columns`.

@@ -1,6 +1,7 @@
 """What a run optimises: supervised fine-tuning on the stock `Trainer`, and DPO on TRL's."""
 
 import copy
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from random import Random
@@ -22,7 +23,7 @@ from .recipe import Recipe, defaults_of
 
 HELD_OUT = "held_out"  # a column that only the evaluation rows have
 EXAMPLE_CHARACTERS = 1200
-LONG_RUN = 4  # of one token, which is then written once with its count
+REPEATED_TOKEN = re.compile(r"(<[^<>]+>)\1{3,}")  # such as a picture's; it is shown once, with its count
 
 
 class LearningRates(NamedTuple):
@@ -218,18 +219,9 @@ def marked_example(tokenizer: PreTrainedTokenizerFast, ids: Tensor, is_labelled:
     tokens = zip(ids.tolist(), is_labelled.tolist(), strict=True)
     text = ""
     for labelled, run in groupby(tokens, lambda token: token[1]):
-        spelled = spell(tokenizer, [token for token, _ in run])
+        spelled = tokenizer.decode([token for token, _ in run])
         text += f"[[{spelled}]]" if labelled else spelled
+    text = REPEATED_TOKEN.sub(lambda run: f"{run[1]}*{run[0].count(run[1])}", text)
     text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
     half = EXAMPLE_CHARACTERS // 2
     return text if len(text) <= EXAMPLE_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
-
-
-def spell(tokenizer: PreTrainedTokenizerFast, ids: Sequence[int]) -> str:
-    text = ""
-    for is_long, runs in groupby((list(run) for _, run in groupby(ids)), lambda run: len(run) >= LONG_RUN):
-        if is_long:
-            text += "".join(f"{tokenizer.decode(run[0])}*{len(run)}" for run in runs)
-        else:  # together, because one character may take several tokens
-            text += tokenizer.decode([token for run in runs for token in run])
-    return text

@@ -21,7 +21,6 @@ FEATURES = "feature-cache"
 PLOT = "loss.png"
 REPORT = "evaluation.html"
 SAMPLES = "samples.png"
-PRIVATE_SAMPLES = "held-out-samples.png"  # its labels quote rows, so it is neither shown in the card nor pushed
 STATE = ".finetune"  # the lock, the list of our files, and what a resumed run needs besides its checkpoint
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -31,7 +30,7 @@ SHARED_FILES = (
     *("processor_config.json", "preprocessor_config.json"),
 )
 # All that a run may write, or that a loader would take for a part of its result.
-RUN_FILES = (*ADAPTER_FILES, *MODEL_FILES, *SHARED_FILES, REPORT, "evaluation.scores.json", SAMPLES, PRIVATE_SAMPLES)
+RUN_FILES = (*ADAPTER_FILES, *MODEL_FILES, *SHARED_FILES, REPORT, "evaluation.scores.json", SAMPLES)
 
 Manifest = dict[str, str | None]  # for each name or pattern, the hash of its content, or None for any content
 

@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 
 from ..errors import InputError
 from ..hub.loading import ModelSource
+from ..processing.messages import as_list
 
 NOT_SUPPORTED = {
     "output_dir": "pass `output`",
@@ -66,8 +67,8 @@ class Recipe:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         given = {entry.name: keywords[entry.name] for entry in fields(cls)}
-        given |= {name: listed(given[name]) for name in ("metrics", "rewards", "sample_prompts")}
-        given["parts"] = [part.strip() for names in listed(given["parts"]) for part in names.split(",")]
+        given |= {name: as_list(given[name]) for name in ("metrics", "rewards", "sample_prompts")}
+        given["parts"] = [part.strip() for names in as_list(given["parts"]) for part in names.split(",")]
         given["dtype"] = given["dtype"] and str(given["dtype"]).removeprefix("torch.")
         given["device"] = None if given["device"] in (None, "auto") else str(given["device"])
         overrides = {name: keywords[keyword] for keyword, name in SHORTCUTS.items() if keywords[keyword] is not None}
@@ -99,10 +100,6 @@ class Recipe:
     @property
     def shards_weights(self) -> bool:
         return self.tensor_parallel > 1 or self.zero == 3
-
-
-def listed(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str) or callable(value) else list(value or ())
 
 
 def read_arguments(source: object, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,21 +14,26 @@ from torch import nn
 from transformers import PreTrainedConfig, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from ..checkpoints.weight_files import follow_umask
+from ..evaluation.examples import Example
 from ..evaluation.predictions import Prediction, Predictions, Predictor
 from ..evaluation.report import Report
-from ..evaluation.scores import Evaluation, is_field
+from ..evaluation.scores import Evaluation, figure_text, is_field, label
+from ..hub.cards import write_card
 from ..integrations.deepspeed import import_only_when_used, whole_shape
-from ..integrations.transformers_trainer import drop_reference_adapter, remove_saved_reference, write_no_card
+from ..integrations.transformers_trainer import drop_reference_adapter, remove_saved_reference
 from ..parallel.training import deepspeed_config
 from .arguments import build_arguments, early_arguments
 from .callbacks import DrawSamples, LossBar, Reseed, StopOnDivergence
 from .features import cache_features
 from .objectives import TrlObjective
 from .output import FEATURES, PLOT, REPORT, RunFolder, is_finished
-from .plan import Plan, check_same_run, logger, make_plan
+from .plan import HARMLESS, Plan, check_same_run, logger, make_plan
 from .recipe import Recipe
-from .run_card import write_run_card
 from .starting_point import StartingPoint
+
+# The settings that say what was trained. Of the trainer's arguments, the card has only those that the user gave.
+TOLD = ("objective", "rewards", "method", "parts", "rank", "bits", "dtype", "longest_edge", "max_length", "pack")
+MAX_QUOTED = 1000  # characters
 
 
 @import_only_when_used()
@@ -86,7 +91,7 @@ def make_trainer(plan: Plan, early: TrainingArguments) -> Trainer:
     logger.info(f"Objective: {plan.objective.title}. {plan.objective.show(plan.training[0])}")
     args = run_arguments(plan, Path(early.output_dir), deepspeed_arguments(recipe, model))
     trainer = plan.objective.trainer(model, args, plan.training, plan.held_out)
-    write_no_card(trainer)
+    trainer.create_model_card = lambda *_, **__: None  # TRL would overwrite README.md at every checkpoint
     if not plan.start.checkpoint.is_adapter:
         drop_reference_adapter(trainer.model)  # a new adapter's reference is the model without it
     return trainer
@@ -141,8 +146,7 @@ class Run(TrainerCallback):
         trainer.add_callback(StopOnDivergence(trainer.model, self.folder))
         trainer.add_callback(self)
         if plan.sample_prompts:
-            private = len(plan.sample_prompts) > len(self.recipe.sample_prompts) and not self.recipe.quote_rows
-            trainer.add_callback(DrawSamples(plan.sample_prompts, self.predictor, self.folder, private))
+            trainer.add_callback(DrawSamples(plan.sample_prompts, self.predictor, self.folder))
         if trainer.pop_callback(ProgressCallback):
             trainer.add_callback(LossBar(plan.objective.figure))
         trainer.accelerator.wait_for_everyone()  # all agree on what is left to measure and to draw
@@ -187,9 +191,8 @@ class Run(TrainerCallback):
         follow_umask(saved)
 
     def measure(self, when: str) -> Predictions:
-        plan = self.plan
         with self.trainer.accelerator.autocast():
-            predictions = self.predictor.predict(plan.examples, self.recipe.max_new_tokens)
+            predictions = self.predictor.predict(self.plan.examples, self.recipe.max_new_tokens)
         self.score(when, predictions)
         logger.info(f"Held-out rows {when} training: {self.evaluations[when]}")
         return predictions
@@ -199,7 +202,7 @@ class Run(TrainerCallback):
         figures = self.evaluations[when].results()
         # The figures of single fields are named by the rows' keys, so only the report has them.
         self.results[when] = {name: value for name, value in figures.items() if not is_field(name)}
-        self.results.setdefault("cut_answers", {})[when] = sum(row.is_cut for row in predictions.rows)
+        self.results.setdefault("cut_answers", {})[when] = self.evaluations[when].cut_answers
 
     def report(self) -> None:
         plan, output = self.plan, self.folder.path
@@ -221,9 +224,9 @@ class Run(TrainerCallback):
             held_out = {0: self.results["before"]["loss"]} | held_out
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
-        for label, style, points in (("training", ".-", training), ("held out", "o-", held_out)):
+        for rows, style, points in (("training", ".-", training), ("held out", "o-", held_out)):
             if points:
-                axes.plot(list(points), list(points.values()), style, label=label, clip_on=False)
+                axes.plot(list(points), list(points.values()), style, label=rows, clip_on=False)
                 axes.legend()
         axes.set(
             xlabel="step", ylabel=name, xlim=(0, None), ylim=(min([0, *training.values(), *held_out.values()]), None)
@@ -244,3 +247,54 @@ def feature_folder(plan: Plan, args: TrainingArguments) -> str | os.PathLike[str
         recurs = repeats or args.eval_strategy != "no" or isinstance(plan.objective, TrlObjective)
         wanted = args.device.type == "cpu" and recurs
     return Path(args.output_dir) / FEATURES if wanted is True else wanted or None
+
+
+def write_run_card(output: Path, plan: Plan, after: Evaluation | None) -> None:
+    """The card is for others to read, so it quotes no row unasked."""
+    recipe = plan.start.recipe
+    data, settings, results = (plan.summary[key] for key in ("data", "settings", "results"))
+    told = {
+        **{name: settings[name] for name in TOLD if settings[name]},
+        "rows": data["rows"],
+        **{name: results[name] for name in ("steps", "best_step") if name in results},
+        "learning_rate": settings["arguments"]["learning_rate"],
+        **{name: value for name, value in recipe.arguments.items() if not name.startswith(HARMLESS)},
+    }
+    write_card(
+        output,
+        plan.summary["base_model"],
+        [data["source"]],
+        told,
+        {when: figures(results, when) for when in ("before", "after") if when in results},
+        plan.draws,
+        held_out={"source": Path(data["held_out_source"]).name, "rows": len(plan.examples)} if plan.examples else {},
+        example=shown_example(plan, after) if recipe.quote_rows else {},
+    )
+
+
+def figures(results: Mapping[str, Any], when: str) -> dict[str, str]:
+    texts = {label(name): figure_text(name, value) for name, value in results[when].items() if value is not None}
+    cut = results.get("cut_answers", {})
+    return texts | ({"answers cut at their limit": str(cut.get(when, "unknown"))} if any(cut.values()) else {})
+
+
+def shown_example(plan: Plan, after: Evaluation | None) -> dict[str, Any]:
+    """The first held-out row with the model's answer, whether right or wrong. Without one, a training row's prompt."""
+    answers = [row.answer for row in after.predictions.rows] if after else []
+    candidates = [*zip(plan.examples, answers, strict=True), (Example.of(plan.training[0]), None)]
+    shown: dict[str, Any] = {}
+    for example, answer in reversed(candidates):  # so that the first of each kind stays
+        if example.wants_text:
+            shown |= {
+                "prompt": example.question,
+                "has_image": example.has_image,
+                "expected": shortened(example.expected),
+                "answer": shortened(answer),
+            }
+        elif example.prompt and not example.has_image:
+            shown["drawing_prompt"] = example.question
+    return {name: value for name, value in shown.items() if value is not None}
+
+
+def shortened(text: str | None) -> str | None:
+    return text if text is None or len(text) <= MAX_QUOTED else f"{text[:MAX_QUOTED]} [shortened]"

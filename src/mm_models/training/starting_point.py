@@ -109,7 +109,7 @@ def check_loaded(checkpoint: Checkpoint, recipe: Recipe) -> None:
 def private_copy(model: MultimodalForCausalLM, shares_weights: bool) -> MultimodalForCausalLM:
     """The caller's model stays as it is, so the same call can be made again. Under LoRA the copy takes no memory."""
     weights = model.parameters() if shares_weights else ()
-    shared = {id(weight): nn.Parameter(weight.data) if weight.requires_grad else weight for weight in weights}
+    shared = {id(w): nn.Parameter(w.data, w.requires_grad) if type(w) is nn.Parameter else w for w in weights}
     return copy.deepcopy(model, shared).train().eval()  # `train` unpacks what `optimize` has packed
 
 
