@@ -166,7 +166,7 @@ def usage_lines(folder: Path, draws: bool, example: Mapping[str, Any]) -> list[s
     is_export = (folder / f"{ENTRY}.py").exists()
     needs = "It needs the `mm_models` library."
     if is_export:
-        needs = "The folder holds its own code. It needs `torch`, `transformers` 5.17 or later, `einops` and `pillow`."
+        needs = "Its own code needs `torch`, `einops`, `pillow`, `transformers>=5.17` and `huggingface_hub>=1.33`."
     elif (folder / "adapter_config.json").exists():
         needs = "It needs the `mm_models` library with its `train` extra, and the base model."
     model = "model=checkpoint, trust_remote_code=True" if is_export else "model=checkpoint"

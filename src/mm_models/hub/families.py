@@ -30,8 +30,9 @@ def add_family(family: Family) -> None:
                 f"The model type {config.model_type!r} belongs to the family {taken[config.model_type]!r}. "
                 f"Give {config.__name__} a model_type of its own."
             )
+    stock_names = dir(transformers)
     for ours in (*family.configs, family.model, family.model.base_class, family.processor):
-        if ours.__name__ in dir(transformers):
+        if ours.__name__ in stock_names:
             raise InputError(
                 f"transformers has a class named {ours.__name__} and would mistake yours for it. Rename it."
             )
