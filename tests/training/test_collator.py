@@ -72,6 +72,14 @@ def test_each_rows_tools_reach_its_prompt_or_are_refused(pack, tiny):
     assert [image.row for image in images] == ([0, 0] if pack else [1, 2])
 
 
+@pytest.mark.parametrize("cells", [{"choices": ["a", "b"]}, {"objects": {"bbox": [[1, 2, 3, 4]]}}, {"image": RED}])
+def test_a_part_of_the_prompt_beside_the_messages_is_refused(cells, tiny):
+    collator = ConversationCollator(tiny("smolvlm")[1])
+    with pytest.raises(ValueError, match=f"would not see a row's '{next(iter(cells))}'"):
+        collator([TEXT_ROWS[2] | cells])
+    assert len(collator([TEXT_ROWS[0] | {"image": RED, "choices": None}])["labels"]) == 1
+
+
 @pytest.mark.parametrize("name", DRAWING)
 def test_a_tenth_of_the_captions_is_dropped_and_no_label(name, tiny):
     processor = cheap(tiny(name)[1])

@@ -84,7 +84,9 @@ def as_shown(
     is_turned = tiff_tags.get(ExifTags.Base.ImageWidth, image.width) != image.width  # Pillow turns a TIFF itself
     if is_turned or image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
         aspect = 1 / aspect
-    upright = ImageOps.exif_transpose(image, in_place=in_place) or image
+    if in_place:
+        ImageOps.exif_transpose(image, in_place=True)
+    upright = image if in_place else ImageOps.exif_transpose(image)
     return with_square_pixels(to_rgb(upright, tiff_tags, use_profile), aspect)
 
 

@@ -12,9 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 from ..errors import InputError
 from ..layers.loss import IGNORED
 from ..processing.image_batch import PreparedImage, pack_images, unpack_images
+from ..processing.messages import read_conversation
 from ..processing.processor import MultimodalProcessor
 
 PADDING_KEYWORDS = ("padding", "padding_side", "pad_to_multiple_of")
+# Parts of a prompt that other formats keep beside the messages.
+UNREAD_COLUMNS = ("system", "history", "choices", "options", "A", "objects", "video", "videos", "audio", "audios")
 
 Processor = MultimodalProcessor[Any]
 Row = Mapping[str, Any]
@@ -58,6 +61,8 @@ class ConversationCollator:
     def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         if not all("messages" in row for row in rows):
             raise InputError("Each row needs 'messages'. With Trainer, set remove_unused_columns=False.")
+        for row in rows:
+            refuse_unread_columns(row)
         chance = self.chance(rows) if self.drop_conditioning else None
         if any(map(template_variables, rows)):  # one call takes one set of them
             batch = self.stacked([self.encode([row], chance) for row in rows])
@@ -92,6 +97,14 @@ class ConversationCollator:
     def chance(self, rows: Sequence[Row]) -> Random:
         """Seeded by torch, whose state `Trainer` sets, and varies between workers."""
         return Random(int(torch.randint(2**62, ())))
+
+
+def refuse_unread_columns(row: Row) -> None:
+    unread = [name for name in UNREAD_COLUMNS if row.get(name)]
+    if row.get("image") is not None and not any(message.images for message in read_conversation(row["messages"])):
+        unread.append("image")
+    if unread:
+        raise InputError(f"The model would not see a row's {unread[0]!r}. Write it into the messages, or remove it.")
 
 
 def template_variables(row: Row) -> dict[str, Any]:
