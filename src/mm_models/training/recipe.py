@@ -72,7 +72,8 @@ class Recipe:
         given["dtype"] = given["dtype"] and str(given["dtype"]).removeprefix("torch.")
         given["device"] = None if given["device"] in (None, "auto") else str(given["device"])
         overrides = {name: keywords[keyword] for keyword, name in SHORTCUTS.items() if keywords[keyword] is not None}
-        return cls(**given | {"arguments": read_arguments(given["arguments"] or {}, overrides)})
+        given["arguments"] = read_arguments(given["arguments"] or {}, overrides)
+        return cls(**given)
 
     def __post_init__(self) -> None:
         for name, minimum in MINIMUMS.items():
