@@ -11,7 +11,7 @@ from PIL import Image
 import mm_models
 from mm_models.generation.answers import MODEL_INPUTS
 from mm_models.hub.defaults import DEFAULT_MODEL
-from mm_models.kernels.packed_linear import PackedLinear
+from mm_models.kernels.cpu.packed_linear import PackedLinear
 from mm_models.processing.image_batch import ImageGeometry, PreparedImage
 
 from . import seeded_models

@@ -18,7 +18,9 @@ from .core.family import Family as Family
 from .core.model import MultimodalModel as MultimodalModel
 from .core.ranks import is_main_rank as is_main_rank
 from .data.load import load_conversations as load_conversations
+from .engine.chat import Chat as Chat
 from .engine.engine import Engine as Engine
+from .engine.optimize import optimize as optimize
 from .engine.request import Answer as Answer
 from .errors import CheckpointError as CheckpointError
 from .evaluation.job import evaluate as evaluate
@@ -28,8 +30,6 @@ from .evaluation.metrics import exact_match as exact_match
 from .evaluation.metrics import json_score as json_score
 from .evaluation.metrics import point_score as point_score
 from .evaluation.report import Report as Report
-from .generation.chat import Chat as Chat
-from .generation.optimize import optimize as optimize
 from .hub.export import export as export
 from .hub.loading import load as load
 from .hub.push import push_to_hub as push_to_hub

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoProcessor, DynamicCache
 
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, GREEDY, ONE_PICTURE, TEXT_ONLY, WIDE, user
@@ -140,3 +140,13 @@ def test_a_model_that_was_built_without_memory_gets_its_fixed_tables(tiny):
     empty.init_weights()
     for table in ("model.connector.positions.table", "model.generation.positions.table"):
         assert torch.equal(empty.get_buffer(table), family(config).get_buffer(table))
+
+
+def test_a_checkpoint_saved_without_its_cache_reads_a_picture_once(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("smolvlm"), tmp_path, dirs_exist_ok=True)
+    for file in (tmp_path / "config.json", tmp_path / "generation_config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"use_cache": False}))
+    model, calls = AutoModelForCausalLM.from_pretrained(tmp_path), []
+    model.model.vision_model.register_forward_hook(lambda *_: calls.append(1))
+    model.generate(**AutoProcessor.from_pretrained(tmp_path).apply_chat_template(ONE_PICTURE, **ENCODE), **GREEDY)
+    assert len(calls) == 1

@@ -6,6 +6,11 @@ from tests.devices.pretend.ledger import ledger
 install()
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.filterwarnings("error:The slower plain layers"))
+
+
 @pytest.fixture(autouse=True)
 def fresh_ledger():
     ledger.clear()

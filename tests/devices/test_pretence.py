@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mm_models.generation.cuda_graph import CudaGraph
+from mm_models.engine.decoding_step import CudaGraph
 from mm_models.layers import rotary
 from tests.conversations import ENCODE, TEXT_ONLY
 from tests.devices.pretend.hardware import hardware

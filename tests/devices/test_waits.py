@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from mm_models import Engine, optimize
+from mm_models import optimize
 from mm_models.generation.guided import sample_codes
 from mm_models.generation.sampling import Sampler
 from tests.checkpoints import FAMILIES
-from tests.conversations import ENCODE, GREEDY, MIXED, TEXT_ONLY
+from tests.conversations import ENCODE, MIXED, TEXT_ONLY
 from tests.devices.pretend.ledger import ledger
 
 DECODERS = [*FAMILIES, "molmo_e"]
@@ -40,7 +40,7 @@ def test_an_answer_adds_no_wait_to_those_of_generate(on_gpu, name, graphs):
     waits = waits_per_step(lambda steps: model.generate(**inputs, do_sample=True, **of_length(steps)))
     assert ours(waits) == {}
     assert sum(waits.values()) <= 2, waits
-    assert (ledger.captures, ledger.replays) == ((1, 5) if graphs else (0, 0))
+    assert (ledger.captures, ledger.replays) == ((0, 5) if graphs else (0, 0))
 
 
 @pytest.mark.parametrize("graphs", [False, True])
@@ -55,7 +55,7 @@ def test_drawing_codes_never_waits(on_gpu, monkeypatch, name, device, graphs):
         def fewer_codes(model, head, branches, count, *rest):
             return sample_codes(model, head, branches, steps, *rest)[:, :1].expand(-1, count)
 
-        monkeypatch.setattr(f"{type(model).__module__}.sample_codes", fewer_codes)
+        monkeypatch.setattr("mm_models.generation.guided.sample_codes", fewer_codes)
         model.generate_images(**inputs, generator=torch.Generator(device).manual_seed(0))
 
     assert waits_per_step(draw) == {}
@@ -68,21 +68,6 @@ def test_a_step_of_the_flow_never_waits(on_gpu):
     model, processor = on_gpu("bagel")
     inputs = processor.apply_chat_template(MIXED[1], generation_mode="image", **ENCODE)
     assert waits_per_step(lambda steps: model.generate_images(**inputs, num_inference_steps=steps)) == {}
-
-
-@pytest.mark.parametrize("options", [GREEDY, {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "seed": 0}])
-@pytest.mark.parametrize("name", DECODERS)
-def test_a_step_of_the_engine_waits_once_for_all_its_requests(on_gpu, name, options):
-    with Engine(*on_gpu(name), reuse_memory=0) as engine:
-
-        def answer(steps):
-            def together(_):  # on the engine's thread, so that no step runs in between
-                return [engine.submit(messages, **options | of_length(steps)) for messages in MIXED[:2]]
-
-            for future in engine.run(together).result():
-                future.result()
-
-        assert list(waits_per_step(answer).values()) == [1]
 
 
 def test_the_cpus_random_numbers_are_uploaded_safely_on_other_accelerators(monkeypatch):

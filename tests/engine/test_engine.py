@@ -9,35 +9,16 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from mm_models import Engine, lora_config
-from mm_models.engine.batch import bytes_per_token
+from mm_models.engine.limits import OTHER_DEFAULTS
+from mm_models.engine.page_pool import PAGE_SIZE
+from mm_models.engine.prompt import read_prompt
 from tests.checkpoints import FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import messages_of
 from tests.conversations import ENCODE, MIXED, ONE_PICTURE, SMALL, TALL, TEXT_ONLY, WIDE, assistant, user
+from tests.engine.helpers import GREEDY, alone, kv_memory_for, lengthy, paused, spy, watch_the_tower
+from tests.sweeps import sweep
 
-GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
 each_family = pytest.mark.parametrize("name", FAMILIES)
-
-
-def lengthy(tokens):
-    return GREEDY | {"max_new_tokens": tokens, "min_new_tokens": tokens}
-
-
-def alone(model, processor, messages, seed=0, **options):
-    inputs = processor.apply_chat_template(messages, **ENCODE)
-    torch.manual_seed(seed)
-    return model.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :].tolist()
-
-
-def paused(engine):
-    """Holds the engine's thread until the returned event is set, so that requests arrive together."""
-    release = Event()
-    engine.run(lambda _: release.wait(60))
-    return release
-
-
-def spy(events, name):
-    """A logits processor that notes each step of its request."""
-    return [lambda _, scores: events.append(name) or scores]
 
 
 @each_family
@@ -50,8 +31,7 @@ def test_a_stop_token_waits_for_the_least_length(tiny, name):
     assert len(found) == 4 and found == alone(model, processor, ONE_PICTURE, min_new_tokens=3, **eager)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("name", sweep(SETS, "bagel", "mllama"))
 def test_the_authors_answers_come_with_staggered_arrivals(load, name):
     model, processor = load(name)
     cases = [case for case in json.loads((SETS_FOLDER / name / "cases.json").read_bytes()) if case["task"] == "chat"]
@@ -69,16 +49,18 @@ def test_the_authors_answers_come_with_staggered_arrivals(load, name):
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "molmo_e"])
-@pytest.mark.parametrize("native", [True, False], ids=["native", "plain"])
+@pytest.mark.parametrize("native", sweep([True, False], True))
 def test_each_request_gets_what_generate_gives_it_alone(load, monkeypatch, name, native):
     model, processor = load(name)
     model.bfloat16().float()
     if not native:
-        monkeypatch.setattr("mm_models.generation.packing.cpu_kernels", lambda: None)
+        monkeypatch.setattr("mm_models.kernels.cpu.packed_linear.cpu_kernels", lambda: None)
     settings = [
         lengthy(9),
         {"do_sample": True, "temperature": 1.5, "top_k": 30, "max_new_tokens": 5, "seed": 1},
         {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.4, "max_new_tokens": 14, "seed": 2},
+        {"do_sample": True, "min_p": 0.3, "top_k": 0, "temperature": 0.9, "max_new_tokens": 6, "seed": 3},
+        {"do_sample": True, "typical_p": 0.7, "no_repeat_ngram_size": 1, "max_new_tokens": 6, "seed": 4},
         lengthy(1),
     ]
     requests = [(messages, options) for messages in MIXED for options in settings]
@@ -101,44 +83,118 @@ def test_known_pictures_and_prefixes_are_not_computed_again(load, monkeypatch, n
         history,
     ]
     wanted = [alone(model, processor, messages, **lengthy(5)) for messages in conversations]
-    encoded, compute = [], model.model.compute_image_features
-    monkeypatch.setattr(model.model, "compute_image_features", lambda images: encoded.extend(images) or compute(images))
+    encoded = watch_the_tower(model, monkeypatch)
     with Engine(model, processor) as engine:
         answers = [engine.submit(messages, **lengthy(5)).result() for messages in conversations]
     assert [answer.token_ids for answer in answers] == wanted
-    assert len(encoded) == 2
+    views = processor.apply_chat_template(history[:1], **ENCODE)["image_sizes"][..., 0].sum()
+    assert sum(map(sum, encoded)) == 2 * views
     assert answers[0].cached_tokens == 0 < answers[0].prompt_tokens - 2 <= answers[1].cached_tokens
     assert answers[-1].cached_tokens == answers[-1].prompt_tokens - 1
 
 
-def test_reuse_keeps_to_its_budget_and_a_request_that_does_not_fit_waits(load):
+def test_the_caches_keep_to_their_budget_and_no_request_reserves_its_longest_answer(load):
     model, processor = load("smolvlm")
-    size, events = bytes_per_token(model), []
-    with Engine(model, processor, kv_memory=100 * size, reuse_memory=150 * size) as engine:
+    memory, events = kv_memory_for(model, processor, pages=9), []
+    with Engine(model, processor, kv_memory=memory, reuse_memory=memory // 3) as engine:
         with pytest.raises(ValueError, match="kv_memory"):
-            engine.submit(TEXT_ONLY, max_new_tokens=100)
-        release = paused(engine)
-        answers = [engine.submit([user(f"{n}?")], logits_processor=spy(events, n), **lengthy(20)) for n in range(9)]
-        release.set()
-        assert answers[-1].result().token_ids == alone(model, processor, [user("8?")], **lengthy(20))
-        assert 0 < engine.scheduler.reuse.bytes <= 150 * size
-        assert engine.scheduler.batch.decode.buffers.capacity == 100
-    last_of_first = len(events) - events[::-1].index(0)
-    assert set(events[:last_of_first]) == {0, 1}
+            engine.submit(TEXT_ONLY, max_new_tokens=9 * PAGE_SIZE)
+        with paused(engine):
+            answers = [engine.submit([user(f"{n}?")], logits_processor=spy(events, n), **lengthy(70)) for n in range(4)]
+        assert [answer.result().token_ids for answer in answers] == [
+            alone(model, processor, [user(f"{n}?")], **lengthy(70)) for n in range(4)
+        ]
+        assert len(engine.core.scheduler.pool.cached) == 3
+    assert set(events[:20]) == {0, 1, 2, 3}  # though the pool holds only one whole answer
 
 
-def test_a_long_prompt_and_a_slow_tower_do_not_freeze_the_others(load, monkeypatch):
+def steps_before(model, processor, messages, **limits):
+    """How many tokens a running request gets while this one's prompt is read."""
+    events = []
+    with Engine(model, processor, **limits) as engine, paused(engine):
+        engine.submit(TEXT_ONLY, logits_processor=spy(events, "short"), **lengthy(40))
+        slow = engine.submit(messages, logits_processor=spy(events, "slow"), **lengthy(3))
+    assert slow.result().token_ids == alone(model, processor, messages, **lengthy(3))
+    return events.index("slow")
+
+
+def test_a_long_prompt_does_not_freeze_the_others(load):
     model, processor = load("smolvlm")
-    monkeypatch.setattr("mm_models.engine.scheduler.TOWER_TOKENS_PER_STEP", 1)
-    for messages, steps in (([user("word " * 300)], 5), (ONE_PICTURE, 2)):
-        events = []
-        with Engine(model, processor) as engine:
-            release = paused(engine)
-            engine.submit(TEXT_ONLY, logits_processor=spy(events, "short"), **lengthy(20))
-            slow = engine.submit(messages, logits_processor=spy(events, "slow"), **lengthy(3))
-            release.set()
-        assert events.index("slow") == 2 + steps
-        assert slow.result().token_ids == alone(model, processor, messages, **lengthy(3))
+    long = [user("word " * 100)]
+    assert steps_before(model, processor, long, max_num_batched_tokens=4096) <= 2
+    assert steps_before(model, processor, long, max_num_batched_tokens=50) >= 500 / 50
+
+
+def test_a_slow_tower_does_not_freeze_the_others(load, monkeypatch):
+    model, processor = load("smolvlm")
+    views = int(processor.apply_chat_template(ONE_PICTURE, **ENCODE)["image_sizes"][0, 0, 0])
+    at_once = steps_before(model, processor, ONE_PICTURE)
+    monkeypatch.setattr("mm_models.engine.limits.OTHER_DEFAULTS", OTHER_DEFAULTS._replace(max_encoder_pixels=1))
+    assert steps_before(model, processor, ONE_PICTURE) == at_once + views - 1 > at_once
+
+
+@each_family
+def test_one_pass_takes_several_requests_pictures_and_one_their_prompts(load, monkeypatch, name):
+    model, processor = load(name)
+    monkeypatch.setattr("mm_models.engine.limits.OTHER_DEFAULTS", OTHER_DEFAULTS._replace(max_encoder_pixels=2**30))
+    conversations = [[user(SMALL.rotate(90 * n), "What?")] for n in range(3)]
+    wanted, passes = [alone(model, processor, messages, **lengthy(2)) for messages in conversations], []
+    encoded = watch_the_tower(model, monkeypatch)
+    with Engine(model, processor, max_num_batched_tokens=4096) as engine, paused(engine):
+        model.model.language_model.register_forward_hook(lambda *_: passes.append(1))
+        answers = [engine.submit(messages, **lengthy(2)) for messages in conversations]
+    assert [answer.result().token_ids for answer in answers] == wanted
+    assert list(map(len, encoded)) == [3]
+    assert len(passes) <= 2  # the words before the pictures, and the rest
+
+
+@each_family
+def test_32_requests_that_share_a_picture_and_a_long_prompt_store_it_once(load, name):
+    model, processor = load(name)
+    conversations = [[user(SMALL, "word " * 20 + f"{n}?")] for n in range(32)]
+    with Engine(model, processor, max_batch_size=32) as engine:
+        pool, used = engine.core.scheduler.pool, []
+        watch = [lambda _, scores: used.append((engine.running, len(pool.references))) or scores]
+        first = engine.submit(conversations[0], logits_processor=watch, **lengthy(1)).result()
+        pool.max_cached_pages = 0
+        with paused(engine):
+            pool.trim()
+            answers = [engine.submit(messages, logits_processor=watch, **lengthy(8)) for messages in conversations]
+    assert answers[-1].result().token_ids == alone(model, processor, conversations[-1], **lengthy(8))
+    assert max(used)[0] == 32 and used[0][1] > 4
+    assert max(pages for _, pages in used) <= used[0][1] + 32 * 3  # each has its own question and answer
+    computed = sum(answer.result().prompt_tokens - answer.result().cached_tokens for answer in answers)
+    assert computed <= first.prompt_tokens + 32 * 2 * PAGE_SIZE
+
+
+def test_presence_and_frequency_penalise_the_answers_own_tokens(tiny):
+    model, processor = tiny("smolvlm")
+    start = processor.apply_chat_template(ONE_PICTURE, **ENCODE)["input_ids"].shape[1]
+
+    def penalise(ids, scores):
+        counts = ids[0, start:].bincount(minlength=scores.shape[1])
+        return scores + 0.4 * counts - 0.7 * (counts > 0)
+
+    wanted = alone(model, processor, ONE_PICTURE, logits_processor=[penalise], **lengthy(30))
+    with Engine(model, processor) as engine:
+        found = engine.submit(ONE_PICTURE, presence_penalty=0.7, frequency_penalty=-0.4, **lengthy(30)).result()
+    assert found.token_ids == wanted != alone(model, processor, ONE_PICTURE, **lengthy(30))
+
+
+def test_requests_without_a_seed_differ(tiny):
+    with Engine(*tiny("smolvlm")) as engine:
+        answers = engine.map([TEXT_ONLY] * 4, temperature=3, max_new_tokens=8, min_new_tokens=8)
+        assert len({tuple(answer.token_ids) for answer in answers}) == 4
+
+
+@each_family
+def test_a_waiting_picture_is_kept_at_the_models_size_and_loses_nothing(tiny, name):
+    _, processor = tiny(name)
+    large = WIDE.resize((1300, 700))
+    ((*_, image),) = read_prompt(processor, [user(large, "What?")]).images
+    wanted = processor.apply_chat_template([user(large, "What?")], **ENCODE)["pixel_values"][0]
+    assert torch.equal(image.prepared(slice(None), torch.device("cpu")).pixels, wanted)
+    assert image.pixels.dtype == (torch.float32 if name.startswith("molmo") else torch.uint8)
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "mllama"])
@@ -147,18 +203,19 @@ def test_failed_and_cancelled_requests_leave_the_rest_running(load, name):
     wanted = alone(model, processor, ONE_PICTURE, **lengthy(30))
     late = len(processor.apply_chat_template(TEXT_ONLY, **ENCODE)["input_ids"][0]) + 2
     with Engine(model, processor, max_batch_size=3) as engine:
-        release = paused(engine)
-        good = engine.submit(ONE_PICTURE, **lengthy(30))
-        broken = engine.submit(TEXT_ONLY, logits_processor=[lambda ids, s: s + 1 / (late - ids.shape[1])], **lengthy(9))
-        overflowed = engine.submit(TEXT_ONLY, logits_processor=[lambda _, scores: scores * torch.nan])
-        stop_it = [lambda ids, scores: (ids.shape[1] > late and running.cancel(), scores)[1]]
-        running = engine.submit([user(TALL, "Go on.")], logits_processor=stop_it, **lengthy(1500))
-        waiting = engine.submit(TEXT_ONLY)
-        assert waiting.cancel()
-        engine.stream(TEXT_ONLY, **lengthy(1500)).close()
-        with pytest.raises(FileNotFoundError):
-            engine.submit([user("absent", "?") | {"content": [{"type": "image", "path": "absent.png"}]}])
-        release.set()
+        with paused(engine):
+            good = engine.submit(ONE_PICTURE, **lengthy(30))
+            broken = engine.submit(
+                TEXT_ONLY, logits_processor=[lambda ids, s: s + 1 / (late - ids.shape[1])], **lengthy(9)
+            )
+            overflowed = engine.submit(TEXT_ONLY, logits_processor=[lambda _, scores: scores * torch.nan])
+            stop_it = [lambda ids, scores: (ids.shape[1] > late and running.cancel(), scores)[1]]
+            running = engine.submit([user(TALL, "Go on.")], logits_processor=stop_it, **lengthy(1500))
+            waiting = engine.submit(TEXT_ONLY)
+            assert waiting.cancel()
+            engine.stream(TEXT_ONLY, **lengthy(1500)).close()
+            with pytest.raises(FileNotFoundError):
+                engine.submit([user("absent", "?") | {"content": [{"type": "image", "path": "absent.png"}]}])
         assert good.result().token_ids == wanted
         assert engine.submit(ONE_PICTURE, **lengthy(30)).result().token_ids == wanted
         assert engine.running == engine.waiting == 0
@@ -220,6 +277,8 @@ def test_map_is_lazy_ordered_and_raises_in_turn(load):
         {"top_p": 2.0},
         {"stop_strings": ""},
         {"seed": 1.5},
+        {"presence_penalty": float("nan")},
+        {"adapter": "absent"},
     ],
     ids=str,
 )
@@ -238,25 +297,3 @@ def test_an_adapted_model_is_served_and_given_back_as_it_was(load):
     assert [(name, id(weight), weight.requires_grad) for name, weight in model.named_parameters()] == before
     assert_close(list(model.parameters()), values, atol=0, rtol=0)
     assert all(module.training for module in model.modules())
-
-
-@pytest.mark.parametrize("name", ["janus_pro_hf", "bagel"])
-def test_requests_go_on_during_a_drawing_which_can_be_cancelled(load, name):
-    model, processor = load(name)
-    inputs, events = processor.apply_chat_template(TEXT_ONLY, generation_mode="image", **ENCODE), []
-    size = {"num_inference_steps": 8, "height": 80, "width": 80} if name == "bagel" else {}
-
-    def draw(model):
-        image = model.generate_images(**inputs, generator=torch.Generator().manual_seed(0), **size).images[0]
-        events.append("drawn")
-        return image
-
-    wanted = alone(model, processor, [user(SMALL, "Hi")], **lengthy(5))
-    with Engine(model, processor) as engine:
-        quiet = engine.run(draw).result()
-        release = paused(engine)
-        drawing, abandoned = engine.run(draw), engine.run(lambda model: (abandoned.cancel(), draw(model)))
-        answer = engine.submit([user(SMALL, "Hi")], logits_processor=spy(events, "step"), **lengthy(5))
-        release.set()
-    assert (drawing.result().tobytes(), answer.result().token_ids) == (quiet.tobytes(), wanted)
-    assert events == ["drawn", *["step"] * 5, "drawn"]

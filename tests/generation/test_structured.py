@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from pydantic import BaseModel, Field
 from transformers import pipeline
 from typer.testing import CliRunner
 
 from mm_models import Chat, Engine
 from mm_models.cli.main import app
+from mm_models.generation.structured import check_answer, read_schema
 from tests.checkpoints import FAMILIES
 from tests.conversations import MIXED, SMALL, TEXT_ONLY, WIDE
 
@@ -68,3 +70,61 @@ def test_an_answer_that_was_cut_short_says_so(load):
 def test_what_cannot_be_guaranteed_is_refused(tiny, options):
     with pytest.raises(ValueError, match="json_schema"):
         Chat(*tiny("smolvlm")).ask("What?", **options)
+
+
+class Line(BaseModel):
+    ripe: bool
+
+
+class Basket(BaseModel):
+    first: Line | None
+    rest: list[Line] = Field(min_length=1, max_length=2)
+    inner: "Basket | None" = None
+
+
+FLAG = {"type": "boolean"}
+HALVES = [{"type": "object", "properties": {name: FLAG}, "required": [name]} for name in "ab"]
+
+
+def keys_in(value):
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return {*(value if isinstance(value, dict) else []), *(key for part in parts for key in keys_in(part))}
+
+
+@pytest.mark.parametrize(
+    ("schema", "needed", "allowed"),
+    [
+        (Basket, {"first", "rest", "ripe"}, {"inner"}),
+        (HALVES[0], {"a"}, set()),
+        ({"allOf": HALVES}, {"a", "b"}, set()),
+        ({"anyOf": HALVES}, set(), {"a", "b"}),
+        (HALVES[0] | {"$ref": "#/$defs/other", "$defs": {"other": HALVES[1]}}, {"a", "b"}, set()),
+    ],
+    ids=["pydantic", "plain", "allOf", "anyOf", "ref"],
+)
+def test_an_object_gets_only_the_properties_that_it_lists(tiny, schema, needed, allowed):
+    model, processor = tiny("smolvlm")
+    eager = {(processor.tokenizer.convert_tokens_to_ids(sign),): bias for sign, bias in ((",", 30.0), ("n", 9.0))}
+    with Engine(model, processor) as engine:
+        options = {"json_schema": schema, "temperature": 2.0, "sequence_bias": eager, "max_new_tokens": 400}
+        for answer in [engine.submit(TEXT_ONLY, seed=seed, **options) for seed in range(3)]:
+            assert needed <= keys_in(json.loads(answer.result().text)) <= needed | allowed
+
+
+def test_a_schema_that_speaks_of_other_properties_stays_open():
+    for schema in (HALVES[0] | {"additionalProperties": FLAG}, {"type": "object"}):
+        assert read_schema(schema).get("additionalProperties") == schema.get("additionalProperties")
+    assert read_schema(read_schema(Basket)) == read_schema(Basket)
+
+
+def test_no_route_returns_an_answer_that_breaks_its_schema(tiny):
+    model, processor = tiny("smolvlm")
+    schema = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+    zero, end = processor.tokenizer.convert_tokens_to_ids("0"), processor.tokenizer.eos_token_id
+    options = {"json_schema": schema, "sequence_bias": {(zero,): 50.0, (end,): 99.0}, "eos_token_id": end}
+    describe = pipeline("image-to-text", model=model, processor=processor)
+    with Engine(model, processor) as engine:
+        for route in (engine.submit(TEXT_ONLY, **options).result, lambda: describe(SMALL, **options)):
+            with pytest.raises(ValueError, match=r"breaks json_schema.*exclusiveMinimum"):
+                route()
+    check_answer("0.3", {"type": "number", "multipleOf": 0.1})

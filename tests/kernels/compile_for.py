@@ -16,9 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mm_models.kernels import attention_launch
-from mm_models.kernels.attention import empty_output
-from mm_models.kernels.attention_tiling import Gpu
+from mm_models.kernels.triton import attention_launch
+from mm_models.kernels.triton.attention import empty_output
+from mm_models.kernels.triton.attention_launch import Gpu
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from mm_models.kernels.availability import require_triton
+from mm_models.kernels.triton.availability import require_triton
 from mm_models.layers.attend import check_backend, triton_attention
 
 

@@ -1,5 +1,8 @@
 """The native operations, held to the plain layers on odd sizes."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mm_models.kernels import cpu_build, cpu_program
-from mm_models.kernels.cpu_program import AttentionInputs, Product, Program
-from mm_models.kernels.packed_weight import PackedWeight
-from mm_models.layers.attend import eager_attention
+from mm_models.kernels.cpu import build as cpu_build
+from mm_models.kernels.cpu import program as cpu_program
+from mm_models.kernels.cpu.packed_weight import PackedWeight
+from mm_models.kernels.cpu.program import AttentionInputs, Product, Program
 from mm_models.layers.norms import PerHeadLayerNorm, RMSNorm
-from mm_models.layers.rotary import Rotary, rotate
-from mm_models.layers.visibility import Visibility
+from tests.kernels.paged_steps import paged_steps
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 SEEDS, THREADS = st.integers(0, 2**16), st.integers(1, 3)
@@ -23,7 +25,7 @@ OWN = torch.backends.cpu.get_cpu_capability()
 @pytest.fixture(scope="module", autouse=True, params=sorted({OWN, "DEFAULT"}))
 def instructions(request):
     """Without flags the vectors have four lanes, as with NEON."""
-    kernels = cpu_build.load(cpu_build.build(request.param))
+    kernels = cpu_build.built(request.param)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_program, "cpu_kernels", lambda: kernels)
         yield
@@ -87,31 +89,41 @@ def test_norms_equal_the_layers(rows, heads, width, per_head, seed, threads):
 def test_swiglu_equals_silu_times_up_far_from_zero_too(count, spread, seed, threads):
     torch.manual_seed(seed)
     gate, up, program = torch.randn(1, count) * spread, torch.randn(1, count), Program()
-    wanted = F.silu(gate) * up + up
+    wanted = (F.silu(gate) * up + up) * up
     program.swiglu(gate, up)
     program.add(gate, up)
+    program.multiply(gate, up)
     run(program, threads)
     assert_close(gate, wanted)
 
 
-@given(*[st.integers(1, 3)] * 4, st.sampled_from([2, 6, 16, 22, 64, 74]), st.integers(3, 40), SEEDS, THREADS)
-def test_attention_equals_the_definition(batch, queries, key_heads, group, head_dim, capacity, seed, threads):
-    torch.manual_seed(seed)
-    query = torch.randn(batch, queries, key_heads * group, head_dim)
-    key, value = torch.randn(2, batch, queries, key_heads, head_dim)
-    cache, place = list(torch.randn(2, batch, key_heads, capacity, head_dim)), torch.randperm(capacity)[:queries]
-    start, stop = torch.randint(capacity + 1, (2, batch, queries))
-    visibility = Visibility(start // 2, stop, torch.randint(2 * queries + 1, (batch, capacity)))
-    cos, sin = Rotary(head_dim, 1e4)(torch.randint(999, (batch, queries)))
-    keys = cache[0].index_copy(2, place, rotate(key, cos, sin).transpose(1, 2))
-    values = cache[1].index_copy(2, place, value.transpose(1, 2))
-    wanted = eager_attention(rotate(query, cos, sin).transpose(1, 2), keys, values, visibility).transpose(1, 2)
-
-    shared = AttentionInputs(cos[:, :, 0], sin[:, :, 0], place, visibility.start, visibility.stop, visibility.expiry)
-    output, program = torch.empty(batch * queries, key_heads * group * head_dim), Program()
-    program.attention(*(part.view(batch * queries, -1) for part in (query, key, value)), cache, shared, output)
+@given(paged_steps(), THREADS)
+def test_attention_equals_the_definition(step, threads):
+    wanted = step.in_float64()
+    output, program = torch.empty_like(step.query), Program()
+    shared = AttentionInputs(step.cos, step.signed_sin, step.pages, step.lengths, step.visible)
+    program.attention(step.query, step.key, step.value, (step.keys, step.values), shared, output)
     run(program, threads)
-    assert_close((output.view_as(query), *cache), (wanted, keys, values), **CLOSE)
+    assert_close((output, step.keys, step.values), wanted, **CLOSE, check_dtype=False, equal_nan=True)
+
+
+def test_a_damaged_library_is_built_again_and_an_unwritable_cache_is_named(monkeypatch, tmp_path):
+    working = cpu_build.built(OWN)._name
+
+    def compile_by_copying(command, **_):
+        builds.append(shutil.copy(working, command[-1]))
+
+    builds = []
+    monkeypatch.setattr(cpu_build.subprocess, "run", compile_by_copying)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    library = Path(cpu_build.built(OWN)._name)
+    (damaged := tmp_path / "second" / "mm_models").mkdir(parents=True)
+    (damaged / library.name).write_bytes(library.read_bytes()[:5000])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(damaged.parent))
+    assert cpu_build.built(OWN).run and cpu_build.built(OWN).run and len(builds) == 2
+    monkeypatch.setenv("XDG_CACHE_HOME", str(library))  # a file, in which no folder can be made
+    with pytest.warns(UserWarning, match=f"{library}/mm_models is unusable"):
+        assert cpu_build.built(OWN).run
 
 
 def test_a_tensor_of_the_wrong_shape_never_reaches_a_kernel():

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mm_models.kernels import attention
-from mm_models.kernels.attention import fused_attention
-from mm_models.kernels.attention_tiling import cut_head
+from mm_models.kernels.triton import attention
+from mm_models.kernels.triton.attention import fused_attention
+from mm_models.kernels.triton.attention_launch import cut_head
 from mm_models.layers.attend import triton_attention
 from mm_models.layers.visibility import Visibility
 from tests.layers import layouts
@@ -162,11 +162,11 @@ def test_a_second_copy_of_the_module_leaves_both_working(tmp_path, monkeypatch):
     shutil.copytree(kernels, tmp_path / "exported-1" / "kernels")
     shutil.copy(kernels.with_name("errors.py"), tmp_path / "exported-1")
     monkeypatch.syspath_prepend(tmp_path)
-    copy = importlib.import_module("exported-1.kernels.attention")
+    copy = importlib.import_module("exported-1.kernels.triton.attention")
     heads = random_heads(1, 1, 1, 2, 5, 16, device=DEVICE)
     for operator in (copy.fused_attention, fused_attention):
         assert_matches_reference(*heads, None, operator(*heads, None, None, None))
-    assert "exported-1.kernels.attention_kernels" in sys.modules
+    assert "exported-1.kernels.triton.attention_kernels" in sys.modules
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

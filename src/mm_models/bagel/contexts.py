@@ -1,34 +1,32 @@
 """From prompts to the three contexts that guidance compares, with a thought if one is asked for."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache, LogitsProcessorList, PreTrainedTokenizerFast
+from transformers import DynamicCache, PreTrainedTokenizerFast
 
+from ..core.causal_lm import MultimodalForCausalLM
 from ..core.request_state import kv_layers_of, state_of
 from ..generation.sampling import Sampler
-from ..integrations.transformers_generation import CACHE_NAME
 from .blocks import held_positions
 from .flow import Context, Contexts
-
-if TYPE_CHECKING:
-    from .modeling import MMBagelForCausalLM
 
 
 @dataclass
 class Prefill:
     """A batch of prompts, and the cache that the model made of them."""
 
-    model: "MMBagelForCausalLM"
+    model: MultimodalForCausalLM
     ids: Tensor  # (rows, length)
     mask: Tensor  # (rows, length)
     cache: DynamicCache
 
     @classmethod
-    def of(cls, model: "MMBagelForCausalLM", ids: Tensor, mask: Tensor, **images: Any) -> "Prefill":
+    def of(cls, model: MultimodalForCausalLM, ids: Tensor, mask: Tensor, **images: Any) -> "Prefill":
         cache = DynamicCache()
         model.model(ids, mask, cache=cache, prompt_checked=True, **images)
         return cls(model, ids, mask, cache)
@@ -45,23 +43,25 @@ class Prefill:
         layers = [(layer.keys[row][:, chosen], layer.values[row][:, chosen]) for layer in kv_layers_of(self.cache)]
         return Context(layers, len(columns) - held_positions(state_of(self.cache), row, stop))
 
-    def think(self, tokenizer: PreTrainedTokenizerFast, sampler: Sampler, limit: int) -> list[str]:
-        """Let each row write a thought, and append it as the authors do: decoded, and tokenised again."""
+    def think(
+        self, tokenizer: PreTrainedTokenizerFast, sampler: Sampler, limit: int
+    ) -> Generator[None, Any, list[str]]:
+        """Let each row write a thought, and append it as the authors do: decoded, and tokenised again.
+
+        It yields after each token.
+        """
         start, end = map(self.model.config.token_id, ("text_start_token_id", "eos_token_id"))
-        opened = F.pad(self.ids, (0, 1), value=start)
-        sequences = self.model.generate(
-            opened,
-            attention_mask=F.pad(self.mask, (0, 1), value=True).long(),
-            logits_processor=LogitsProcessorList([sampler]),
-            do_sample=False,
-            repetition_penalty=1.0,
-            eos_token_id=end,
-            use_cache=True,
-            max_new_tokens=limit,
-            **{CACHE_NAME: self.cache},
-        )
-        self.cache.crop(opened.shape[1] - sequences.shape[1])
-        written = sequences[:, opened.shape[1] :]
+        written = self.ids.new_full((len(self.ids), 1), start)
+        constraints = [*self.model.text_constraints(), sampler]
+        while written.shape[1] <= limit and not (written == end).any(1).all():
+            mask = F.pad(self.mask, (0, written.shape[1]), value=True)
+            scores = self.model(written[:, -1:], mask, cache=self.cache, prompt_checked=True).logits[:, -1].float()
+            for constraint in constraints:
+                scores = constraint(written, scores)
+            written = torch.cat([written, scores.argmax(-1, keepdim=True).to(written.device)], dim=1)
+            yield None
+        written = written[:, 1:]
+        self.cache.crop(-written.shape[1])
         finished = torch.isin(written, written.new_tensor([start, end])).cumsum(1) > 0
         thoughts = [tokenizer.decode(row[~over]) for row, over in zip(written, finished, strict=True)]
 

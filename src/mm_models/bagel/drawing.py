@@ -3,33 +3,38 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import InputError
-from ..generation.drawing import DrawingOutput, check_options, grid_shape, warn_untrained
+from ..generation.drawing import (
+    DrawingForCausalLM,
+    DrawingOutput,
+    DrawingSteps,
+    check_options,
+    grid_shape,
+    stepwise,
+    warn_untrained,
+)
 from ..generation.sampling import GeneratorChoice, Sampler, normal, row_generators
 from ..processing.image_batch import PreparedImage, Purpose, unpack_images
 from ..processing.processor import MultimodalProcessor
 from .configuration import ResizeLimits
 from .contexts import Prefill, guidance_contexts
-from .flow import Canvas, Guidance, denoise
+from .flow import Canvas, Denoising, Guidance
 from .step_cache import TaylorSeries
-
-if TYPE_CHECKING:
-    from .modeling import MMBagelForCausalLM
 
 TEXT_TO_IMAGE = Guidance(text_scale=4.0, image_scale=1.0, interval=(0.4, 1.0), renorm="global", renorm_min=0.0)
 EDITING = Guidance(text_scale=4.0, image_scale=2.0, interval=(0.0, 1.0), renorm="text_channel", renorm_min=0.0)
 THOUGHT_TEMPERATURE = 0.3
 
 
-@torch.no_grad()
+@stepwise
 def generate_images(
-    model: "MMBagelForCausalLM",
+    model: DrawingForCausalLM,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     pixel_values: Tensor | None = None,
@@ -54,7 +59,7 @@ def generate_images(
     do_sample: bool = False,
     processor: MultimodalProcessor[Any] | None = None,
     progress_bar: bool = False,
-) -> DrawingOutput:
+) -> DrawingSteps:
     """Draw each prompt of `apply_chat_template(..., generation_mode="image")`. A prompt with pictures is an edit.
 
     Each row takes its own defaults: `EDITING` and the size of its last picture, or `TEXT_TO_IMAGE` and the largest
@@ -91,14 +96,15 @@ def generate_images(
     if processor is not None and think:
         full.select(ids.new_tensor(prompt_of))
         sampler = Sampler(generators, do_sample, THOUGHT_TEMPERATURE)
-        thoughts, row_of = full.think(processor.tokenizer, sampler, max_think_tokens), list(range(len(prompt_of)))
+        thoughts = yield from full.think(processor.tokenizer, sampler, max_think_tokens)
+        row_of = list(range(len(prompt_of)))
     guides_images = any(guidance.text_scale > 1 and guidance.image_scale > 1 for guidance in guidances)
     contexts = guidance_contexts(full, ids.shape[1], guides_images)
 
     canvases = [Canvas(noise[i], contexts[row_of[i]], guidances[prompt]) for i, prompt in enumerate(prompt_of)]
     for canvas in canvases:
         canvas.step_cache = defaultdict(TaylorSeries) if step_cache else None
-    denoise(model.model, canvases, num_inference_steps, timestep_shift, progress_bar)
+    yield Denoising(model.model, canvases, num_inference_steps, timestep_shift, progress_bar)
     drawn = [canvas.latents for canvas in canvases]
     flat = pad_sequence([grid.flatten(0, 1) for grid in drawn], batch_first=True)
     return DrawingOutput(model.decode_images(drawn), latents=flat, thoughts=thoughts)

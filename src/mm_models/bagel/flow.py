@@ -3,21 +3,19 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import islice
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from ..core.model import MultimodalModel
 from ..errors import InputError
 from ..generation.drawing import with_progress
 from ..layers.visibility import Visibility
 from .latents import shifted
 from .mot import MoTDecoder, MoTStep, Routing
 from .step_cache import TaylorSeries
-
-if TYPE_CHECKING:
-    from .modeling import MMBagelModel
 
 RENORMS = ("global", "channel", "text_channel")
 
@@ -109,10 +107,10 @@ class PackedContexts(NamedTuple):
 class BlockDecoder:
     """Passes blocks of latents through the decoder, each after its context, in one unpadded row.
 
-    Laying out a row waits for the device, so each layout is kept for the later steps.
+    Laying out a row waits for the device, so a layout is kept for as long as it serves.
     """
 
-    def __init__(self, model: "MMBagelModel", device: torch.device) -> None:
+    def __init__(self, model: MultimodalModel, device: torch.device) -> None:
         self.model = model
         marker_ids = [model.config.token_id(name) for name in ("block_start_token_id", "block_end_token_id")]
         self.markers = model.get_input_embeddings()(torch.tensor([marker_ids], device=device))[0]
@@ -124,7 +122,7 @@ class BlockDecoder:
         embeds = torch.cat([part for block in blocks for part in (self.markers.to(block.device), block)])[None]
         lengths = [2 + len(block) for block in blocks]
         if (layout := (*lengths, *map(id, contexts))) not in self.steps:
-            self.steps[layout] = self.lay_out(lengths, contexts, embeds.device)
+            self.steps = {layout: self.lay_out(lengths, contexts, embeds.device)}
         hidden = self.model.language_model(embeds, self.steps[layout], normalize=False)[0]
         return [block[2:] for block in hidden.split(lengths)]
 
@@ -143,12 +141,12 @@ class BlockDecoder:
         )
 
 
-def velocities(decode_blocks: BlockDecoder, canvases: Sequence[Canvas], time: Tensor) -> list[list[Tensor]]:
-    """For each canvas, its velocity (patches, features) under each context that its guidance needs at this time."""
+def velocities(decode_blocks: BlockDecoder, canvases: Sequence[tuple[Canvas, Tensor]]) -> list[list[Tensor]]:
+    """For each canvas and its time, the velocity (patches, features) under each context that its guidance needs."""
     model = decode_blocks.model
-    needed = [canvas.guidance.needed(canvas.contexts, time) for canvas in canvases]
+    needed = [canvas.guidance.needed(canvas.contexts, time) for canvas, time in canvases]
     blocks, contexts, series = [], [], []
-    for canvas, own_contexts in zip(canvases, needed, strict=True):
+    for (canvas, time), own_contexts in zip(canvases, needed, strict=True):
         embedded = model.generation(canvas.latents, time)
         for index, context in enumerate(own_contexts):
             series.append(TaylorSeries() if canvas.step_cache is None else canvas.step_cache[index])
@@ -164,11 +162,30 @@ def velocities(decode_blocks: BlockDecoder, canvases: Sequence[Canvas], time: Te
     return [list(islice(predicted, len(own_contexts))) for own_contexts in needed]
 
 
-def denoise(model: "MMBagelModel", canvases: Sequence[Canvas], steps: int, shift: float, progress: bool) -> None:
-    """Move every canvas from time 1, which is noise, to time 0."""
-    times = shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
-    decode_blocks = BlockDecoder(model, canvases[0].latents.device)
-    for time, next_time in with_progress(list(pairwise(times)), progress):
-        for canvas, predicted in zip(canvases, velocities(decode_blocks, canvases, time), strict=True):
-            velocity = canvas.guidance(*predicted).to(canvas.latents.device)
-            canvas.latents = canvas.latents - (time - next_time) * velocity.view_as(canvas.latents)
+class Denoising:
+    """Moves canvases from time 1, which is noise, to time 0."""
+
+    def __init__(
+        self, model: MultimodalModel, canvases: Sequence[Canvas], steps: int, shift: float, progress: bool
+    ) -> None:
+        self.canvases, self.progress = canvases, progress
+        self.done, self.total = 0, steps
+        self.times = shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
+        self.decode_blocks = BlockDecoder(model, canvases[0].latents.device)
+        branches = [len(canvas.guidance.needed(canvas.contexts, self.times[0])) for canvas in canvases]
+        self.tokens = sum(n * canvas.latents[..., 0].numel() for n, canvas in zip(branches, canvases, strict=True))
+
+    def advance(self, others: Sequence[Self] = ()) -> None:
+        flows = [self, *others]
+        timed = [(canvas, flow.times[flow.done]) for flow in flows for canvas in flow.canvases]
+        predicted = iter(velocities(self.decode_blocks, timed))
+        for flow in flows:
+            duration = flow.times[flow.done] - flow.times[flow.done + 1]
+            for canvas in flow.canvases:
+                velocity = canvas.guidance(*next(predicted)).to(canvas.latents.device)
+                canvas.latents = canvas.latents - duration * velocity.view_as(canvas.latents)
+            flow.done += 1
+
+    def run(self) -> None:
+        for _ in with_progress(range(self.total), self.progress):
+            self.advance()

@@ -1,7 +1,6 @@
 """BAGEL: SigLIP patches and FLUX latents share one attention with the text, and latents are drawn by rectified flow."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from ..checkpoints.layout import CheckpointLayout
 from ..checkpoints.source import Source
 from ..core.causal_lm import divisor
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
-from ..core.request_state import RequestState, attach_state
+from ..core.request_state import attach_state
 from ..core.workload import Workload
 from ..errors import InputError
 from ..generation.drawing import DrawingForCausalLM, grid_shape
@@ -32,7 +31,7 @@ from ..processing.image_batch import (
     of_purpose,
     slots_of,
 )
-from .blocks import arrange, held_positions, with_markers
+from .blocks import arrange, with_markers
 from .checkpoint import bagel_layout
 from .configuration import VAE_FILE, MMBagelConfig
 from .drawing import generate_images
@@ -198,10 +197,8 @@ class MMBagelModel(MultimodalModel):
                 time = torch.as_tensor(timestep).expand(len(targets))[index]
             yield FlowPoint(own_noise.reshape(target.features.shape[1:]), time)
 
-    def resume_requests(self, step: Step, states: Sequence[RequestState]) -> Step:
-        assert step.positions is not None
-        held = step.positions.new_tensor([[held_positions(state, row=0) for state in states]])
-        return replace(step, positions=step.positions - held)
+    def image_positions(self, tokens: int) -> int:
+        return 1
 
 
 class MMBagelForCausalLM(DrawingForCausalLM):

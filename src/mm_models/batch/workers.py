@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 
 from ..engine.engine import Engine
+from ..engine.prompt import read_prompt
 from ..engine.request import Answer
 from ..errors import InputError
 from ..generation.drawing_request import DrawingRequest
-from ..generation.prompt import read_prompt
 from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
 from ..processing.pages import read_pages

@@ -1,18 +1,16 @@
 """Answers in which the model itself decides when to write and when to draw."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
 from ..core.text_generation import listed
+from ..generation.drawing import DrawingForCausalLM
 from ..generation.sampling import GeneratorChoice, row_generators
 from ..integrations.transformers_generation import CACHE_NAME
 from ..processing.processor import MultimodalProcessor
-
-if TYPE_CHECKING:
-    from .modeling import MMChameleonForCausalLM
 
 Part = dict[str, Any]
 
@@ -25,7 +23,7 @@ class InterleavedAnswer(list[Part]):
 
 @torch.no_grad()
 def generate_interleaved(
-    model: "MMChameleonForCausalLM",
+    model: DrawingForCausalLM,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     pixel_values: Tensor | None = None,
@@ -56,7 +54,7 @@ def generate_interleaved(
 
 
 def write_and_draw(
-    model: "MMChameleonForCausalLM",
+    model: DrawingForCausalLM,
     processor: MultimodalProcessor[Any],
     sequence: Tensor,
     limit: int,

@@ -16,8 +16,8 @@ from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
 from ..core.text_generation import Constraint
 from ..core.workload import Workload
 from ..errors import InputError
-from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options
-from ..generation.guided import Branch, CodeHead, sample_codes
+from ..generation.drawing import DrawingForCausalLM, DrawingOutput, DrawingSteps, check_options, stepwise
+from ..generation.guided import Branch, CodeHead, GuidedCodes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
 from ..layers.attention import Attention
 from ..layers.autoencoder import CodeAutoencoder
@@ -101,6 +101,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
     config_class = MMChameleonConfig
     base_class = MMChameleonModel
     model: MMChameleonModel
+    max_guidance_branches = 3
     drawing_modules = ("lm_head",)  # Anole learned to draw by training only this
 
     generate_interleaved = generate_interleaved
@@ -143,7 +144,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         if decoding and self.model.autoencoder.decoder is None:
             raise InputError(
                 "This Chameleon checkpoint has no VQ decoder, so it cannot draw. Attach one with "
-                "model.attach_vq_decoder(source), or --vq-decoder on the command line, where the source is Meta's "
+                "model.attach_vq_decoder(source) or `vq_decoder`, where the source is Meta's "
                 "tokenizer/vqgan.ckpt or leloy/Anole-7b-v0.1-hf. Meta's own weights were released untrained for "
                 "drawing; Anole draws as it is."
             )
@@ -156,7 +157,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
     def grid_side(self) -> int:
         return self.config.vq_config.resolution // self.model.autoencoder.spec.stride
 
-    @torch.no_grad()
+    @stepwise
     def generate_images(
         self,
         input_ids: Tensor,
@@ -175,7 +176,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         top_p: float | None = 0.9,
         top_k: int | None = None,
         progress_bar: bool = False,
-    ) -> DrawingOutput:
+    ) -> DrawingSteps:
         """Draw each prompt of `apply_chat_template(..., generation_mode="image")`. Its pictures guide the result."""
         scales: dict[str, float | None] = {
             "guidance_scale": guidance_scale,
@@ -191,7 +192,7 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         )
         ids = self.model.with_codes(ids, pixel_values, image_sizes)
         branches = self.guidance_branches(ids, mask, guidance_scale, image_guidance_scale)
-        codes = sample_codes(self.model, self.code_head(), branches, self.grid_side**2, sampler, progress_bar)
+        codes = yield GuidedCodes(self, branches, self.grid_side**2, sampler, progress_bar)
         tokens = codes.unflatten(1, (self.grid_side, self.grid_side))
         return DrawingOutput(self.decode_images(tokens), tokens=tokens)
 

@@ -53,8 +53,8 @@ def ask(
 ) -> None:
     """Answer one question, about any number of pictures."""
     from ..engine.engine import Engine
-    from ..generation.prompt import read_prompt
-    from ..generation.structured import read_schema, require_whole
+    from ..engine.prompt import read_prompt
+    from ..generation.structured import check_answer, read_schema
     from ..hub.loading import Checkpoint
     from ..parallel.sharding import sharded_model
     from ..processing.messages import user_message
@@ -78,7 +78,7 @@ def ask(
         answer = engine.submit(messages, on_text=show, think=think, **options).result()
     print()
     if schema is not None:
-        require_whole(answer.text)
+        check_answer(answer.text, schema)
     say_if_cut(answer, engine.model.config.context_length)
 
 
@@ -96,7 +96,7 @@ def chat(
     bits: Bits = None,
 ) -> None:
     """Talk with a model. Pictures may join at any turn."""
-    from ..generation.chat import Chat
+    from ..engine.chat import Chat
     from ..hub.loading import Checkpoint
     from .answering import answer_options
 

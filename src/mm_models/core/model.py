@@ -1,7 +1,7 @@
 """The base model: embed the tokens, merge the pictures, decode. It has no text head."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,6 @@ from ..processing.image_batch import (
 )
 from .config import MultimodalConfig
 from .placeholders import Claim, assign_placeholders, refuse_unfilled
-from .request_state import RequestState
 from .vocabulary import Resizable
 from .workload import Workload, answering_memory, drawing_memory
 
@@ -72,6 +71,9 @@ class MultimodalModel(Resizable):
 
     config: MultimodalConfig
     language_model: Decoder
+    cross_attention_layers = 0
+    # Whether a picture's features are those of its views, one after another, so that they can be computed in parts.
+    has_independent_views = False
     # If set, it answers for `compute_image_features`, and calls it for the pictures that it does not know.
     feature_store: Callable[[Sequence[PreparedImage], Encode], list[Tensor]] | None = None
 
@@ -101,9 +103,20 @@ class MultimodalModel(Resizable):
             return Embedded(tokens.embeds, step)
         return Embedded(fill_slots(tokens.embeds, tokens.image_index >= 0, self.connect(images)), step)
 
-    def resume_requests(self, step: Step, states: Sequence[RequestState]) -> Step:
-        """Adapt a step that holds, in one row, the next text token of each of these requests."""
-        return step
+    def image_positions(self, tokens: int) -> int:
+        """How many positions a picture of so many tokens takes, its markers included."""
+        return tokens
+
+    def image_key_count(self, geometry: ImageGeometry) -> int:
+        """How many keys such a picture gives to each cross-attention layer."""
+        return 0
+
+    def image_keys_and_values(self, images: Sequence[EncodedImage]) -> list[tuple[Tensor, Tensor]]:
+        """For each cross-attention layer, those of all these pictures: (keys, key heads, head_dim).
+
+        Pictures with no token between them form a group. A token sees the latest group, as far as that has come.
+        """
+        raise NotImplementedError
 
     def forward(
         self,
@@ -137,13 +150,9 @@ class MultimodalModel(Resizable):
         )
         images = encoded_images or self.encode(prepared)
 
-        length = tokens.ids.shape[1]
-        step = Step(
-            backend=self.backend,
-            visibility=Visibility.causal(tokens.attention_mask, length).restarting(tokens.opens_sequence),
-            positions=tokens.attention_mask.cumsum(1)[:, past:] - 1 if position_ids is None else position_ids,
-            cache=cache,
-            attentions=[] if self.option("output_attentions", output_attentions) else None,
+        step = self.causal_step(tokens, position_ids)
+        step = replace(
+            step, cache=cache, attentions=[] if self.option("output_attentions", output_attentions) else None
         )
         embeds, step, targets = self.embed(tokens, images, step, **family_inputs)
 
@@ -158,6 +167,11 @@ class MultimodalModel(Resizable):
             **{CACHE_NAME: cache},
         )
         return output if self.option("return_dict", return_dict) else output.to_tuple()
+
+    def causal_step(self, tokens: Tokens, position_ids: Tensor | None = None) -> Step:
+        visibility = Visibility.causal(tokens.attention_mask, tokens.ids.shape[1]).restarting(tokens.opens_sequence)
+        positions = tokens.attention_mask.cumsum(1)[:, tokens.past :] - 1 if position_ids is None else position_ids
+        return Step(self.backend, visibility, positions)
 
     def option(self, name: str, given: bool | None) -> bool:
         """As in transformers, the config decides what a call leaves open."""

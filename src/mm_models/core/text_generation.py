@@ -24,6 +24,7 @@ Constraint = Callable[[Tensor, Tensor], Tensor]  # a logits processor: ids and s
 class TextGenerationMixin(HookedGenerationMixin):
     config: MultimodalConfig
     model: MultimodalModel
+    generation_config: GenerationConfig
 
     def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint's settings, completed or corrected to what the family's authors run."""
@@ -34,6 +35,8 @@ class TextGenerationMixin(HookedGenerationMixin):
 
     def adopt_generation_settings(self, own_stop_tokens: int | list[int] | None = None) -> None:
         """The checkpoint's `own_stop_tokens` end an answer, and so do the family's."""
+        # Training with gradient checkpointing leaves it off, and the tower would then run again for every token.
+        self.generation_config.use_cache = True
         if getattr(self.generation_config, FORMAT_KEY, None) is not None:
             return
         published = {key: value for key, value in self.generation_config.to_diff_dict().items() if key[0] != "_"}
@@ -41,14 +44,14 @@ class TextGenerationMixin(HookedGenerationMixin):
         stop_tokens = list(dict.fromkeys([*listed(settings.get("eos_token_id")), *listed(own_stop_tokens)]))
         if stop_tokens:
             settings["eos_token_id"] = stop_tokens if len(stop_tokens) > 1 else stop_tokens[0]
-        self.generation_config: GenerationConfig = GenerationConfig(**settings, **{FORMAT_KEY: FORMAT_VERSION})
+        self.generation_config = GenerationConfig(**settings, **{FORMAT_KEY: FORMAT_VERSION})
 
     def sampling_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """A call's options, with the defaults that depend on them."""
         return options
 
     def text_constraints(self) -> list[Constraint]:
-        """Logits processors that every text answer needs."""
+        """Logits processors that every text answer needs. Each adds a fixed bias, and reads no ids."""
         if self.config.original_vocab_size is None:
             return []
         # The head has grown over tokens that are only read.

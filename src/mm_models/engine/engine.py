@@ -1,41 +1,59 @@
 """The engine as its callers see it."""
 
+import inspect
+import os
 import secrets
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from functools import partial
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import psutil
 import torch
 from torch import nn
 
-from ..core.causal_lm import MultimodalForCausalLM
 from ..core.ranks import has_process_group
 from ..errors import InputError
-from ..generation.answers import unwrapped
-from ..generation.packing import pack_linears
-from ..generation.prompt import read_prompt
-from ..generation.reuse import ReuseCache
-from ..integrations.deepspeed import shard_count, shard_group
-from ..kernels.packed_linear import PackedLinear
+from ..generation.answers import MODEL_INPUTS, unwrapped
+from ..generation.drawing import DrawingOutput, DrawingSteps, check_options
+from ..kernels.cpu.packed_linear import PackedLinear, pack_linears
 from ..processing.processor import MultimodalProcessor
-from .batch import Batch, bytes_per_token
-from .inbox import Inbox, Question, Task
-from .request import Answer, Request, checked_options
-from .scheduler import Scheduler
+from .adapters import Adapters
+from .core import Drawing, EngineCore, ranks_of
+from .limits import Limits
+from .prompt import Prompt, read_prompt
+from .request import Answer, TextRequest
+from .request_queue import RequestQueue
 
-SMALLEST_REUSE_MEMORY = 64 * 2**20
+
+class TextOrder(NamedTuple):
+    prompt: Prompt
+    options: dict[str, Any]
+    adapter: str | None
+
+
+class DrawingOrder(NamedTuple):
+    options: dict[str, Any]  # of `generate_images`, with its inputs
+    seed: int
+    adapter: str | None
 
 
 class Engine:
-    """Answers many requests at once, each as it would be answered alone. Any thread may call it.
+    """Continuous batching of answers and drawings. Each is what it would be alone. Any thread may call it.
 
-    `kv_memory` bounds the keys and values of running requests, and `reuse_memory` what is kept of finished ones and
-    their pictures, both in bytes. Leave the model as it is until the engine is closed.
+    Args:
+        model: A full model. Closing the engine gives it back as it was.
+        processor: The model's processor.
+        max_batch_size: How many answers and pictures share a step: by default 256 on a GPU, and 8 elsewhere.
+        max_num_batched_tokens: The token budget of a step, for chunked prefill: 8,192 on a GPU, and 256 elsewhere.
+        kv_memory: Bytes for keys and values. By default what is free on a GPU, and half of that on a CPU.
+        reuse_memory: Bytes that the prefix cache, and the encoder cache, may each keep. 0 turns them off.
+        adapters: LoRA adapters' folders, by the names that requests choose them with.
+
+    Example:
+        >>> with mm_models.Engine(model, processor) as engine:
+        ...     print(engine.submit(messages, max_new_tokens=64).result().text)
     """
 
     def __init__(
@@ -47,50 +65,60 @@ class Engine:
         max_num_batched_tokens: int | None = None,
         kv_memory: int | None = None,
         reuse_memory: int | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         self.model, self.processor = unwrapped(model), processor
         refuse_learned_prompts(model)
-        max_batch_size = 8 if max_batch_size is None else max_batch_size
-        if not isinstance(max_batch_size, int) or max_batch_size < 1 or min(kv_memory or 0, reuse_memory or 0) < 0:
-            raise InputError("max_batch_size must be at least 1, and the memory budgets cannot be negative.")
-        self.inbox = Inbox(shard_group() if shard_count(self.model) > 1 else None)
-        kv_memory, reuse_memory = self.inbox.shared(
-            (
-                free_memory(self.model.device) // 2 if kv_memory is None else kv_memory,
-                max(weight_memory(self.model) // 8, SMALLEST_REUSE_MEMORY) if reuse_memory is None else reuse_memory,
-            )
-        )
-        self.max_batch_size = max_batch_size
-        self.most_tokens = kv_memory // bytes_per_token(self.model)
+        self.limits = Limits(max_batch_size, max_num_batched_tokens, kv_memory, reuse_memory)
+        self.max_batch_size = self.limits.on(self.model.device).max_batch_size
         self.was_training = [module for module in self.model.modules() if module.training]
-        self.model.eval()
-        # Libraries that train on several ranks keep their own views of the weights, and offloading moves them.
-        may_pack = not has_process_group() and all(weight.is_cpu for weight in self.model.parameters())
-        self.packed = pack_linears(self.model) if may_pack else []
-        batch = Batch(self.model, max_batch_size, self.most_tokens)
-        self.scheduler = Scheduler(self.model, processor, self.inbox, batch, ReuseCache(reuse_memory))
+        self.packed: list[PackedLinear] = []
+        self.adapters = Adapters(self.model, adapters or {})
+        self.core: EngineCore | None = None
+        try:
+            self.start_core()
+        except BaseException:
+            self.restore_model()
+            raise
+        self.queue = RequestQueue(ranks_of(self.model))
         self.thread = Thread(target=self.work, name="mm-models engine", daemon=True)
         self.thread.start()
 
     def submit(
-        self, messages: Any, *, think: bool = False, on_text: Callable[[str], None] | None = None, **options: Any
+        self,
+        messages: Any,
+        *,
+        adapter: str | None = None,
+        think: bool = False,
+        on_text: Callable[[str], None] | None = None,
+        **options: Any,
     ) -> Future[Answer]:
-        """Raises at once if the request cannot be answered. `cancel()` on the result frees its place.
+        """Ask for an answer. Its pictures are prepared on the calling thread. Raises at once if it cannot be answered.
 
-        `on_text` is given each piece of the answer, on the engine's thread. Other keywords are
-        `seed`, `json_schema`, `logprobs`, and the sampling options of `generate`.
+        Args:
+            messages: A conversation, as `apply_chat_template` takes it.
+            adapter: One of the engine's `adapters`, or None for the base model.
+            think: Whether BAGEL thinks first.
+            on_text: Is given each piece of the answer, on the engine's thread.
+            **options: `max_new_tokens`, `seed`, `json_schema`, `logprobs`, and the sampling options.
+
+        Returns:
+            The future `Answer`. Cancelling it frees its place.
         """
-        prompt = read_prompt(self.processor, messages, think)
-        options = checked_options(self.model, prompt, options)
-        if (needed := len(prompt.ids) + options["max_new_tokens"]) > self.most_tokens:
-            raise InputError(
-                f"The prompt and max_new_tokens need {needed} tokens, but kv_memory holds {self.most_tokens}."
-            )
-        request = Request(self.model, self.processor, prompt, options)
-        return self.inbox.post(Question(prompt, options), request, on_text).future
+        self.adapters.check(adapter)
+        order = TextOrder(read_prompt(self.processor, messages, think), options, adapter)
+        request = TextRequest(self.model, self.processor, *order)
+        if (core := self.core) is not None:
+            core.check_fits(request)
+        return self.queue.post(order, request, on_text)
 
     def stream(self, messages: Any, **options: Any) -> Generator[str, None, None]:
-        """The answer's text, piece by piece. Closing the iterator cancels the request."""
+        """An answer's text, piece by piece. Closing the iterator cancels the request.
+
+        Args:
+            messages: A conversation.
+            **options: Those of `submit`.
+        """
         pieces: SimpleQueue[str | None] = SimpleQueue()
         answer = self.submit(messages, on_text=pieces.put, **options)
         answer.add_done_callback(lambda _: pieces.put(None))
@@ -107,12 +135,17 @@ class Engine:
         return reader
 
     def map(self, conversations: Iterable[Any], **options: Any) -> Iterator[Answer]:
-        """Answers in order. It reads only so far ahead as keeps the batch full."""
+        """Answers in order. It reads only so far ahead as keeps the batch full.
+
+        Args:
+            conversations: Any iterable of conversations.
+            **options: Those of `submit`, for all of them.
+        """
         ahead: deque[Future[Answer]] = deque()
         try:
             for messages in conversations:
                 ahead.append(self.submit_or_fail(messages, options))
-                if len(ahead) >= 4 * self.scheduler.batch.most_requests:
+                while ahead and (ahead[0].done() or len(ahead) >= 4 * self.max_batch_size):
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
@@ -129,45 +162,111 @@ class Engine:
             refused.set_exception(error)
             return refused
 
-    def draw(self, messages: Any, *, seed: int | None = None, **options: Any) -> Future[Any]:
-        """What `generate_images` gives when picture i has a generator seeded with `seed + i`."""
-        seed = secrets.randbelow(2**31) if seed is None else seed
-        count = options.get("num_images_per_prompt", 1)
-        encode = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        if options.get("think"):
-            encode["think"] = True
-            options["processor"] = self.processor
-        inputs = self.processor.apply_chat_template(messages, generation_mode="image", **encode)
-        return self.run(partial(draw_seeded, {**inputs, **options}, range(seed, seed + count)))
+    def draw(
+        self,
+        messages: Any,
+        *,
+        seed: int | None = None,
+        adapter: str | None = None,
+        on_progress: Callable[[int, int], None] | None = None,
+        **options: Any,
+    ) -> Future[DrawingOutput]:
+        """Ask for pictures. They share steps with other callers' pictures, and with text.
 
-    def run(self, task: Task) -> Future[Any]:
-        """Call `task(model)` on the engine's thread, and on every rank, for which it must pickle.
+        Args:
+            messages: A conversation. Pictures in it mean editing.
+            seed: Picture i is what `generate_images` draws with `torch.Generator().manual_seed(seed + i)`.
+            adapter: One of the engine's `adapters`, or None for the base model.
+            on_progress: Is given the steps done and their total, on the engine's thread.
+            **options: Those of `generate_images`, such as `guidance_scale` and `num_images_per_prompt`.
 
-        Tasks run one at a time. Requests go on between their passes through the decoder.
+        Returns:
+            The future output, with its `images`. It can be cancelled.
         """
-        return self.inbox.post(task, None, None).future
+        self.adapters.check(adapter)
+        think = options.get("think", False)
+        inputs = self.processor.apply_chat_template([messages], generation_mode="image", think=think, **MODEL_INPUTS)
+        known = inspect.signature(self.model.generate_images).parameters.keys() - {"generator", "progress_bar", *inputs}
+        if unknown := options.keys() - known:
+            raise InputError(f"The engine cannot draw with `{min(unknown)}` on {self.processor.family}.")
+        if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
+            raise InputError(f"`seed` must be a whole number of at most 64 bits, not {seed!r}.")
+        check_options({"num_images_per_prompt": options.get("num_images_per_prompt", 1)}, {})
+        order = DrawingOrder({**inputs, **options}, secrets.randbits(31) if seed is None else seed, adapter)
+        return self.queue.post(order, None, on_progress)
+
+    def drawing_steps(self, options: dict[str, Any], seed: int) -> DrawingSteps:
+        count = options.get("num_images_per_prompt", 1)
+        options = options | {"generator": [torch.Generator().manual_seed(seed + index) for index in range(count)]}
+        if options.get("think"):
+            options["processor"] = self.processor
+        if (steps := getattr(self.model.generate_images, "steps", None)) is None:
+            return self.model.generate_images(**options)  # a family that cannot pause
+        return (yield from steps(self.model, **options))
 
     @property
     def running(self) -> int:
-        return len(self.scheduler.running)
+        return 0 if (core := self.core) is None else len(core.jobs) - core.waiting
 
     @property
     def waiting(self) -> int:
-        return len(self.inbox.arrived) + len(self.scheduler.waiting) + len(self.scheduler.tasks)
+        return len(self.queue.arrived) + (0 if (core := self.core) is None else core.waiting)
+
+    def start_core(self) -> None:
+        self.core = None  # its pool goes before the next is made
+        self.model.eval()
+        # Libraries that train on several ranks keep their own views of the weights, and offloading moves them.
+        if not has_process_group() and all(weight.is_cpu for weight in self.model.parameters()):
+            self.packed += pack_linears(self.model)
+        self.core = EngineCore(self.model, self.limits, self.adapters)
 
     def work(self) -> None:
         if self.model.device.type == "cuda":
             torch.cuda.set_device(self.model.device)  # each thread starts on the first GPU
-        self.scheduler.run()
+        try:
+            while self.turn():
+                pass
+        except BaseException as error:
+            self.queue.fail_all(error)
+            raise
+        self.queue.fail_all(RuntimeError("The first rank closed its engine without having made this request."))
+
+    def turn(self) -> bool:
+        """Whether more can follow."""
+        assert self.core is not None
+        arrivals = self.queue.receive(not self.core.jobs, self.core.has_model_changed)
+        if arrivals.model_changed:
+            for handle in list(self.core.jobs):
+                error = RuntimeError("The model changed during this request. For several adapters, use `adapters`.")
+                self.core.end(handle, error=error)
+            self.start_core()
+        for handle, order, request in arrivals.new:
+            if isinstance(order, DrawingOrder):
+                self.core.add(handle, Drawing(self.drawing_steps(order.options, order.seed), order.adapter))
+            else:
+                self.core.add(handle, request or TextRequest(self.model, self.processor, *order))
+        for handle in arrivals.cancelled:
+            handle.future.cancel()
+            self.core.end(handle)
+        self.core.step()
+        return bool(self.core.jobs) or not arrivals.closing
 
     def close(self, cancel: bool = False) -> None:
-        """Finish or `cancel` what was submitted, and give the model back as it was. Other ranks wait for the first."""
-        self.inbox.close(abandon=cancel)
+        """Give the model back as it was. Other ranks wait for the first.
+
+        Args:
+            cancel: Whether to cancel the requests that were submitted, instead of finishing them.
+        """
+        self.queue.close(abandon=cancel)
         self.thread.join()
-        self.scheduler.batch.decode, self.scheduler.reuse = None, ReuseCache()
+        self.core = None
+        self.restore_model()
+
+    def restore_model(self) -> None:
         for layer in self.packed:
             if isinstance(layer, PackedLinear):
                 layer.restore()
+        self.adapters.remove()
         for module in self.was_training:
             module.training = True
         self.packed, self.was_training = [], []
@@ -179,21 +278,8 @@ class Engine:
         self.close(cancel=error_type is not None)
 
 
-def draw_seeded(options: dict[str, Any], seeds: range, model: Any) -> Any:
-    return model.generate_images(**options, generator=[torch.Generator().manual_seed(seed) for seed in seeds])
-
-
 def refuse_learned_prompts(model: nn.Module) -> None:
     """These adapters act in peft's own `generate`, which the engine does not call."""
     for config in getattr(model, "peft_config", {}).values():
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise InputError("The engine cannot run prompt tuning or activated LoRA. Use model.generate.")
-
-
-def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-
-
-def weight_memory(model: MultimodalForCausalLM) -> int:
-    packed = (module.packed.words.nbytes for module in model.modules() if isinstance(module, PackedLinear))
-    return sum(packed) + sum(weight.nbytes for weight in model.parameters())

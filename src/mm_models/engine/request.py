@@ -1,29 +1,35 @@
-"""One request: its options, how its tokens are chosen, and its answer."""
+"""The two kinds of request that are decoded token by token: an answer, and a picture's codes."""
 
 import math
-import secrets
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import MinNewTokensLengthLogitsProcessor
 
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.text_generation import listed
+from ..core.text_generation import Constraint, listed
 from ..errors import InputError
 from ..generation.answer_text import AnswerText
 from ..generation.answers import ANSWER_TOKENS, json_constraints
-from ..generation.prompt import Prompt
+from ..generation.guided import GuidedCodes
+from ..generation.structured import JsonConstraint, check_answer
+from ..integrations.transformers_generation import is_plain_sampling
 from ..processing.messages import as_list
 from ..processing.processor import MultimodalProcessor
+from .prompt import Prompt
+from .sequence import ImageSpan, Sequence, SequenceGroup
 
-# Those of `generate` that concern one sequence's next token.
-SAMPLING_OPTIONS = (
-    *("max_new_tokens", "min_new_tokens", "eos_token_id", "stop_strings", "do_sample", "temperature", "top_p", "top_k"),
-    *("min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size", "suppress_tokens", "sequence_bias"),
-)
-OWN_OPTIONS = ("seed", "json_schema", "logprobs", "logits_processor")
+RANDOM_OPTIONS = {"temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+# Those of `generate` that concern one sequence's next token, or nothing that the engine does.
+GENERATE_OPTIONS = {
+    *RANDOM_OPTIONS,
+    *("do_sample", "max_new_tokens", "min_new_tokens", "eos_token_id", "stop_strings", "repetition_penalty"),
+    *("no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
+    *("forced_eos_token_id", "exponential_decay_length_penalty", "renormalize_logits", "remove_invalid_values"),
+    *("num_beams", "num_return_sequences", "pad_token_id", "use_cache"),
+}
+OWN_OPTIONS = {"seed", "json_schema", "logprobs", "logits_processor", "presence_penalty", "frequency_penalty"}
 
 
 class TokenLogprob(NamedTuple):
@@ -36,108 +42,181 @@ class TokenLogprob(NamedTuple):
 
 @dataclass(frozen=True)
 class Answer:
+    """What a request for text gives.
+
+    Attributes:
+        text: Without the stop string, and without whitespace at either end.
+        finish_reason: "stop", or "length" if `max_new_tokens` or the context cut it short.
+        prompt_tokens: The prompt's length, pictures included.
+        completion_tokens: The answer's length.
+        cached_tokens: How many of the prompt's tokens came from the prefix cache.
+        token_ids: The answer's tokens.
+        logprobs: With the option `logprobs`, each token's `token_id`, `logprob` and `top` alternatives.
+    """
+
     text: str
-    finish_reason: str  # "stop", or "length" if the limit cut it short
+    finish_reason: str
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which were not computed again
+    cached_tokens: int = field(default=0, compare=False)
     token_ids: list[int] = field(default_factory=list, repr=False)
     logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
 
 
-def checked_options(model: MultimodalForCausalLM, prompt: Prompt, given: dict[str, Any]) -> dict[str, Any]:
-    """The options with a length and a seed filled in, so that any rank can repeat the request."""
-    options = {name: value for name, value in given.items() if value is not None}
-    if unknown := sorted(options.keys() - {*SAMPLING_OPTIONS, *OWN_OPTIONS}):
-        known = ", ".join((*SAMPLING_OPTIONS, *OWN_OPTIONS))
-        raise InputError(f"The engine has no option {unknown[0]}; model.generate may. The engine's are: {known}.")
-    options.setdefault("max_new_tokens", model.generation_config.max_new_tokens or ANSWER_TOKENS)
-    options.setdefault("seed", secrets.randbelow(2**63))
-    classes = model.config.get_text_config().vocab_size
-    for name, low, high in (("max_new_tokens", 1, 2**63), ("seed", -(2**63), 2**64), ("logprobs", 0, classes)):
-        if name in options and not (isinstance(options[name], int) and low <= options[name] < high):
-            raise InputError(f"{name} must be a whole number from {low} to {high - 1}, not {options[name]!r}.")
-    if not all(isinstance(stop, str) and stop for stop in as_list(options.get("stop_strings"))):
-        raise InputError("stop_strings must be strings that are not empty.")
-    if options.get("temperature") == 0 and not options.get("do_sample"):
-        options = {name: value for name, value in options.items() if name != "temperature"} | {"do_sample": False}
-    elif options.keys() & {"temperature", "top_p", "top_k", "min_p", "typical_p"}:
-        options.setdefault("do_sample", True)  # or a greedy checkpoint would ignore them
-    if "top_p" in options and not 0 < options["top_p"] <= 1:  # transformers would ignore more than 1
-        raise InputError(f"top_p must be above 0 and at most 1, not {options['top_p']}.")
-    if (room := model.config.context_length - len(prompt.ids)) < 1:
-        raise InputError(f"The prompt's {len(prompt.ids)} tokens leave no room in the model's context.")
-    return options | {"max_new_tokens": min(options["max_new_tokens"], room)}
+class SamplingParams(NamedTuple):
+    """The settings that the sampler applies to a whole batch at once. These values change nothing."""
 
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
-class Request:
-    def __init__(
-        self, model: MultimodalForCausalLM, processor: MultimodalProcessor[Any], prompt: Prompt, options: dict[str, Any]
-    ) -> None:
-        self.prompt, self.limit = prompt, options["max_new_tokens"]
-        self.sequence = torch.tensor([prompt.ids + [0] * self.limit], device=model.device)  # as processors read it
-        constraints = [*model.text_constraints(), *options.get("logits_processor", [])]
-        constraints += json_constraints(model, processor, options)
-        sampling = model.sampling_options({name: options[name] for name in SAMPLING_OPTIONS if name in options})
-        try:
-            config, processors = model.resolve_generation(self.sequence[:, : -self.limit], constraints, **sampling)
-        except (ValueError, TypeError) as error:  # transformers checks the values
-            raise InputError(str(error)) from error
-        if (config.num_beams or 1) > 1:
-            raise InputError("This model's generation settings ask for beams. Use model.generate, or set num_beams=1.")
-        self.generator = torch.Generator(model.device).manual_seed(options["seed"]) if config.do_sample else None
-        self.stop_tokens = listed(config.eos_token_id)
-        # transformers' processor for the least length searches the whole vocabulary at every step.
-        self.processors = [each for each in processors if not isinstance(each, MinNewTokensLengthLogitsProcessor)]
-        self.fewest_tokens, classes = config.min_new_tokens or 0, model.config.get_text_config().vocab_size
-        self.stop_index = self.sequence.new_tensor([token for token in self.stop_tokens if 0 <= token < classes])
-        self.text = AnswerText(processor.decode_answer, as_list(config.stop_strings))
-        self.tokens: list[int] = []
-        self.top_count: int | None = options.get("logprobs")
-        self.logprobs: list[TokenLogprob] = []
-        self.cached_tokens = 0
-        self.finish_reason: str | None = None
+    @classmethod
+    def of(cls, settings: Any, **own: Any) -> "SamplingParams":
+        names = ["repetition_penalty", *(["temperature", "top_k", "top_p", "min_p"] if settings.do_sample else [])]
+        given = {name: value for name in names if (value := getattr(settings, name, None)) is not None}
+        return cls(bool(settings.do_sample), **given, **own)
 
     @property
-    def length(self) -> int:
-        return len(self.prompt.ids) + len(self.tokens)
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
 
-    @property
-    def longest(self) -> int:
-        return len(self.prompt.ids) + self.limit
 
-    def choose(self, logits: Tensor) -> Tensor:
-        """The next token (1,) for logits (1, classes), or -1 if none has a finite score. It waits for nothing."""
-        ids, scores = self.sequence[:, : self.length], logits.to(self.sequence.device, torch.float32)
-        if len(self.tokens) < self.fewest_tokens:
-            scores = scores.index_fill(1, self.stop_index, -math.inf)
-        for processor in self.processors:
-            scores = processor(ids, scores)
-        if self.generator is not None:  # the Gumbel trick, with the random numbers that `generate` would draw
-            scores = scores - torch.empty_like(scores).exponential_(generator=self.generator).clamp(min=1e-30).log()
-        best, token = scores.max(-1)
-        self.sequence[:, self.length] = token
-        return token.masked_fill(~best.isfinite(), -1)
+class Request(SequenceGroup):
+    def __init__(self, sequences: list[Sequence], max_new_tokens: int, adapter: str | None) -> None:
+        super().__init__(sequences, max_new_tokens)
+        self.adapter = adapter
+        self.sampling = SamplingParams()
+        self.generator: torch.Generator | None = None  # without one, its noise is drawn with the whole batch's
+        self.tokens: list[int] = []  # those that the host has read
+        self.top_count: int | None = None  # of log-probabilities
+        self.row = 0  # of its pending token
+        self.is_over = False  # with overlap, it may still have a row in the step that is under way
+        self.error: Exception | None = None  # from its own part of the sampler
 
-    def accept(self, token: int, logits: Tensor) -> str:
-        """Returns the text that the token adds."""
+    def accept(self, token: int) -> None:
+        if self.error is not None:
+            raise self.error
         if token < 0:
             raise FloatingPointError("No token has a finite score: the model overflowed, or the options allow none.")
         self.tokens.append(token)
-        if self.top_count is not None:
-            logprobs = logits[0].float().log_softmax(-1)
-            values, ids = logprobs.topk(self.top_count)
-            top = list(zip(ids.tolist(), values.tolist(), strict=True))
-            self.logprobs.append(TokenLogprob(token, float(logprobs[token]), top))
-        ended = token in self.stop_tokens
-        piece = self.text.add(token)
-        if ended or self.text.stopped or len(self.tokens) == self.limit:
+        for sequence in self.sequences:
+            sequence.token_ids[-1] = token
+
+
+class CodeRequest(Request):
+    """One picture. Its sequences are the branches of classifier-free guidance."""
+
+    names_new_tokens = False  # a code is not the token of the same number
+
+    def __init__(self, work: GuidedCodes, picture: int, adapter: str | None) -> None:
+        branches = [branch for branch in work.branches if branch.weight != 0]
+        prompts = [branch.ids[0][branch.keep[0].bool()].tolist() for branch in branches]
+        super().__init__([Sequence(ids, adapter=adapter) for ids in prompts], work.length, adapter)
+        self.weights = [branch.weight for branch in branches]
+        self.sampling, self.generator = SamplingParams.of(work.sampler), work.sampler.generators[picture]
+
+
+class TextRequest(Request):
+    def __init__(
+        self,
+        model: MultimodalForCausalLM,
+        processor: MultimodalProcessor[Any],
+        prompt: Prompt,
+        options: dict[str, Any],
+        adapter: str | None = None,
+    ) -> None:
+        options = checked_options(model, len(prompt.ids), options)
+        positions, keys = model.model.image_positions, model.model.image_key_count
+        images = [
+            ImageSpan(start, stop, image.key, positions(stop - start), keys(image.geometry), image)
+            for start, stop, image in prompt.images
+        ]
+        super().__init__([Sequence(prompt.ids, images, adapter)], options["max_new_tokens"], adapter)
+
+        config, processors = resolved(model, torch.tensor([prompt.ids]), options)
+        penalties = {name: options[name] for name in ("presence_penalty", "frequency_penalty") if name in options}
+        self.sampling = SamplingParams.of(config, **penalties)
+        self.processors: list[Constraint] = []  # if the sampler's vectors cannot say what it needs, these do it all
+        if options.get("logits_processor") or not all(map(is_plain_sampling, processors)):
+            self.processors = resolved(model, torch.tensor([prompt.ids], device=model.device), options)[1]
+            self.sampling = SamplingParams(self.sampling.do_sample, **penalties)
+        if "seed" in options and config.do_sample:
+            self.generator = torch.Generator(model.device).manual_seed(options["seed"])
+        self.counts: Tensor | None = None  # for the penalties
+
+        self.schema = options.get("json_schema")
+        self.constraint: JsonConstraint | None = next(iter(json_constraints(model, processor, options)), None)
+        self.stop_tokens, self.min_new_tokens = listed(config.eos_token_id), config.min_new_tokens or 0
+        self.text = AnswerText(processor.decode_answer, as_list(config.stop_strings))
+        self.top_count = options.get("logprobs")
+        self.logprobs: list[TokenLogprob] = []
+        self.finish_reason: str | None = None
+
+    def new_text(self) -> str:
+        """What the token that it has just accepted adds to the answer."""
+        ended = self.tokens[-1] in self.stop_tokens
+        # A stop token may be one that prints, and would then trail the JSON.
+        piece = "" if ended and self.constraint else self.text.add(self.tokens[-1])
+        if ended or self.text.stopped or len(self.tokens) == self.max_new_tokens:
             piece += self.text.finish()
             self.finish_reason = "stop" if ended or self.text.stopped else "length"
         return piece
 
-    def answer(self) -> Answer:
-        assert self.finish_reason is not None
-        counts = (len(self.prompt.ids), len(self.tokens), self.cached_tokens)
-        logprobs = None if self.top_count is None else self.logprobs
-        return Answer(self.text.text, self.finish_reason, *counts, self.tokens, logprobs)
+    def answer(self, finish_reason: str) -> Answer:
+        if self.schema is not None and finish_reason == "stop":
+            check_answer(self.text.text, self.schema)
+        (sequence,) = self.sequences
+        counts = (sequence.prompt_length, len(self.tokens), sequence.cached_tokens)
+        logprobs = None if self.top_count is None else list(self.logprobs)
+        return Answer(self.text.text, finish_reason, *counts, self.tokens, logprobs)
+
+
+def checked_options(model: MultimodalForCausalLM, prompt_length: int, given: dict[str, Any]) -> dict[str, Any]:
+    """With the length filled in, and `do_sample` if the others imply it."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if unknown := options.keys() - GENERATE_OPTIONS - OWN_OPTIONS:
+        known = ", ".join(sorted(GENERATE_OPTIONS | OWN_OPTIONS))
+        raise InputError(f"The engine has no option {min(unknown)}; model.generate may. The engine's are: {known}.")
+    options.setdefault("max_new_tokens", model.generation_config.max_new_tokens or ANSWER_TOKENS)
+    vocab_size = model.config.get_text_config().vocab_size
+    for name, low, high in (("max_new_tokens", 1, 2**63), ("seed", -(2**63), 2**64), ("logprobs", 0, vocab_size)):
+        if name in options and not (isinstance(options[name], int) and low <= options[name] < high):
+            raise InputError(f"{name} must be a whole number from {low} to {high - 1}, not {options[name]!r}.")
+    for name in options.keys() & {
+        "temperature",
+        "top_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+    }:
+        if not (isinstance(options[name], int | float) and math.isfinite(options[name])):
+            raise InputError(f"{name} must be a finite number, not {options[name]!r}.")
+        options[name] = float(options[name])  # transformers refuses an int
+    if not all(isinstance(stop, str) and stop for stop in as_list(options.get("stop_strings"))):
+        raise InputError("stop_strings must be strings that are not empty.")
+    if not 0 < options.get("top_p", 1) <= 1:  # transformers would ignore more than 1
+        raise InputError(f"top_p must be above 0 and at most 1, not {options['top_p']}.")
+    if options.get("temperature") == 0 or options.get("do_sample") is False:
+        options = {name: options[name] for name in options.keys() - RANDOM_OPTIONS} | {"do_sample": False}
+    elif options.keys() & RANDOM_OPTIONS:
+        options["do_sample"] = True  # or a greedy checkpoint would ignore them
+    if (room := model.config.context_length - prompt_length) < 1:
+        raise InputError(f"The prompt's {prompt_length} tokens leave no room in the model's context.")
+    return options | {"max_new_tokens": min(options["max_new_tokens"], room)}
+
+
+def resolved(model: MultimodalForCausalLM, ids: Tensor, options: dict[str, Any]) -> tuple[Any, list[Constraint]]:
+    """The settings and the logits processors of `generate`, so that options mean what they do there."""
+    sampling = model.sampling_options({name: options[name] for name in options.keys() & GENERATE_OPTIONS})
+    try:
+        config, processors = model.resolve_generation(ids, options.get("logits_processor", []), **sampling)
+    except (ValueError, TypeError) as error:  # transformers checks the values
+        raise InputError(str(error)) from error
+    if (config.num_beams or 1) > 1 or (config.num_return_sequences or 1) > 1:
+        raise InputError("A request continues one sequence. For num_beams or num_return_sequences, use model.generate.")
+    return config, list(processors)

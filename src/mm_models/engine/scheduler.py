@@ -1,167 +1,215 @@
-"""The engine's thread. Each turn reads a piece of one prompt, and decodes a token of every running request."""
+"""Continuous batching: which tokens each step computes. It has no tensors and no clock, so all ranks decide alike."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
-from threading import get_ident
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor, nn
+from .page_pool import PAGE_SIZE, OutOfPagesError, PagePool, pages_for
+from .sequence import PENDING, ImageSpan, Sequence, SequenceGroup
 
-from ..core.causal_lm import MultimodalForCausalLM
-from ..generation.reuse import ReuseCache
-from ..layers.block import Block
-from ..processing.processor import MultimodalProcessor
-from .batch import Batch
-from .inbox import Inbox, Question, Ticket
-from .prefill import Prefill
-from .request import Request
-
-# Running requests take a step whenever so many tokens have passed a layer of the vision tower. Counts, and never
-# clocks, decide the schedule, so that all ranks follow the same one.
-TOWER_TOKENS_PER_STEP = 4096
+Group = TypeVar("Group", bound=SequenceGroup)
 
 
-class Scheduler:
-    def __init__(
-        self,
-        model: MultimodalForCausalLM,
-        processor: MultimodalProcessor[Any],
-        inbox: Inbox,
-        batch: Batch,
-        reuse: ReuseCache,
-    ) -> None:
-        self.model, self.processor, self.inbox, self.batch, self.reuse = model, processor, inbox, batch, reuse
-        self.waiting: deque[Ticket] = deque()
-        self.tasks: deque[Ticket] = deque()
-        self.prefill: Prefill | None = None  # of the first waiting request
-        self.running: dict[Request, Ticket] = {}
-        self.closing = False
-        self.tower_tokens = 0
+class Piece(NamedTuple):
+    """Tokens to prefill."""
 
-    @torch.no_grad()
-    def run(self) -> None:
+    sequence: Sequence
+    start: int
+    stop: int
+
+
+@dataclass
+class Work:
+    """What one step does for one group, in this order."""
+
+    copies: list[tuple[int, int]] = field(default_factory=list)  # from a cached page to a sequence's own
+    image_keys: list[Sequence] = field(default_factory=list)  # whose image pages are to be filled
+    pieces: list[Piece] = field(default_factory=list)
+    decodes: bool = False
+    to_encode: list[ImageSpan] = field(default_factory=list)  # for a later step
+
+
+class Scheduler(Generic[Group]):
+    """Every running group decodes, and the rest of the token budget prefills, the oldest first.
+
+    Pages are taken as sequences grow. When they run out, the youngest group gives its own back and is computed again
+    later. So the oldest always advances, provided that it fits the pool alone.
+    """
+
+    def __init__(self, pool: PagePool, max_batch_size: int, max_num_batched_tokens: int) -> None:
+        self.pool, self.max_batch_size, self.max_num_batched_tokens = pool, max_batch_size, max_num_batched_tokens
+        self.waiting: deque[Group] = deque()
+        self.running: list[Group] = []
+        self.preemptions = 0
+        # Of the step that is being scheduled.
+        self.budget = 0
+        self.in_flight: set[bytes] = set()  # the names of what it prefills
+        self.has_pieces = False
+
+    def schedule(self) -> dict[Group, Work]:
+        batch: dict[Group, Work] = {}
+        self.budget = max(self.max_num_batched_tokens - sum(len(group.sequences) for group in self.running), 1)
+        self.in_flight, self.has_pieces = set(), False
+        preemptions = self.preemptions
+        while len(batch) < len(self.running) or (self.preemptions == preemptions and self.admit()):
+            group = self.running[len(batch)]
+            work = self.plan(group)
+            if work is None:
+                break
+            batch[group] = work
+        self.pool.trim()
+        return batch
+
+    def admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.max_batch_size:
+            return False
+        sequences = self.waiting[0].sequences
+        # Pages that others use cost it nothing. It takes the rest only as it reaches them.
+        shared = [page for own in sequences for page in self.cached_prefix(own)[0][:-1]]
+        needed = sum(own.max_pages(len(own.token_ids) - own.prompt_length + 1) for own in sequences)
+        needed -= sum(page in self.pool.references for page in shared)
+        if self.running and (self.budget <= 0 or needed > self.pool.available):
+            return False
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def plan(self, group: Group) -> Work | None:
+        """None if the group itself had to make room."""
+        work = Work()
+        if group.steps_taken == group.max_new_tokens:  # its last token is on its way
+            return work
         try:
-            while not (self.closing and self.is_idle):
-                self.turn(wait=self.is_idle)
-                if self.tasks:
-                    self.perform(self.tasks[0])
-                    self.tasks.popleft()
-        except BaseException as error:
-            self.inbox.fail_all(error)
-            raise
-        self.inbox.fail_all(RuntimeError("The first rank closed its engine without having made this request."))
+            ready = [self.plan_prefill(group, sequence, work) for sequence in group.sequences]
+            work.decodes = all(ready)
+            for sequence in group.sequences if work.decodes else []:
+                self.reserve(group, sequence, len(sequence.token_ids))
+        except OutOfPagesError:
+            self.preempt(group)
+            return None
+        return work
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self.waiting or self.running or self.tasks)
+    def plan_prefill(self, group: Group, sequence: Sequence, work: Work) -> bool:
+        """Whether its last token can be decoded in this step."""
+        if sequence.computed < sequence.prefill_end:
+            self.take_cached_prefix(group, sequence, work)
+        if not self.take_image_keys(group, sequence, work):
+            return False
+        start = sequence.computed
+        if start == sequence.prefill_end:
+            return True
+        if self.budget <= 0 or self.in_flight.intersection(sequence.names[start + PAGE_SIZE - 1 : start + PAGE_SIZE]):
+            return False  # in the second case, another is computing the same page, which it will then share
+        stop = self.piece_end(sequence, work)
+        if stop > start:
+            self.reserve(group, sequence, stop)
+            work.pieces.append(Piece(sequence, start, stop))
+            self.budget -= stop - start
+            self.in_flight.update(sequence.names[start:stop])
+            self.has_pieces = True
+        return stop == sequence.prefill_end
 
-    def turn(self, wait: bool = False) -> None:
-        new, self.closing = self.inbox.receive(wait)
-        for ticket in new:
-            (self.waiting if isinstance(ticket.work, Question) else self.tasks).append(ticket)
-        for ticket in [ticket for ticket in (*self.waiting, *self.running.values()) if ticket.cancelled]:
-            self.end(ticket)
-        if self.waiting:
-            with self.failing([self.waiting[0]]):
-                self.read_prompt(self.waiting[0])
-        self.decode()
+    def piece_end(self, sequence: Sequence, work: Work) -> int:
+        start = sequence.computed
+        # A piece sees one group of image keys, and is embedded either as a prompt or as generated tokens.
+        edges = [sequence.prompt_length, *(group.images[0].start for group in sequence.image_groups)]
+        stop = min(start + self.budget, sequence.prefill_end, *(edge for edge in edges if edge > start))
+        images = [image for image in sequence.images if start <= image.start < stop and not image.key_count]
+        missing = [image for image in images if image.features is None]
+        work.to_encode += missing
+        if missing:
+            return missing[0].start
+        if images and images[0].start == start and not self.has_pieces:
+            return max(sequence.outside_images(stop), images[0].stop)  # a picture may be longer than the budget
+        return sequence.outside_images(stop)
 
-    def read_prompt(self, ticket: Ticket) -> None:
-        assert isinstance(ticket.work, Question)
-        request = ticket.request = ticket.request or Request(self.model, self.processor, *ticket.work)
-        if self.batch.free_span(request.longest) is None:
+    def cached_prefix(self, sequence: Sequence) -> tuple[list[int], int]:
+        return self.pool.match(sequence.names, min(sequence.prefill_end, len(sequence.names)))
+
+    def take_cached_prefix(self, group: Group, sequence: Sequence, work: Work) -> None:
+        """Whole pages are shared. A page that is known only in part is copied, as the sequence will write to it."""
+        pages, length = self.cached_prefix(sequence)
+        if (length := sequence.outside_images(length)) <= sequence.computed:
             return
-        prefill = self.prefill = self.prefill or Prefill(self.model, self.processor, self.reuse, request)
-        tower = getattr(self.model.model, "vision_model", None) if request.prompt.images and self.running else None
-        blocks = [module for module in tower.modules() if isinstance(module, Block)] if tower else []
-        with after_each_call(blocks, self.during_the_tower):
-            logits = prefill.advance()
-        if logits is not None:
-            self.batch.join(request, prefill.cache)
-            self.running[request], self.prefill = self.waiting.popleft(), None
-            self.sample([request], logits)
+        if not group.steps_taken:
+            sequence.cached_tokens = min(sequence.cached_tokens + length - sequence.computed, length)
+        whole = self.pool.share(pages[: length // PAGE_SIZE])
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = whole, length
+        if length % PAGE_SIZE:
+            self.reserve(group, sequence, length)
+            work.copies.append((pages[length // PAGE_SIZE], sequence.pages[-1]))
 
-    def during_the_tower(self, hidden: Tensor) -> None:
-        self.tower_tokens += hidden.shape[:-1].numel()
-        if self.tower_tokens >= TOWER_TOKENS_PER_STEP:
-            self.tower_tokens = 0
-            self.decode()
-
-    def decode(self) -> None:
-        if requests := list(self.batch.seats):
-            with self.failing([self.running[request] for request in requests]):
-                self.sample(requests, self.batch.step())
-
-    def sample(self, requests: Sequence[Request], logits: Tensor) -> None:
-        rows, chosen = dict(zip(requests, logits.split(1), strict=True)), {}
-        for request, own in rows.items():
-            with self.failing([self.running[request]]):
-                chosen[request] = request.choose(own)
-        tokens = torch.cat(list(chosen.values())).tolist() if chosen else []  # the step's one wait for the device
-        for request, token in zip(chosen, tokens, strict=True):
-            ticket = self.running[request]
-            with self.failing([ticket]):
-                if piece := request.accept(token, rows[request]):
-                    ticket.tell(piece)
-                if request.finish_reason:
-                    self.reuse.keep_prefix(self.batch.prefix(request))
-                    self.end(ticket, request.answer())
-
-    def perform(self, ticket: Ticket) -> None:
-        """A task has the thread. After each of its passes through the decoder, the requests get a turn."""
-
-        def between_passes(_: Tensor) -> None:
-            self.turn()
-            if ticket.cancelled:
-                raise CancelledError
-
-        assert callable(ticket.work)
-        try:
-            with after_each_call([self.model.model.language_model], between_passes):
-                result = None if ticket.cancelled else ticket.work(self.model)
-        except Exception as error:
-            ticket.close(error=error)
+    def take_image_keys(self, group: Group, sequence: Sequence, work: Work) -> bool:
+        """Whether it holds the image keys that its next token sees."""
+        wanted = sequence.image_group_at(sequence.computed)
+        if wanted is None or wanted is sequence.image_group:
+            return True
+        self.release_image_keys(sequence)
+        if all(name in self.pool.named for name in wanted.names):
+            sequence.image_pages = self.pool.share([self.pool.named[name] for name in wanted.names])
+        elif wanted.names[0] in self.in_flight or self.budget <= 0:
+            return False
+        elif missing := [image for image in wanted.images if image.features is None]:
+            work.to_encode += missing
+            return False
         else:
-            ticket.close(result)
+            sequence.image_pages = self.allocate(group, len(wanted.names))
+            work.image_keys.append(sequence)
+            self.in_flight.add(wanted.names[0])
+        sequence.image_group = wanted
+        return True
 
-    @contextmanager
-    def failing(self, tickets: Sequence[Ticket]) -> Iterator[None]:
-        """An error goes to these requests, and leaves the rest running."""
-        try:
-            yield
-        except Exception as error:
-            for ticket in tickets:
-                if ticket.work is not None:
-                    self.end(ticket, error=error)
+    def reserve(self, group: Group, sequence: Sequence, length: int) -> None:
+        if (count := pages_for(length) - len(sequence.pages)) > 0:
+            sequence.pages += self.allocate(group, count)
 
-    def end(self, ticket: Ticket, result: Any = None, error: Exception | None = None) -> None:
-        if ticket in self.waiting:
-            self.prefill = None if ticket is self.waiting[0] else self.prefill
-            self.waiting.remove(ticket)
-        if ticket.request is not None:
-            self.running.pop(ticket.request, None)
-            self.batch.leave(ticket.request, failed=error is not None)
-        ticket.close(result, error)
+    def allocate(self, group: Group, count: int) -> list[int]:
+        while count > self.pool.available and self.running[-1] is not group:
+            self.preempt(self.running[-1])
+        return self.pool.allocate(count)
 
+    def preempt(self, group: Group) -> None:
+        self.running.remove(group)
+        self.release(group)
+        self.waiting.appendleft(group)
+        self.preemptions += 1
 
-@contextmanager
-def after_each_call(modules: Sequence[nn.Module], action: Callable[[Tensor], None]) -> Iterator[None]:
-    """Give `action` these modules' outputs: only on this thread, and not for calls that it makes itself."""
-    thread, acting = get_ident(), False
+    def advance(self, group: Group, work: Work) -> None:
+        """The step has been launched, and the tokens that it read are known. Its keys may now be shared."""
+        for sequence in work.image_keys:
+            assert sequence.image_group is not None
+            for page, name in zip(sequence.image_pages, sequence.image_group.names, strict=True):
+                self.pool.name(page, name)
+        for piece in work.pieces:
+            self.commit(group, piece.sequence, piece.stop)
+        for sequence in group.sequences if work.decodes else []:
+            self.commit(group, sequence, len(sequence.token_ids))
+            sequence.token_ids.append(PENDING)
 
-    def hook(_: nn.Module, __: Any, output: Tensor) -> None:
-        nonlocal acting
-        if get_ident() == thread and not acting:
-            acting = True
-            try:
-                action(output)
-            finally:
-                acting = False
+    def commit(self, group: Group, sequence: Sequence, length: int) -> None:
+        if group.names_new_tokens:
+            sequence.name_tokens(length)
+        for index in range(sequence.computed, min(length, len(sequence.names))):
+            self.pool.name(sequence.pages[index // PAGE_SIZE], sequence.names[index])
+        sequence.computed = length
+        for image in sequence.images:
+            if image.stop <= length:
+                image.features = None
 
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(hook))
-        yield
+    def remove(self, group: Group) -> None:
+        if group in self.running:
+            self.running.remove(group)
+        elif group in self.waiting:
+            self.waiting.remove(group)
+        self.release(group)
+        self.pool.trim()
+
+    def release(self, group: Group) -> None:
+        for sequence in group.sequences:
+            self.pool.release(sequence.pages)
+            self.release_image_keys(sequence)
+            sequence.pages, sequence.computed = [], 0
+
+    def release_image_keys(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.image_pages)
+        sequence.image_pages, sequence.image_group = [], None

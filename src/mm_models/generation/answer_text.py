@@ -32,15 +32,14 @@ class AnswerText:
         return self.decode(self.window)[len(self.decode(self.window[: self.decoded])) :]
 
     def release(self, new: str, is_last: bool) -> str:
-        self.held += new
+        self.held += new if self.text or self.held else new.lstrip()  # what is never shown stops nothing
         end = len(self.held) if is_last else self.possible_stop()
         if found := [self.held.index(stop) for stop in self.stop_strings if stop in self.held]:
             end, self.stopped = min(found), True
         ready = self.held[:end].rstrip()
         self.held = self.held[len(ready) :]
-        piece = ready if self.text else ready.lstrip()
-        self.text += piece
-        return piece
+        self.text += ready
+        return ready
 
     def possible_stop(self) -> int:
         """Where the first stop string could begin, if the right tokens followed."""

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from PIL import Image
@@ -18,8 +19,9 @@ from ..processing.image_batch import unpack_images
 from ..processing.pixels import to_image
 
 Item = TypeVar("Item")
+Options = ParamSpec("Options")
 
-MOST_IMAGES_PER_PROMPT = 1024  # they are drawn as one batch
+MAX_IMAGES_PER_PROMPT = 1024  # they are drawn as one batch
 
 
 @dataclass
@@ -32,10 +34,51 @@ class DrawingOutput:
     thoughts: list[str] | None = None
 
 
+class Work(Protocol):
+    """The long part of a drawing, which the engine shares out among its steps."""
+
+    def run(self) -> Any:
+        """All of it at once."""
+
+
+class Flow(Work, Protocol):
+    """Work that passes the decoder a fixed number of times, with all of a picture's tokens."""
+
+    done: int
+    total: int
+    tokens: int  # of one pass, at most
+
+    def advance(self, others: Sequence[Self]) -> None:
+        """One step of this flow and of the others, in one pass."""
+
+
+# Yields work and is sent its result, or yields None where others may take a turn.
+DrawingSteps: TypeAlias = Generator[Work | None, Any, DrawingOutput]
+
+
+def stepwise(steps: Callable[Options, DrawingSteps]) -> Callable[Options, DrawingOutput]:
+    """Makes `generate_images` of a generator. The engine finds that as `generate_images.steps`."""
+
+    @torch.no_grad()
+    @wraps(steps)
+    def generate_images(*arguments: Options.args, **options: Options.kwargs) -> DrawingOutput:
+        running, result = steps(*arguments, **options), None
+        try:
+            while True:
+                work = running.send(result)
+                result = None if work is None else work.run()
+        except StopIteration as end:
+            return end.value
+
+    vars(generate_images)["steps"] = steps
+    return generate_images
+
+
 class DrawingForCausalLM(MultimodalForCausalLM):
     """A full model whose base model has an `autoencoder`."""
 
     output_modalities = ("text", "image")
+    max_guidance_branches = 1  # the sequences that one picture adds to a decoding batch
 
     @torch.no_grad()
     def encode_images(self, pixel_values: Tensor, image_sizes: Tensor) -> list[Tensor]:
@@ -79,8 +122,8 @@ def check_options(counts: dict[str, int], scales: dict[str, float | None]) -> No
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise InputError(f"{name} must be a whole number of at least 1, not {count!r}.")
-    if counts.get("num_images_per_prompt", 1) > MOST_IMAGES_PER_PROMPT:
-        raise InputError(f"num_images_per_prompt is at most {MOST_IMAGES_PER_PROMPT}. For more, call again.")
+    if counts.get("num_images_per_prompt", 1) > MAX_IMAGES_PER_PROMPT:
+        raise InputError(f"num_images_per_prompt is at most {MAX_IMAGES_PER_PROMPT}. For more, call again.")
     for name, scale in scales.items():
         if scale is not None and not 0 <= scale < math.inf:
             raise InputError(f"{name} must be a finite number of at least 0, not {scale}.")

@@ -1,7 +1,7 @@
 """Guided sampling of image codes, one token after another."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,20 @@ class CodeHead(NamedTuple):
     embed: Callable[[Tensor], Tensor]
     prepare: Callable[[Tensor], Tensor]
     project: Callable[[Tensor], Tensor]  # affine, so the branches can be mixed before it
+
+
+class GuidedCodes(NamedTuple):
+    """The work of a drawing in codes. The model has a `code_head()`."""
+
+    model: Any
+    branches: Sequence[Branch]
+    length: int
+    sampler: Sampler
+    progress: bool
+
+    def run(self) -> Tensor:  # (pictures, length)
+        head = self.model.code_head()
+        return sample_codes(self.model.model, head, self.branches, self.length, self.sampler, self.progress)
 
 
 def sample_codes(

@@ -15,9 +15,9 @@ from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
 from ..core.family import Family
+from ..engine.optimize import optimize
 from ..errors import InputError, require_extra
-from ..generation.optimize import optimize
-from ..kernels.cpu_build import cpu_kernels
+from ..kernels.cpu.build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
 from .estimate import Estimate, Job, Precision
 from .families import FAMILIES, add_installed_families, family_of, family_of_type

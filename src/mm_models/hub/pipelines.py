@@ -20,7 +20,7 @@ from ..errors import InputError, cannot_draw
 from ..generation.answers import ANSWER_TOKENS, CAPTION_PROMPT, MODEL_INPUTS, json_constraints
 from ..generation.drawing_request import DrawingRequest
 from ..generation.sampling import row_generators
-from ..generation.structured import require_whole
+from ..generation.structured import check_answer
 from ..integrations.transformers_auto import ProcessorPipeline
 from ..processing.images import ImageSource
 from ..processing.messages import as_list, user_message
@@ -140,7 +140,7 @@ def generate_answers(model: Any, processor: Any, inputs: Options, given: Options
     stop_tokens = set(listed(options.get("eos_token_id", config.eos_token_id or model.generation_config.eos_token_id)))
     for text, tokens, stopped in zip(texts, sequences[:, prompts.shape[1] :], has_stopped(sequences), strict=True):
         if given.get("json_schema") is not None:
-            require_whole(text)
+            check_answer(text, given["json_schema"])
         elif not (stopped or stop_tokens & set(tokens.tolist()) or given.get("stopping_criteria")):
             message = f"An answer was cut after {len(tokens)} tokens, at {text[-40:]!r}. Raise `max_new_tokens`."
             warnings.warn(message, stacklevel=2)

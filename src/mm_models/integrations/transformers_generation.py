@@ -15,8 +15,13 @@ from transformers import (
     GenerationMixin,
     LogitsProcessor,
     LogitsProcessorList,
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
     NoRepeatNGramLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
 )
 from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -56,6 +61,14 @@ class NoSampledPlaceholders(LogitsProcessor):
         return scores
 
 
+def is_plain_sampling(processor: Any) -> bool:
+    """Whether a few numbers of the generation config say all that this logits processor does."""
+    if isinstance(processor, WideScores):
+        return type(processor.processor) is RepetitionPenaltyLogitsProcessor
+    warpers = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
+    return type(processor) in (*warpers, MinNewTokensLengthLogitsProcessor, NoSampledPlaceholders)
+
+
 class HookedGenerationMixin(GenerationMixin):
     """transformers decides that a model can generate by finding "GenerationMixin" in the name of a base class."""
 
@@ -82,7 +95,7 @@ class HookedGenerationMixin(GenerationMixin):
         return generator
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
-        """Unasked, a static cache would be compiled on a GPU, into dozens of graphs. `optimize` records one."""
+        """Unasked, a static cache would be compiled on a GPU, into dozens of graphs. `optimize` captures one."""
         asked = generation_config.compile_config is not None
         return asked and super()._valid_auto_compile_criteria(model_kwargs, generation_config)
 

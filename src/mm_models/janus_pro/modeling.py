@@ -14,8 +14,16 @@ from ..core.causal_lm import divisor
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
 from ..core.workload import Workload
 from ..errors import InputError, cannot_edit
-from ..generation.drawing import DrawingForCausalLM, DrawingOutput, check_options, grid_shape, warn_untrained
-from ..generation.guided import Branch, CodeHead, sample_codes
+from ..generation.drawing import (
+    DrawingForCausalLM,
+    DrawingOutput,
+    DrawingSteps,
+    check_options,
+    grid_shape,
+    stepwise,
+    warn_untrained,
+)
+from ..generation.guided import Branch, CodeHead, GuidedCodes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
 from ..layers.autoencoder import CodeAutoencoder
 from ..layers.decoder import Decoder
@@ -128,6 +136,7 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
     config_class = JanusConfigBase
     base_class = MMJanusProModel
     model: MMJanusProModel
+    max_guidance_branches = 2
 
     def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
         # The converted checkpoints' guidance_scale is meant for pictures, but transformers would apply it to text.
@@ -147,7 +156,7 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
     def check_size(self, height: int, width: int) -> None:
         grid_shape(height, width, self.model.spec.conv.stride)
 
-    @torch.no_grad()
+    @stepwise
     def generate_images(
         self,
         input_ids: Tensor,
@@ -165,7 +174,7 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
         top_p: float | None = None,
         top_k: int | None = None,
         progress_bar: bool = False,
-    ) -> DrawingOutput:
+    ) -> DrawingSteps:
         """Draw each prompt of `apply_chat_template(..., generation_mode="image")`."""
         if pixel_values is not None:
             raise cannot_edit("Janus-Pro")
@@ -177,22 +186,25 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
             warn_untrained(height, width, f"{trained}x{trained}")
         generators = row_generators(generator, len(input_ids) * num_images_per_prompt)
         sampler = Sampler(generators, do_sample, temperature, top_p, top_k)
-        codes = self.draw_codes(input_ids, attention_mask, math.prod(grid), guidance_scale, sampler, progress_bar)
+        count = math.prod(grid)
+        codes = yield self.guided_codes(input_ids, attention_mask, count, guidance_scale, sampler, progress_bar)
         tokens = codes.unflatten(1, grid)
         return DrawingOutput(self.decode_images(tokens), tokens=tokens)
 
-    def draw_codes(
+    def guided_codes(
         self, ids: Tensor, mask: Tensor | None, count: int, guidance_scale: float, sampler: Sampler, progress: bool
-    ) -> Tensor:  # (pictures, count)
+    ) -> GuidedCodes:
         ids, mask = end_with(*self.drawing_prompt(ids, mask), self.config.token_id("boi_token_id"))
         self.check_room(mask, count)
         # The unconditional prompt keeps its first and last token. The pads between are attended to like any token.
         place = mask.cumsum(1)
         blank = ids.masked_fill((place > 1) & (place < place[:, -1:]), self.config.token_id("pad_token_id"))
         branches = [Branch(guidance_scale, ids, mask), Branch(1 - guidance_scale, blank, mask)]
+        return GuidedCodes(self, branches, count, sampler, progress)
+
+    def code_head(self) -> CodeHead:
         head = self.model.generation.head
-        code_head = CodeHead(self.model.generation, lambda hidden: head.activation(head.fc1(hidden)), head.fc2)
-        return sample_codes(self.model, code_head, branches, count, sampler, progress)
+        return CodeHead(self.model.generation, lambda hidden: head.activation(head.fc1(hidden)), head.fc2)
 
     def generate_image_tokens(
         self, input_ids: Tensor, generation_config: GenerationConfig | None, **keywords: Any
@@ -213,7 +225,7 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
         count, scale = options.pop("num_return_sequences"), options.pop("guidance_scale")
         check_options({"num_images_per_prompt": count}, {"guidance_scale": scale})
         sampler = Sampler(row_generators(None, len(input_ids) * count), **options)
-        return self.draw_codes(input_ids, mask, self.model.spec.vit.grid_side**2, scale, sampler, progress=False)
+        return self.guided_codes(input_ids, mask, self.model.spec.vit.grid_side**2, scale, sampler, False).run()
 
     def decode_image_tokens(self, image_tokens: Tensor) -> Tensor:
         """Codes (pictures, tokens) to pixels (pictures, height, width, 3), roughly in -1..1."""

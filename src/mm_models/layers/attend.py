@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..kernels.attention import fused_attention
-from ..kernels.availability import require_triton
+from ..kernels.triton.attention import fused_attention
+from ..kernels.triton.availability import require_triton
 from .sdpa import planless_attention, sdpa_attention
 from .step import Step
 from .visibility import Visibility
@@ -48,13 +48,13 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor
     "planless": planless_attention,
 }
 # Those that users choose from, and what stands for each inside a CUDA graph.
-RECORDABLE_BACKENDS = {"eager": "planless", "sdpa": "planless", "triton": "triton"}
+CAPTURABLE_BACKENDS = {"eager": "planless", "sdpa": "planless", "triton": "triton"}
 
 
 def check_backend(name: str) -> None:
     """Refuse a backend that does not exist, or that cannot run on this machine."""
-    if name not in RECORDABLE_BACKENDS:
-        raise InputError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(RECORDABLE_BACKENDS)}.")
+    if name not in CAPTURABLE_BACKENDS:
+        raise InputError(f"Unknown attn_implementation {name!r}. Choose one of: {', '.join(CAPTURABLE_BACKENDS)}.")
     if name == "triton":
         require_triton()
 

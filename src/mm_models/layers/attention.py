@@ -59,6 +59,8 @@ class Attention(nn.Module):
             query, key = rotate(query, *step.rotation), rotate(key, *step.rotation)
         # Under autocast the norms return float32, and the values stay in half precision.
         query, key, value = (part.to(value.dtype).transpose(1, 2) for part in (query, key, value))
+        if step.paged_cache is not None:
+            return step.paged_cache.attend(query, key, value, self.cache_index)
         if step.cache is not None:
             key, value = step.cache.update(key, value, self.cache_index)
         return attend(query, key, value, step)

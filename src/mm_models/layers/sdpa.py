@@ -27,7 +27,7 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibi
 
 
 def planless_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
-    """Always with a mask. It reads no values, so it can be recorded as a CUDA graph."""
+    """Always with a mask. It reads no values, so a CUDA graph can capture it."""
     if visibility is None:
         return fused(query, key, value)
     return visibility.derived(guarded_plan)(query, key, value)
@@ -42,8 +42,9 @@ def choose_plan(visibility: Visibility) -> Plan:
         if ((start == first) & (stop == last)).all() and first < last:
             return lambda query, key, value: fused(query, key[:, :, first:last], value[:, :, first:last])
         diagonal = torch.arange(1, visibility.queries + 1, device=stop.device)
-        if visibility.queries == visibility.keys and ((start == 0) & (stop == diagonal)).all():
-            return partial(fused, causal=True)
+        past = visibility.keys - visibility.queries
+        if 0 <= past < visibility.queries and ((start == 0) & (stop == past + diagonal)).all():
+            return partial(causal_after_past, past=past) if past else partial(fused, causal=True)
         opens_sequence = start == diagonal - 1
         if visibility.queries == visibility.keys and len(start) == 1 and (stop == diagonal).all():
             firsts = opens_sequence[0].nonzero()[:, 0]
@@ -73,6 +74,11 @@ def guarded(mask: Tensor) -> Plan:
     blind = ~mask.any(-1, keepdim=True)
     mask = mask | blind
     return lambda query, key, value: fused(query, key, value, mask).masked_fill(blind, 0)
+
+
+def causal_after_past(query: Tensor, key: Tensor, value: Tensor, past: int) -> Tensor:
+    """Blank queries for a short past cost less than a mask, which flash attention does not take."""
+    return fused(F.pad(query, (0, 0, past, 0)), key, value, causal=True)[:, :, past:]
 
 
 def packed_causal(query: Tensor, key: Tensor, value: Tensor, lengths: list[int]) -> Tensor:

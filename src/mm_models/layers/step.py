@@ -18,6 +18,23 @@ class KVCache(Protocol):
         """Take a layer's new keys and values (batch, heads, length, head_dim), and return all that it has."""
 
 
+class PagedCache(Protocol):
+    """The engine's cache. Its keys lie in pages, so it attends by itself.
+
+    Heads come first in what it takes, and it returns (batch, length, heads * head_dim).
+    """
+
+    @property
+    def sees_images(self) -> Tensor | None:
+        """(batch, length, 1): the tokens that have image keys. None if there are none."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_index: int) -> Tensor:
+        """Store the new keys and values, and attend to those of each token's own sequence."""
+
+    def attend_images(self, query: Tensor, layer_index: int) -> Tensor:
+        """Cross-attention to the image keys."""
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """A family whose layers need more passes them a subclass."""
@@ -27,6 +44,7 @@ class Step:
     positions: Tensor | None = None  # (batch, length)
     rotation: tuple[Tensor, Tensor] | None = None  # the decoder derives it from the positions
     cache: KVCache | None = None
+    paged_cache: PagedCache | None = None  # takes the place of `cache` and `visibility`
     attentions: list[Tensor] | None = None  # if a list, each layer appends its attention weights
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:

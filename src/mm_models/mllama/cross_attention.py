@@ -57,7 +57,9 @@ class CrossAttention(Attention):
     """Its `cache_index` counts the cross-attention layers."""
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        assert isinstance(step, CrossAttentionStep)
+        if not isinstance(step, CrossAttentionStep):
+            assert step.paged_cache is not None
+            return self.o_proj(step.paged_cache.attend_images(self.queries(hidden).transpose(1, 2), self.cache_index))
         keys, values = self.image_keys_and_values(step)
         query = self.queries(hidden).to(values.dtype).transpose(1, 2)
         return self.o_proj(attend(query, keys, values, replace(step, visibility=step.image_visibility)))
@@ -83,6 +85,12 @@ def placed(new: Tensor, places: Tensor, earlier: Tensor | None) -> Tensor:
     return base.masked_scatter(places[..., None, None], new).transpose(1, 2).contiguous()
 
 
+def sees_images(step: Step) -> Tensor | None:  # (batch, length, 1)
+    if isinstance(step, CrossAttentionStep):
+        return (step.image_visibility.start < step.image_visibility.stop)[..., None]
+    return None if step.paged_cache is None else step.paged_cache.sees_images
+
+
 class CrossAttentionBlock(GradientCheckpointingLayer):
     def __init__(self, spec: DecoderSpec, cache_index: int) -> None:
         super().__init__()
@@ -91,10 +99,9 @@ class CrossAttentionBlock(GradientCheckpointingLayer):
         self.cross_attn_attn_gate, self.cross_attn_mlp_gate = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        if not isinstance(step, CrossAttentionStep):  # no picture anywhere
+        if (sees := sees_images(step)) is None:  # no picture anywhere
             # Checkpointing reruns only layers that saved a tensor, and ZeRO-3 needs all ranks to rerun the same ones.
             return hidden * hidden.new_ones(()) if self.training else hidden
         # A token that sees no picture gets zeros from the attention, and must get nothing from the MLP either.
-        sees = (step.image_visibility.start < step.image_visibility.stop)[..., None]
         hidden = hidden + self.cross_attn_attn_gate.tanh() * self.cross_attn(self.input_layernorm(hidden), step)
         return hidden + self.cross_attn_mlp_gate.tanh() * self.mlp(self.post_attention_layernorm(hidden)) * sees

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import Embedded, MultimodalModel, Tokens
-from ..core.request_state import RequestState, attach_state
+from ..core.request_state import attach_state
 from ..core.workload import Workload
 from ..layers.attention import Attention
 from ..layers.decoder import Decoder
@@ -39,7 +39,8 @@ class MMMllamaModel(MultimodalModel):
             else spec.block(Attention(spec.attention, next(self_index)))
             for index in range(spec.depth)
         ]
-        self.self_attention_layers, self.cross_attention_layers = next(self_index), next(cross_index)
+        self.self_attention_layers = next(self_index)
+        self.cross_attention_layers = next(cross_index)
         self.language_model = Decoder(spec, layers)
         self.vision_model = TiledTower(vision)
         self.connector = nn.Linear(vision.hidden_size * (1 + len(vision.intermediate_layers_indices)), spec.width)
@@ -86,36 +87,13 @@ class MMMllamaModel(MultimodalModel):
         )
         return Embedded(tokens.embeds, step)
 
-    def resume_requests(self, step: Step, states: Sequence[RequestState]) -> Step:
-        """The image keys that each request sees are laid end to end, as the requests' tokens are."""
-        assert step.positions is not None
-        spans = [last_span(state) for state in states]
-        seen = [
-            [
-                (keys[:, :, span], values[:, :, span])
-                for keys, values in cached_images(state, self.cross_attention_layers)
-            ]
-            for state, span in zip(states, spans, strict=True)
-            if span.stop
-        ]
-        if not seen:
-            return step
-        cached = []
-        for requests in zip(*seen, strict=True):  # layer by layer
-            keys, values = zip(*requests, strict=True)
-            cached.append((torch.cat(keys, dim=2), torch.cat(values, dim=2)))
-        lengths = step.positions.new_tensor([[span.stop - span.start for span in spans]])  # (1, requests)
-        stop = lengths.cumsum(1)
-        visibility = Visibility.spans(stop - lengths, stop, cached[0][0].shape[2])
-        return CrossAttentionStep(**vars(step), image_visibility=visibility, cached=tuple(cached))
+    def image_key_count(self, geometry: ImageGeometry) -> int:
+        return geometry.views * (self.config.vision_config.vit_spec().grid_side ** 2 + 1)
 
-
-def last_span(state: RequestState) -> slice:
-    """The image keys that a single request's next token sees."""
-    if KEY_COUNTS not in state.per_token:
-        return slice(0, 0)
-    start, stop = visible_spans(state.per_token[KEY_COUNTS])
-    return slice(int(start[0, -1]), int(stop[0, -1]))
+    def image_keys_and_values(self, images: Sequence[EncodedImage]) -> list[tuple[Tensor, Tensor]]:
+        vectors = torch.cat(self.connect(images))
+        layers = [layer for layer in self.language_model.layers if isinstance(layer, CrossAttentionBlock)]
+        return [layer.cross_attn.keys_and_values(vectors) for layer in layers]
 
 
 class MMMllamaForCausalLM(MultimodalForCausalLM):

@@ -9,11 +9,11 @@ from ..core.ranks import has_process_group
 from ..layers.decoder import DecoderSpec
 from ..layers.mlp import GatedMLP
 
-FEW_TOKENS = 64  # as many as a decoding step has
-
 
 class Experts(nn.Module):
     """Each token takes its `top_k` experts. Their weights are not renormalised."""
+
+    routes_tokens = True  # its layers see only some of a batch's rows
 
     def __init__(self, spec: DecoderSpec, count: int, top_k: int) -> None:
         super().__init__()
@@ -22,10 +22,10 @@ class Experts(nn.Module):
         self.experts = nn.ModuleList(spec.mlp() for _ in range(count))
         self.stacks: list[Tensor] = []
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor) -> Tensor:  # (batch, length, width)
         tokens = hidden.flatten(0, -2)
         weights, chosen = self.router(tokens).float().softmax(-1).topk(self.top_k)  # (tokens, top_k)
-        decodes_on_gpu = not tokens.is_cpu and len(tokens) <= FEW_TOKENS and not torch.is_grad_enabled()
+        decodes_on_gpu = not tokens.is_cpu and hidden.shape[-2] == 1 and not torch.is_grad_enabled()
         mix = self.all_at_once if decodes_on_gpu and not self.waits_for_device else self.one_by_one
         return mix(tokens, weights, chosen).view_as(hidden)
 

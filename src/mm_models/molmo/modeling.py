@@ -35,6 +35,7 @@ def decoder_layer(config: MMMolmoConfig, spec: DecoderSpec, index: int) -> nn.Mo
 
 class MMMolmoModel(MultimodalModel):
     config_class = MMMolmoConfig
+    has_independent_views = True
 
     def __init__(self, config: MMMolmoConfig) -> None:
         super().__init__(config)

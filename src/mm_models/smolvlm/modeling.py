@@ -18,6 +18,7 @@ from .configuration import MMSmolVLMConfig
 
 class MMSmolVLMModel(MultimodalModel):
     config_class = MMSmolVLMConfig
+    has_independent_views = True
 
     def __init__(self, config: MMSmolVLMConfig) -> None:
         super().__init__(config)

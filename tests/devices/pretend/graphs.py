@@ -24,6 +24,7 @@ class Graph:
         ledger.replays += 1
         with torch._C._DisableTorchDispatch():
             for operator, args, kwargs, result in self.calls:
+                ledger.launches[operator.overloadpacket.__name__] += 1
                 for old, new in zip(tensors_in(result), tensors_in(operator(*args, **kwargs)), strict=True):
                     if old is not new:
                         old.copy_(new)
@@ -38,7 +39,8 @@ class Graph:
 
 
 @contextmanager
-def capture(graph, **_):
+def capture(graph, pool=None, stream=None, **_):
+    graph.pool, graph.stream = pool, stream
     if not CAPTURING.acquire(blocking=False):
         raise DeviceError("Two threads capture a CUDA graph at once.")
     ledger.captures += 1

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from types import SimpleNamespace
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils import backend_registration
 from tests.devices.pretend.attention import attention
 from tests.devices.pretend.graphs import Graph, capture
 from tests.devices.pretend.hardware import Generator, allocated, hardware, indexed, memory_info, pin_memory
-from tests.devices.pretend.ledger import thread
+from tests.devices.pretend.ledger import thread, wait
 from tests.devices.pretend.tensor import OUTSIDE_BACKEND, Factories, GpuTensor
 
 IGNORED = ("_lazy_init", "init", "synchronize", "empty_cache", "reset_peak_memory_stats")
@@ -35,6 +36,7 @@ def install():
     start_thread = threading.Thread._bootstrap_inner
     threading.Thread._bootstrap_inner = lambda self: (catch_factories(), start_thread(self))
     catch_factories()
+    import_module("tests.devices.pretend.kernels")
 
 
 def allow_backward():
@@ -76,6 +78,8 @@ def driver():
         "stream": lambda _: nullcontext(),
         "CUDAGraph": Graph,
         "graph": capture,
+        "graph_pool_handle": object,
+        "device_of": lambda tensor: on_device(tensor.device) if tensor.is_cuda else nullcontext(),
         "is_current_stream_capturing": lambda: thread.graph is not None,
     }
 
@@ -88,6 +92,9 @@ class Stream:
 
     def synchronize(self):
         pass
+
+    def record_event(self):
+        return SimpleNamespace(synchronize=lambda: wait("event"))
 
 
 def set_device(device):

@@ -15,6 +15,8 @@ class Ledger:
     waits: Counter = field(default_factory=Counter)  # by the line that made the host wait for a device
     unpinned_uploads: Counter = field(default_factory=Counter)  # asynchronous, from memory that may be freed meanwhile
     attention: list = field(default_factory=list)  # of AttentionCall
+    launches: Counter = field(default_factory=Counter)  # by operator; a graph's count at each replay
+    keys_read: int = 0  # by paged attention, for one head
     captures: int = 0
     replays: int = 0
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.devices.pretend.hardware import allocate
-from tests.devices.pretend.ledger import thread, wait
+from tests.devices.pretend.ledger import ledger, thread, wait
 from tests.devices.pretend.rules import CPU, place_of, result_device
 
 ASK_DEVICE = torch.ops.prim.device.default
@@ -107,6 +107,8 @@ def run(operator, args, kwargs):
             allocate(memory, place)
         if thread.graph is not None:
             thread.graph.record(operator, args, kwargs, result, place)
+        else:
+            ledger.launches[operator.overloadpacket.__name__] += 1
     return placed(result, place, {id(memory_of(tensor)): tensor for tensor in tensors})
 
 

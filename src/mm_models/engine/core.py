@@ -1,0 +1,263 @@
+"""The engine without its thread: requests go in, and each `step` advances all of them."""
+
+import secrets
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..core.causal_lm import MultimodalForCausalLM
+from ..errors import InputError
+from ..generation.drawing import DrawingSteps, Flow
+from ..generation.guided import GuidedCodes
+from ..integrations.deepspeed import shard_count, shard_group
+from .adapters import Adapters
+from .encoder import ImageEncoder
+from .limits import Limits
+from .model_state import ModelState
+from .page_pool import PAGE_SIZE, PagePool
+from .request import CodeRequest, Request, TextRequest
+from .request_queue import Handle, from_first_rank
+from .runner import ModelRunner, partition
+from .sampler import BatchSampler, Sampled
+from .scheduler import Scheduler, Work
+
+FIRST_PAGES = 128
+TOWERS = ("model.vision_model", "model.autoencoder")
+
+
+class Drawing:
+    """A call of `generate_images`, which pauses wherever it yields."""
+
+    def __init__(self, steps: DrawingSteps, adapter: str | None) -> None:
+        self.steps, self.adapter = steps, adapter
+        self.pictures: list[CodeRequest] = []  # while its codes are being sampled
+        self.flow: Flow | None = None  # while its latents are being denoised
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Of the work that it waits for."""
+        if self.flow is not None:
+            return self.flow.done, self.flow.total
+        return sum(len(picture.tokens) for picture in self.pictures), sum(p.max_new_tokens for p in self.pictures)
+
+
+class EngineCore:
+    @torch.no_grad()
+    def __init__(self, model: MultimodalForCausalLM, limits: Limits, adapters: Adapters, grows: bool = False) -> None:
+        """If it `grows`, the pool starts small and doubles, which captures the graphs again."""
+        self.model, self.adapters, self.grows = model, adapters, grows
+        self.group = ranks_of(model)
+        sizes = limits.on(model.device)
+        rows = sizes.max_batch_size * getattr(model, "max_guidance_branches", 1)
+        self.runner = ModelRunner(model, adapters, rows)
+        pages = cached_pages = FIRST_PAGES
+        if not grows:
+            pages, cached_pages = limits.pages(model, self.runner.like.device, self.runner.page_bytes, rows)
+        chosen = (pages, cached_pages, limits.cache_bytes(model), secrets.randbits(63))
+        pages, cached_pages, cache_bytes, seed = from_first_rank(chosen, self.group)
+        self.runner.allocate(pages)
+        self.scheduler: Scheduler[Request] = Scheduler(PagePool(pages, cached_pages), *sizes[:2])
+        self.encoder = ImageEncoder(model.model, sizes.max_encoder_pixels, cache_bytes)
+        self.sampler = BatchSampler(model, seed)
+        self.state = ModelState(model)
+        self.overlaps = model.device.type != "cpu"  # the host then reads a step's tokens while the next one runs
+        self.sampled: Sampled | None = None
+        self.jobs: dict[Handle, TextRequest | Drawing] = {}
+        self.handles: dict[Request, Handle] = {}
+        self.drawings: dict[Handle, Drawing] = {}  # those that have begun
+        self.waiting_drawings: deque[Handle] = deque()
+
+    @property
+    def waiting(self) -> int:
+        """The jobs that no step works on yet. Other threads may ask."""
+        drawings = list(self.drawings.values())
+        queued = set(self.scheduler.waiting.copy())
+        texts = sum(isinstance(request, TextRequest) for request in queued)
+        return texts + len(self.waiting_drawings) + sum(own in queued for d in drawings for own in d.pictures[:1])
+
+    def has_model_changed(self, thoroughly: bool) -> bool:
+        if thoroughly:
+            return self.state.has_changed() or self.runner.decoding_step.have_weights_moved()
+        return self.state.has_switched()
+
+    def check_fits(self, request: Request) -> None:
+        if not self.grows and request.max_pages > (pages := self.scheduler.pool.num_pages):
+            raise InputError(
+                f"The prompt and `max_new_tokens` need room for {request.max_pages * PAGE_SIZE} tokens, but "
+                f"`kv_memory` holds {pages * PAGE_SIZE}."
+            )
+
+    def grow(self) -> None:
+        needed = sum(own.max_pages(request.steps_taken + 1) for request in self.handles for own in request.sequences)
+        if needed > self.scheduler.pool.num_pages:
+            self.runner.allocate(2 * needed)
+            self.scheduler.pool.num_pages = self.scheduler.pool.max_cached_pages = 2 * needed
+
+    def add(self, handle: Handle, job: TextRequest | Drawing) -> None:
+        self.jobs[handle] = job
+        if isinstance(job, Drawing):
+            self.waiting_drawings.append(handle)
+            return
+        with self.failing([handle]):
+            self.schedule(handle, job)
+
+    def schedule(self, handle: Handle, request: Request) -> None:
+        self.check_fits(request)
+        self.handles[request] = handle
+        self.scheduler.waiting.append(request)
+
+    def end(self, handle: Handle, result: Any = None, error: BaseException | None = None) -> None:
+        if (job := self.jobs.pop(handle, None)) is None:
+            return
+        for request in job.pictures if isinstance(job, Drawing) else [job]:
+            self.retire(request)
+        if isinstance(job, Drawing) and self.drawings.pop(handle, None) is None:
+            self.waiting_drawings.remove(handle)
+        if not self.jobs:
+            self.sampled = None  # only steps that nobody needs can still be under way
+        handle.close(result, error)
+
+    def retire(self, request: Request) -> None:
+        if self.handles.pop(request, None) is not None:
+            request.is_over = True
+            self.scheduler.remove(request)
+
+    @contextmanager
+    def failing(self, owners: Iterable[Handle | Request]) -> Iterator[None]:
+        """An error goes to these, and leaves the rest running."""
+        try:
+            yield
+        except Exception as error:
+            for owner in owners:
+                if handle := (self.handles.get(owner) if isinstance(owner, Request) else owner):
+                    self.end(handle, error=error)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self.begin_drawings()
+        if self.grows:
+            self.grow()
+        batch = self.scheduler.schedule()
+        if any(work.pieces or work.image_keys for work in batch.values()):
+            self.read_tokens()  # they are ready, and should not wait for the prefill
+        self.prefill(batch)
+        logits = self.decode([request for request, work in self.live(batch) if work.decodes])
+        self.read_tokens()
+        self.sample(logits)
+        for request, work in self.live(batch):
+            self.scheduler.advance(request, work)
+        wanted = [(request, image) for request, work in self.live(batch) for image in work.to_encode]
+        if wanted or not self.overlaps or any(drawing.flow for drawing in self.drawings.values()):
+            self.read_tokens()  # no decoding step comes next, so there is nothing to overlap with
+        self.encode([(request, image) for request, image in wanted if not request.is_over])
+        self.continue_drawings()
+
+    def live(self, batch: dict[Request, Work]) -> list[tuple[Request, Work]]:
+        return [(request, work) for request, work in batch.items() if not request.is_over]
+
+    def prefill(self, batch: dict[Request, Work]) -> None:
+        if copies := [copy for _, work in self.live(batch) for copy in work.copies]:
+            self.runner.copy_pages(copies)
+        for request, work in self.live(batch):
+            for sequence in work.image_keys:
+                with self.failing([request]), self.adapters.active(request.adapter):
+                    self.runner.store_image_keys(sequence)
+        pieces = [(request, piece) for request, work in self.live(batch) for piece in work.pieces]
+        for adapter, together in partition(pieces, lambda item: item[0].adapter).items():
+            with self.failing([request for request, _ in together]), self.adapters.active(adapter):
+                self.runner.prefill(together)
+
+    def decode(self, requests: list[Request]) -> list[tuple[list[Request], torch.Tensor]]:
+        logits = []
+        for together in partition(requests, lambda own: self.adapters.can_mix or own.adapter).values():
+            with self.failing(together):
+                logits += self.runner.decode(together, self.sampled.tokens if self.sampled else None)
+        return logits
+
+    def sample(self, logits: list[tuple[list[Request], torch.Tensor]]) -> None:
+        """With overlap, some rows have ended since their step was launched. They are sampled too, and ignored."""
+        if not all(request.is_over for requests, _ in logits for request in requests):
+            with self.failing([request for requests, _ in logits for request in requests]):
+                self.sampled = self.sampler(logits)
+
+    def read_tokens(self) -> None:
+        if self.sampled is None:
+            return
+        sampled, self.sampled = self.sampled, None
+        for request, token in zip(sampled.requests, sampled.read(), strict=True):
+            if not request.is_over:
+                with self.failing([request]):
+                    self.accept(request, token)
+
+    def accept(self, request: Request, token: int) -> None:
+        handle = self.handles[request]
+        request.accept(token)
+        if isinstance(request, TextRequest):
+            if piece := request.new_text():
+                handle.tell(piece)
+            if request.finish_reason:
+                self.end(handle, request.answer(request.finish_reason))
+        else:
+            if len(request.tokens) == request.max_new_tokens:
+                self.retire(request)
+            handle.tell(*self.drawings[handle].progress)
+
+    def encode(self, wanted: list[tuple[Request, Any]]) -> None:
+        """The pictures that share the oldest request's tower."""
+        towers = partition(wanted, lambda item: self.adapters.if_changing(item[0].adapter, *TOWERS))
+        for adapter, together in list(towers.items())[:1]:
+            with self.failing([request for request, _ in together]), self.adapters.active(adapter):
+                self.encoder.encode([image for _, image in together], adapter)
+
+    def begin_drawings(self) -> None:
+        """Codes wait in the scheduler. Other drawings keep keys outside the pool, so few are begun at a time."""
+        while self.waiting_drawings:
+            outside = [drawing for drawing in self.drawings.values() if not drawing.pictures]
+            tokens = sum(drawing.flow.tokens for drawing in outside if drawing.flow)
+            is_full = len(outside) >= self.scheduler.max_batch_size or tokens >= self.scheduler.max_num_batched_tokens
+            if is_full or not all(drawing.flow for drawing in outside):
+                return
+            handle = self.waiting_drawings.popleft()
+            drawing = self.jobs[handle]
+            assert isinstance(drawing, Drawing)
+            self.drawings[handle] = drawing
+            self.resume(handle, drawing)
+
+    def continue_drawings(self) -> None:
+        flowing = [(handle, drawing) for handle, drawing in self.drawings.items() if drawing.flow]
+        for adapter, together in partition(flowing, lambda item: item[1].adapter).items():
+            with self.failing([handle for handle, _ in together]), self.adapters.active(adapter):
+                first, *others = [drawing.flow for _, drawing in together if drawing.flow]
+                first.advance(others)
+        for handle, drawing in list(self.drawings.items()):
+            done, total = drawing.progress
+            if drawing.flow:
+                with self.failing([handle]):
+                    handle.tell(done, total)
+            if done == total and handle in self.drawings:
+                self.resume(handle, drawing)
+
+    def resume(self, handle: Handle, drawing: Drawing) -> None:
+        """Run it up to its next work, or to its end."""
+        codes = torch.tensor([picture.tokens for picture in drawing.pictures]) if drawing.pictures else None
+        drawing.pictures, drawing.flow = [], None
+        with self.failing([handle]):
+            try:
+                with self.adapters.active(drawing.adapter):
+                    work: Any = drawing.steps.send(None if codes is None else codes.to(self.model.device))
+            except StopIteration as end:
+                self.end(handle, end.value)
+                return
+            if not isinstance(work, GuidedCodes):
+                drawing.flow = work
+                return
+            for picture in range(len(work.sampler.generators)):
+                drawing.pictures.append(CodeRequest(work, picture, drawing.adapter))
+                self.schedule(handle, drawing.pictures[-1])
+
+
+def ranks_of(model: MultimodalForCausalLM) -> Any:
+    return shard_group() if shard_count(model) > 1 else None

@@ -1,0 +1,38 @@
+"""Noticing that a model no longer computes what its caches, programs and graphs were made from."""
+
+from typing import Any
+
+from torch import nn
+
+from ..integrations.torch import times_written
+from ..kernels.cpu.packed_linear import PackedLinear
+
+
+class ModelState:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.adapted = [module for module in model.modules() if hasattr(module, "merged_adapters")]
+        self.switches = switches_of(self.adapted)
+        self.weights = weights_of(model)
+
+    def has_switched(self) -> bool:
+        """Quick enough for every step: peft switches all of a model's layers together, so one tells."""
+        return switches_of(self.adapted[:1]) != self.switches[:1]
+
+    def has_changed(self) -> bool:
+        return switches_of(self.adapted) != self.switches or weights_of(self.model) != self.weights
+
+
+def switches_of(layers: list[Any]) -> list[str]:
+    return [
+        str((layer.disable_adapters, layer.merged_adapters, layer.active_adapters, getattr(layer, "scaling", None)))
+        for layer in layers
+    ]
+
+
+def weights_of(model: nn.Module) -> dict[int, tuple[object, ...]]:
+    """Packing and joining layers move their values, but change none of this."""
+    set_aside = [module.set_aside[0] for module in model.modules() if isinstance(module, PackedLinear)]
+    # Offloaded ones come and go.
+    weights = [weight for weight in (*model.parameters(), *set_aside) if not weight.is_meta]
+    return {id(weight): (times_written(weight), weight.dtype, weight.device) for weight in weights}

@@ -1,0 +1,116 @@
+"""A decoder's layers on the Triton kernels, with joined products. Importing this needs Triton."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..integrations.torch import is_observed
+from ..kernels.triton.decoding import add_and_norm, paged_attention, rotate_and_store, swiglu
+from ..layers.decoder import Decoder
+from ..layers.norms import PerHeadLayerNorm
+from .fast_layers import DecodeBatch, FastLayers, Lora, base_and_loras
+from .paged_cache import KVPool, PageTable
+
+
+class JoinedLinear(NamedTuple):
+    """Layers with the same input, as one product."""
+
+    weight: Tensor
+    bias: Tensor | None
+    widths: list[int]
+    lora: Lora | None  # theirs, side by side
+
+
+class TritonLayers(FastLayers):
+    def __init__(self, decoder: Decoder, pool: KVPool) -> None:
+        super().__init__(decoder, pool)
+        self.joined: dict[tuple[nn.Module, ...], JoinedLinear | None] = {}
+
+    def __call__(self, batch: DecodeBatch) -> Tensor:
+        self.batch = batch
+        hidden = batch.hidden[:, 0].clone()
+        with torch.cuda.device_of(hidden):
+            self.layers(hidden)
+        return self.decoder.final_norm(hidden[:, None], batch.step)
+
+    @staticmethod
+    def paged_attention(query: Tensor, keys: Tensor, values: Tensor, table: PageTable) -> Tensor:
+        return paged_attention(query, keys, values, table.pages, table.lengths, table.visible)
+
+    def knows_linear(self, layer: nn.Module) -> bool:
+        return True  # one that cannot be joined is called as it is
+
+    def linears(self, hidden: Tensor, *layers: nn.Module) -> list[Tensor]:
+        if layers not in self.joined:
+            self.joined[layers] = join(layers)
+        if (joined := self.joined[layers]) is None:
+            return [self.call(layer, hidden) for layer in layers]
+        output = F.linear(hidden, joined.weight, joined.bias)
+        if joined.lora is not None:
+            inner = F.linear(hidden, joined.lora.down)
+            if joined.lora.is_masked and (mask := self.batch.lora_mask) is not None:
+                inner.view(len(inner), -1, mask.shape[-1]).mul_(mask)
+            output.addmm_(inner, joined.lora.up.T)
+        return list(output.split(joined.widths, dim=1))
+
+    def norm(self, norm: Any, hidden: Tensor, branch: Tensor | None = None) -> Tensor:
+        is_centred = isinstance(norm, PerHeadLayerNorm)
+        return add_and_norm(hidden, branch, norm.weight, getattr(norm, "bias", None), norm.eps, is_centred)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_index: int) -> Tensor:
+        table, cache = self.batch.table, self.pool.layer(layer_index)
+        assert self.batch.step.rotation is not None
+        rotate_and_store(query, key, value, *self.batch.step.rotation, *cache, table.pages, table.lengths)
+        return self.paged_attention(query, *cache, table)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return swiglu(gate, up)
+
+    def add(self, hidden: Tensor, branch: Tensor | None) -> None:
+        if branch is not None:
+            hidden += branch
+
+    def call(self, module: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        return module(hidden[:, None])[:, 0].contiguous()
+
+    def call_layer(self, layer: nn.Module, hidden: Tensor) -> None:
+        hidden.copy_(layer(hidden[:, None], self.batch.step)[:, 0])
+
+
+def join(layers: Sequence[nn.Module]) -> JoinedLinear | None:
+    """None unless all are plain matrices: not quantised, sharded or observed ones."""
+    bases, loras = zip(*map(base_and_loras, layers), strict=True)
+    if any(type(base) is not nn.Linear or hasattr(base.weight, "__tensor_flatten__") for base in bases):
+        return None
+    if any(map(is_observed, bases)) or len({base.bias is None for base in bases}) > 1:
+        return None
+    weight = joined_weight([base.weight for base in bases])
+    bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
+    widths = [base.out_features for base in bases]
+    if not (parts := [lora for own in loras for lora in own]):
+        return JoinedLinear(weight, bias, widths, None)
+    ups = [
+        torch.cat([lora.up for lora in own], dim=1).to(weight) if own else weight.new_empty(width, 0)
+        for own, width in zip(loras, widths, strict=True)
+    ]
+    down = torch.cat([lora.down for lora in parts]).to(weight)
+    return JoinedLinear(weight, bias, widths, Lora(down, torch.block_diag(*ups), parts[0].is_masked))
+
+
+@torch.inference_mode(False)  # or the weights could never train again
+@torch.no_grad()
+def joined_weight(weights: Sequence[nn.Parameter]) -> Tensor:
+    """The weights become views of one matrix, which so takes no further memory. Then it is found again."""
+    first, heights = weights[0], [len(weight) for weight in weights]
+    end = (first.storage_offset() + sum(weight.numel() for weight in weights)) * first.itemsize
+    are_adjacent = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(weights))
+    if are_adjacent and end <= first.untyped_storage().nbytes() and all(weight.is_contiguous() for weight in weights):
+        return first.detach().as_strided((sum(heights), first.shape[1]), first.stride())
+    joined = torch.cat([weight.detach() for weight in weights])
+    for weight, view in zip(weights, joined.split(heights), strict=True):
+        weight.data = view
+    return joined

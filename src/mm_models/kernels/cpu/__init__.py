@@ -1,0 +1,1 @@
+"""The native decoding step and matrix product, in C++."""

@@ -1,0 +1,1 @@
+"""Attention and the fused decoding step, in Triton."""

@@ -1,0 +1,197 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from mm_models import Chat, lora_config, optimize
+from mm_models.engine.optimize import MIN_CAPACITY
+from mm_models.kernels.cpu.build import cpu_kernels
+from mm_models.kernels.cpu.packed_linear import PackedLinear
+from tests.checkpoints import ALL, DRAWING, FAMILIES, SETS, SETS_FOLDER
+from tests.conformance.checks import check_chat, check_image, checks_of
+from tests.conversations import ENCODE, GREEDY, MIXED, ONE_PICTURE, TEXT_ONLY, WIDE
+from tests.sweeps import sweep
+
+SCORED = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+
+@pytest.fixture
+def published(load):
+    """name -> a model whose weights are bfloat16 values, as published ones are, and its processor."""
+
+    def published(name):
+        model, processor = load(name)
+        return model.bfloat16().float(), processor.changed({"max_crops": 1}) if name == "molmo_d" else processor
+
+    return published
+
+
+def scores(model, processor, messages=ONE_PICTURE, **options):
+    return model.generate(**processor.apply_chat_template(messages, **ENCODE), **SCORED, **options).logits
+
+
+def blocks_run_in_python(model, processor, monkeypatch):
+    """How many layers of the decoder call their norms from Python in a decoding step."""
+    steps, norm = [], type(model.model.language_model.norm)
+    forward = norm.forward
+    monkeypatch.setattr(norm, "forward", lambda self, hidden: steps.append(hidden.shape[1]) or forward(self, hidden))
+    scores(model, processor, TEXT_ONLY)
+    return steps.count(1) // 5 - 1  # five steps, each with the final norm
+
+
+@pytest.mark.filterwarnings("ignore:The model was trained at")
+@pytest.mark.parametrize("name", sweep(SETS, "chameleon_swin"))
+def test_the_conformance_cases_still_pass(load, name):
+    model, processor = load(name)
+    optimize(model)
+    for _, check, arguments in checks_of(SETS_FOLDER / name):
+        if check in (check_chat, check_image):
+            check(model, processor, *arguments)
+
+
+@pytest.mark.parametrize("name", sweep([name for name in ALL if name != "janus_pro"], *FAMILIES))
+def test_the_scores_stay_the_same_and_the_layers_run_natively(published, monkeypatch, name):
+    model, processor = published(name)
+    wanted = scores(model, processor, MIXED), scores(model, processor, num_beams=3)
+    assert blocks_run_in_python(model, processor, monkeypatch) > 0
+    optimize(model)
+    assert model.lm_head.packed.bits == 16
+    assert_close((scores(model, processor, MIXED), scores(model, processor, num_beams=3)), wanted, **CLOSE)
+    assert blocks_run_in_python(model, processor, monkeypatch) == 0
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_the_drawing_stays_the_same(published, name):
+    model, processor = published(name)
+    inputs = processor.apply_chat_template(TEXT_ONLY, generation_mode="image", **ENCODE)
+    options = {"num_inference_steps": 3, "height": 80, "width": 80} if name == "bagel" else {}
+
+    def draw():
+        drawn = model.generate_images(
+            **inputs, num_images_per_prompt=2, generator=torch.Generator().manual_seed(0), **options
+        )
+        return drawn.tokens, drawn.latents
+
+    wanted = draw()
+    optimize(model)
+    assert_close(draw(), wanted, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "dora"),
+    sweep([*((name, False) for name in FAMILIES), ("smolvlm", True)], ("smolvlm", True), ("bagel", False)),
+)
+@pytest.mark.parametrize("adapter_first", [True, False])
+def test_an_adapter_keeps_its_scores_whether_on_off_or_merged(published, name, dora, adapter_first):
+    plain, processor = published(name)
+    base = scores(plain, processor)
+
+    def adapted(model):
+        torch.manual_seed(0)
+        return get_peft_model(
+            model, lora_config(model, r=3, lora_alpha=2, init_lora_weights=False, use_dora=dora)
+        ).eval()
+
+    wanted = scores(adapted(copy.deepcopy(plain)), processor)
+    fast = optimize(adapted(plain)) if adapter_first else optimize(adapted(optimize(plain)))
+    assert_close(scores(fast, processor), wanted, **CLOSE)
+    with fast.disable_adapter():
+        assert_close(scores(fast, processor), base, **CLOSE)
+    assert_close(scores(fast.merge_and_unload(), processor), wanted, **CLOSE)
+
+
+def test_an_optimised_model_saves_copies_converts_and_trains_as_the_plain_one(published, tmp_path):
+    plain, processor = published("smolvlm")
+    fast, wanted = optimize(copy.deepcopy(plain)), scores(plain, processor)
+    assert_close(fast.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    fast.save_pretrained(tmp_path)
+    for model in (
+        AutoModelForCausalLM.from_pretrained(tmp_path),
+        copy.deepcopy(fast),
+        pickle.loads(pickle.dumps(fast)),
+    ):
+        assert_close(scores(model, processor), wanted, **CLOSE)
+    inputs = processor.apply_chat_template(ONE_PICTURE, **ENCODE)
+    assert_close(fast(**inputs).logits, plain(**inputs).logits, **CLOSE)  # with gradients on
+    assert type(fast.to("cpu").float().lm_head) is PackedLinear
+    assert copy.deepcopy(fast).double().lm_head.weight.dtype == torch.float64
+    for model in (fast.train(), plain.train()):
+        model(**inputs, labels=inputs["input_ids"]).loss.backward()
+    assert_close(*([weight.grad for weight in model.parameters()] for model in (fast, plain)))
+
+
+def test_hooks_are_still_called(published):
+    plain, processor = published("smolvlm")
+    fast = optimize(copy.deepcopy(plain))
+    for model in (plain, fast):
+        first, second = model.model.language_model.layers
+        first.self_attn.v_proj.register_forward_hook(lambda _, __, output: output * 2)
+        second.mlp.register_forward_hook(lambda _, __, output: output + 1)
+    assert_close(scores(fast, processor), scores(plain, processor), **CLOSE)
+
+
+@pytest.mark.parametrize("name", sweep(FAMILIES, "smolvlm", "mllama"))
+def test_eight_bits_compute_exactly_their_rounded_weights(published, name):
+    plain, processor = published(name)
+    small = optimize(copy.deepcopy(plain), bits=8)
+    assert small.lm_head.packed.bits == 8
+    assert_close(small.state_dict(), plain.state_dict(), atol=0.01, rtol=0.01)
+    plain.load_state_dict(small.state_dict())
+    assert_close(scores(small, processor), scores(plain, processor), **CLOSE)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_bfloat16_model_stays_close(load, name):
+    model, processor = load(name, dtype=torch.bfloat16)
+    wanted = scores(model, processor)[0]
+    assert torch.cosine_similarity(scores(optimize(model), processor)[0], wanted) > 0.98
+
+
+def test_the_buffers_grow_and_go_with_their_cache(published):
+    plain, _ = published("smolvlm")
+    fast = optimize(copy.deepcopy(plain))
+    for length in (1, MIN_CAPACITY - 3, 2 * MIN_CAPACITY):
+        ids = torch.arange(length)[None] % 200
+        found = fast.generate(ids, **SCORED)
+        assert_close(found.logits, plain.generate(ids, **SCORED).logits, **CLOSE)
+    (buffers,) = [weakref.ref(own) for own, _ in fast.model.language_model.forward.lent.values()]
+    del found
+    gc.collect()
+    assert buffers() is None
+
+
+def test_chats_that_take_turns_do_not_disturb_each_other(published):
+    plain, processor = published("mllama")
+
+    def transcript(model):
+        first, second = Chat(model, processor, **GREEDY), Chat(model, processor, **GREEDY)
+        return [first.ask("What?", WIDE), second.ask("Hello"), first.ask("Why?"), second.ask("This?", WIDE)]
+
+    assert transcript(optimize(copy.deepcopy(plain))) == transcript(plain)
+
+
+def test_without_a_compiler_the_plain_path_runs_and_says_so_once(published, monkeypatch, tmp_path):
+    model, processor = published("bagel")
+    wanted = scores(model, processor, MIXED)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    cpu_kernels.cache_clear()
+    try:
+        with pytest.warns(UserWarning, match="plain path") as warned:
+            optimize(optimize(model))
+    finally:
+        cpu_kernels.cache_clear()
+    assert len(warned) == 1
+    assert_close(scores(model, processor, MIXED), wanted, **CLOSE)
+
+
+def test_an_offloaded_model_is_refused(load, tmp_path):
+    with pytest.raises(ValueError, match="one device"):
+        optimize(load("smolvlm", device_map={"lm_head": "cpu", "model": "disk"}, offload_folder=tmp_path)[0])
