@@ -138,6 +138,18 @@ def test_a_refusal_of_the_weights_alone_is_named(hub, checkpoint, name):
         checkpoint.model()
 
 
+def test_the_commit_that_is_downloaded_is_offered_when_a_newer_one_is_out_of_reach(hub, checkpoint):
+    repository = hub.publish("lab/model", checkpoint("smolvlm"))
+    first = repository.sha
+    mm_models.load("lab/model")
+    smaller_pictures(repository)
+    Description.of("lab/model")
+    hub.disconnect()
+    with pytest.raises(OSError, match=f'It is downloaded at `revision="{first}"`'):
+        mm_models.load("lab/model")
+    assert mm_models.load("lab/model", revision=first)[1].settings.longest_edge == 64
+
+
 def test_what_transformers_downloaded_loads_without_a_network(hub, checkpoint, tiny):
     for file in hub.publish("lab/model", checkpoint("smolvlm")).files:
         hf_hub_download("lab/model", file)

@@ -15,6 +15,15 @@ def test_load_gives_a_model_and_its_processor_with_the_chosen_settings(checkpoin
     assert processor.settings.longest_edge == 32
 
 
+def test_a_precision_that_cannot_be_given_is_refused(checkpoint, tmp_path):
+    for part in mm_models.load(checkpoint("smolvlm"), device="cpu", bits=4):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="saved with 4 bits"):
+        mm_models.load(tmp_path, bits=8)
+    with pytest.raises(InputError, match="not 'int8'"):
+        mm_models.load(checkpoint("smolvlm"), dtype="int8")
+
+
 def test_a_loaded_pair_stands_for_a_name_and_is_not_changed(load, checkpoint):
     model, processor = load("smolvlm")
     adapted = get_peft_model(model, mm_models.lora_config(model))

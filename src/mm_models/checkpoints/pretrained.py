@@ -43,6 +43,8 @@ def pinned(source: Source, keywords: Mapping[str, Any]) -> tuple[str, dict[str, 
         require_extra("train", "An adapter", "peft")  # transformers would load the base model alone
         # Given the adapter's name, it would take one revision for both.
         others["adapter_kwargs"] = {ADAPTER_NAME: source.name, **given, **source.options}
+    elif not given.get(ADAPTER_NAME):  # older releases would look for an adapter in the newest commit
+        others["adapter_kwargs"] = {**given, **source.only("revision")}
     return source.base().name, {**others, **source.base().options}
 
 

@@ -116,7 +116,10 @@ class Source:
         if self.commit is None or (self.listing and not self.has(file)):
             raise FileNotFoundError(f"{self.name} has no {file}. Name a whole checkpoint or adapter.")
         if self.offline:
-            raise OSError(f"{file} of {self.name} is not downloaded at commit {self.commit[:7]}, and {self.offline}")
+            message = f"{file} of {self.name} is not downloaded at commit {self.commit[:7]}, and {self.offline}"
+            if other := next(self.folder.parent.glob(f"*/{self.in_repository(file)}"), None):
+                message += f' It is downloaded at `revision="{other.relative_to(self.folder.parent).parts[0]}"`.'
+            raise OSError(message)
         where = self.only("cache_dir", "force_download", "revision", "token")
         with explaining_download(self.name):
             return Path(hub.hf_hub_download(self.name, self.in_repository(file), **where))

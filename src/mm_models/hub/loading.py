@@ -171,6 +171,8 @@ class Checkpoint:
         fit = self.fit(config, device)
         job = job or (Job.DRAW if draws and self.family.processor.can_draw else Job.ANSWER)
         loaded_as = Precision(precision, fit.estimate.stored_bits or bits)
+        if bits not in (None, loaded_as.bits):
+            raise InputError(f"{self.name} is saved with {loaded_as}. Leave out `bits`, or name the original model.")
         if bits is not None:
             keywords["quantization_config"] = quantization(bits, precision)
         fit.warn(self.source.base(), job, loaded_as)
