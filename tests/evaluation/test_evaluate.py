@@ -24,12 +24,12 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("batch_size", [1, 2])
-def test_the_loss_is_the_mean_over_all_labels_whatever_the_batch(batch_size, checkpoint, tiny, tmp_path, capsys):
-    data, (model, processor) = write_data(tmp_path), tiny("smolvlm")
+@pytest.mark.parametrize(("name", "batch_size"), [("smolvlm", 1), ("smolvlm", 2), ("molmo_o", 2), ("mllama", 2)])
+def test_the_loss_is_the_mean_over_all_labels_in_any_batch(name, batch_size, checkpoint, tiny, tmp_path, capsys):
+    data, (model, processor) = write_data(tmp_path), tiny(name)
     with torch.no_grad():
         expected = model(**ConversationCollator(processor)(list(load_conversations(data)))).loss.item()
-    command("evaluate", data, "--model", checkpoint("smolvlm"), "--batch-size", batch_size, "--max-new-tokens", 2)
+    command("evaluate", data, "--model", checkpoint(name), "--batch-size", batch_size, "--max-new-tokens", 2)
     printed = re.search(r"3 rows: loss (\S+), exact match 0.0% \(0 of 3\)", capsys.readouterr().out)
     assert float(printed[1]) == pytest.approx(expected, abs=1e-4)
 
@@ -125,7 +125,12 @@ def test_one_engine_answers_all_rows_in_order_and_each_picture_is_encoded_once(l
     model, processor = load("smolvlm")
     data, engines, tiles = write_data(tmp_path, questions=20), [], []
     model.model.vision_model.register_forward_hook(lambda _, __, output: tiles.append(1))
-    monkeypatch.setattr(predictions, "Engine", lambda *pair: engines.append(mm_models.Engine(*pair, 2)) or engines[-1])
+
+    def small_engine(*pair):
+        engines.append(mm_models.Engine(*pair, max_batch_size=2, max_num_batched_tokens=8))  # a few tiles at a time
+        return engines[-1]
+
+    monkeypatch.setattr(predictions, "Engine", small_engine)
     report = mm_models.evaluate(data, model=(model.train(), processor), batch_size=1, max_new_tokens=3)
     assert (len(engines), len(tiles), model.training) == (1, 20, True)
     with mm_models.Engine(model, processor) as engine:

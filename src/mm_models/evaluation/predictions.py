@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice, starmap
+from itertools import chain, islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,7 +22,7 @@ from ..errors import InputError
 from ..generation.answers import ANSWER_TOKENS, MODEL_INPUTS, decode_answers
 from ..generation.drawing_request import DrawingRequest
 from ..layers.loss import IGNORED
-from ..processing.image_batch import Encode, PreparedImage
+from ..processing.image_batch import PreparedImage
 from ..processing.processor import MultimodalProcessor
 from .examples import Example, Messages
 from .metrics import BUILT_IN, Metric
@@ -176,30 +176,36 @@ def answer_limit(example: Example, processor: Processor, metrics: Sequence[Metri
 def remembering_features(model: nn.Module) -> Iterator[None]:
     """Evaluation reads each picture twice, for the loss and to answer, so its features stay in memory if they fit."""
     base = next(module for module in model.modules() if isinstance(module, MultimodalModel))
-    store = base.feature_store
+    compute = base.compute_image_features
     known: dict[str, Tensor] = {}
     room = MAX_FEATURE_BYTES
 
-    def remembered(images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
+    def views_of(image: PreparedImage) -> list[PreparedImage]:
+        """The engine may take a picture's tiles a few at a time."""
+        if not base.has_independent_views:
+            return [image]
+        return [PreparedImage(0, pixels, image.geometry._replace(views=1)) for pixels in image.pixels.split(1)]
+
+    def remembered(images: Sequence[PreparedImage]) -> list[Tensor]:
         nonlocal room
-        keys = [picture_key(image) for image in images]
         device = images[0].pixels.device
-        features = {key: known[key].to(device) for key in keys if key in known}
-        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in known}:
+        keyed = [[(picture_key(view), view) for view in views_of(image)] for image in images]
+        views = dict(chain.from_iterable(keyed))
+        features = {key: known[key].to(device) for key in views if key in known}
+        if new := [key for key in views if key not in known]:
             # A trainer's autocast does not reach the engine's thread, and features computed without it suit both.
             with torch.autocast(device.type, enabled=False):
-                computed = store([*new.values()], encode) if store else encode([*new.values()])
-            features.update(zip(new, computed, strict=True))
-            room -= sum(own.nbytes for own in computed)
+                features.update(zip(new, compute([views[key] for key in new]), strict=True))
+            room -= sum(features[key].nbytes for key in new)
             if room >= 0:
                 known.update((key, features[key].cpu()) for key in new)
-        return [features[key] for key in keys]
+        return [torch.cat([features[key] for key, _ in own]) for own in keyed]
 
-    base.feature_store = remembered
+    vars(base)["compute_image_features"] = remembered
     try:
         yield
     finally:
-        base.feature_store = store
+        del vars(base)["compute_image_features"]
 
 
 def picture_key(image: PreparedImage) -> str:

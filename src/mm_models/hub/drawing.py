@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers.utils.logging import tqdm
+
 from ..core.ranks import is_main_rank
 from ..engine.engine import Engine
 from ..errors import InputError
@@ -72,5 +74,10 @@ def draw_recorded(
     model = sharded_model(checkpoint, ranks, device, record.dtype, record.bits, draws=True)
     if record.vq_decoder:
         model.attach_vq_decoder(record.vq_decoder)
-    with Engine(model, processor) as engine:
-        return [future.result() for future in request.submit(engine, progress_bar=is_main_rank())]
+
+    def show(done: int, total: int) -> None:  # the steps of any one picture
+        bar.total = total * request.count
+        bar.update()
+
+    with tqdm(desc="Drawing", leave=False, disable=not is_main_rank()) as bar, Engine(model, processor) as engine:
+        return [future.result() for future in request.submit(engine, on_progress=show)]
