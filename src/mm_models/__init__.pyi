@@ -10,7 +10,6 @@ from .chameleon.modeling import MMChameleonForCausalLM as MMChameleonForCausalLM
 from .chameleon.modeling import MMChameleonModel as MMChameleonModel
 from .chameleon.processing import MMChameleonProcessor as MMChameleonProcessor
 from .checkpoints.layout import CheckpointLayout as CheckpointLayout
-from .cli.ray_serve import ray_serve_app as ray_serve_app
 from .core.causal_lm import MultimodalForCausalLM as MultimodalForCausalLM
 from .core.config import DecoderConfig as DecoderConfig
 from .core.config import MultimodalConfig as MultimodalConfig
@@ -58,6 +57,8 @@ from .processing.points import draw_points as draw_points
 from .processing.points import format_points as format_points
 from .processing.points import parse_points as parse_points
 from .processing.processor import MultimodalProcessor as MultimodalProcessor
+from .serving.app import create_app as create_app
+from .serving.ray_serve import ray_serve_app as ray_serve_app
 from .smolvlm.configuration import MMSmolVLMConfig as MMSmolVLMConfig
 from .smolvlm.modeling import MMSmolVLMForCausalLM as MMSmolVLMForCausalLM
 from .smolvlm.modeling import MMSmolVLMModel as MMSmolVLMModel

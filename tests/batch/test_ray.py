@@ -11,7 +11,6 @@ import openai
 import pyarrow as pa
 import pytest
 
-from mm_models.cli.ray_serve import Arguments
 from mm_models.errors import InputError
 from mm_models.parallel.ray_data import BlockWorker, Workers
 from tests.batch.cluster import running_cluster
@@ -124,12 +123,3 @@ def test_a_mistake_on_a_worker_comes_back_as_it_was_raised():
 def test_no_cluster_is_started_unasked(batch, checkpoint):
     with pytest.raises(InputError, match="running cluster"):
         batch("photos", "out.csv", model=checkpoint("mllama"), ray="local")
-
-
-def test_the_deployments_arguments_are_honoured_or_refused():
-    read = Arguments.read({"drawing_weights": "false", "bits": "8", "image_host": "a.example,b.example:81"})
-    assert read.engine_options().items() >= {"draws": False, "bits": 8}.items()
-    assert read.settings().image_hosts == ["a.example", "b.example:81"]
-    for wrong in ({"port": "80"}, {"replicas": "two"}, {"replicas": "0"}, {"device": "cuda:1"}, {"dtype": "half"}):
-        with pytest.raises(ValueError, match=next(iter(wrong))):
-            Arguments.read(wrong)

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.serving.servers import PATIENCE, png
+from tests.serving.servers import png
 
+PATIENCE = 120  # seconds
 # Chromium itself then looks nothing up, and calls nobody.
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 HAND_OVER = """(target, [kind, content]) => {

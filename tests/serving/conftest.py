@@ -1,3 +1,4 @@
+import logging
 from contextlib import ExitStack
 from functools import cache
 
@@ -5,16 +6,17 @@ import pytest
 
 
 @pytest.fixture(scope="module")
-def served(checkpoint, tmp_path_factory):
-    """A checkpoint's name, options -> a running server that the module's tests share."""
+def served(checkpoint):
+    """A checkpoint's name, keywords of create_app -> a running server that the module's tests share."""
     from tests.serving.servers import Server
 
     with ExitStack() as servers:
+        yield cache(lambda name, /, **keywords: servers.enter_context(Server(checkpoint(name), **keywords)))
 
-        @cache
-        def served(name, *options, page=False, **keywords):
-            options = (*options, "--page" if page else "--no-page")
-            server = Server(tmp_path_factory.mktemp("server"), checkpoint(name), *options, **keywords)
-            return servers.enter_context(server)
 
-        yield served
+@pytest.fixture(autouse=True)
+def no_key_and_no_logged_error(caplog, monkeypatch):
+    monkeypatch.delenv("MM_MODELS_API_KEY", raising=False)
+    monkeypatch.delenv("GRADIO_TEMP_DIR", raising=False)
+    yield
+    assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []

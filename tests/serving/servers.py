@@ -1,75 +1,41 @@
-"""Real `mm-models serve` processes. They are forked from one that has done the imports, which take most of a start."""
+"""Servers on loopback: `create_app` on a thread of the test's process, and `mm-models serve` in a process."""
 
 import base64
 import http.client
 import io
 import json
-import multiprocessing
-import os
 import re
-import sys
+import signal
+import socket
 import time
 from contextlib import contextmanager
+from threading import Thread
 from urllib.parse import urlsplit
 
 import openai
+import pytest
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from mm_models.cli.main import main
-from mm_models.engine.scheduler import Scheduler
+from mm_models import create_app
+from mm_models.layers.decoder import Decoder
+from tests.processes import PATIENCE, Process, command, context, until
 
-PATIENCE = 300  # seconds, after which a test stops waiting
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "mm_models.cli.serving", "mm_models.serving.page.page"])
 CHAT = "/v1/chat/completions"
 
 
-def serve(arguments, folder, environment, brake, prepare):
-    """In the server's process. While the brake is on, the engine crawls, so that requests stay unfinished."""
-    os.environ.update({"HF_HUB_OFFLINE": "1", "GRADIO_TEMP_DIR": str(folder / "uploads")} | environment)
-    with (folder / "log").open("w") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
-    turn = Scheduler.turn
-
-    def slow_turn(self, wait=False):
-        turn(self, wait)
-        time.sleep(0.25 * brake.value)
-
-    Scheduler.turn = slow_turn
-    if prepare:
-        prepare()
-    sys.argv = ["mm-models", "serve", *map(str, arguments)]
-    main()
+def crawl(module, _):
+    """As a hook it slows each step, so that requests stay unfinished."""
+    if isinstance(module, nn.Embedding | Decoder):
+        time.sleep(0.1)
 
 
-class Server:
-    def __init__(self, folder, model, *options, environment=None, prepare=None, key=None):
-        self.folder, self.key, self.brake = folder, key, PROCESSES.RawValue("b", 0)
-        (folder / "log").touch()
-        arguments = ["--model", model, "--port", 0, *options]
-        self.process = PROCESSES.Process(target=serve, args=(arguments, folder, environment or {}, self.brake, prepare))
-        self.process.start()
-
-    def __enter__(self):
-        try:
-            until(lambda: "Serving" in self.log or not self.process.is_alive())
-            announced = re.search(r"Serving (.*) at (http://\S+)", self.log)
-            assert announced, self.log
-        except BaseException:
-            self.process.kill()
-            raise
-        self.name, self.url = announced.groups()
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "-", max_retries=0, timeout=PATIENCE)
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.join()
-
-    @property
-    def log(self):
-        return (self.folder / "log").read_text()
+class Client:
+    def connect(self, name, url, key):
+        self.name, self.url, self.key = name, url, key
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "-", max_retries=0, timeout=PATIENCE)
 
     def chat(self, *parts, **fields):
         fields = {"model": self.name, "messages": [user(*parts or ["Hello"])], "max_tokens": 8} | fields
@@ -88,6 +54,13 @@ class Server:
         response = self.send(path, body, headers).getresponse()
         return response.status, response.read().decode()
 
+    def upload(self, content):
+        """The path that the page gives the file."""
+        form = b'--x\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n%b\r\n--x--\r\n' % content
+        return json.loads(
+            self.fetch("/gradio_api/upload", form, {"Content-Type": "multipart/form-data; boundary=x"})[1]
+        )[0]
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.fetch("/metrics")[1])
         samples = [sample for family in families for sample in family.samples]
@@ -95,6 +68,63 @@ class Server:
 
     def wait_for(self, **metrics):
         until(lambda: all(self.metric(name) == value for name, value in metrics.items()))
+
+
+class Server(Client):
+    def __init__(self, model, page=False, **keywords):
+        self.app = create_app(model, page=page, **keywords)
+        self.service = self.app.state.service
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, ws="none", timeout_graceful_shutdown=5))
+        self.thread = Thread(target=self.server.run, args=([listener],), daemon=True)
+        self.connect(self.service.name, f"http://127.0.0.1:{listener.getsockname()[1]}", keywords.get("api_key"))
+
+    def __enter__(self):
+        self.thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self.server.should_exit = True
+        self.thread.join()
+
+    def braked(self):
+        return register_module_forward_pre_hook(crawl)
+
+
+def serve(words, brake, prepare):
+    """In the server's process."""
+    register_module_forward_pre_hook(lambda *arguments: crawl(*arguments) if brake.value else None)
+    if prepare:
+        prepare()
+    command("serve", *words)
+
+
+class ServerProcess(Client):
+    def __init__(self, model, *options, env=None, prepare=None, key=None):
+        self.key, self.brake = key, context().RawValue("b", 0)
+        self.process = Process(serve, ["--model", model, "--port", 0, *options], self.brake, prepare, env=env)
+
+    def __enter__(self):
+        try:
+            until(lambda: self.process.stdout.endswith("\n") or self.process.returncode is not None)
+            announced = re.search(r"Serving (.*) at (http://\S+)", self.process.stdout)
+            assert announced, self.log
+        except BaseException:
+            self.process.kill()
+            raise
+        self.connect(*announced.groups(), self.key)
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+
+    @property
+    def log(self):
+        return self.process.stdout + self.process.stderr
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
 
     @contextmanager
     def braked(self):
@@ -105,12 +135,10 @@ class Server:
             self.brake.value = 0
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.05)
-    return result
+def cases(first, *others):
+    """Parameters, of which the default run has only the first."""
+    further = [case if isinstance(case, tuple) else (case,) for case in others]
+    return [first, *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in further)]
 
 
 def png(image):

@@ -11,14 +11,14 @@ import torch
 from peft import get_peft_model
 
 from mm_models import lora_config
-from mm_models.serving.penalties import Penalties
 from tests import conversations
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, SMALL, TALL, WIDE
-from tests.serving.servers import CHAT, Server, data_url, favouring, until, url_part, user
+from tests.processes import until
+from tests.serving.servers import CHAT, Server, cases, data_url, favouring, url_part, user
 
 pytestmark = pytest.mark.slow
-each_family = pytest.mark.parametrize("name", FAMILIES)
+each_family = pytest.mark.parametrize("name", cases("smolvlm", *(name for name in FAMILIES if name != "smolvlm")))
 GREEDY = {"temperature": 0, "extra_body": {"repetition_penalty": 1.0}}
 
 
@@ -36,7 +36,7 @@ def texts(completion):
     return [choice.message.content for choice in completion.choices]
 
 
-@each_family
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_answer_and_its_logprobs_are_those_of_generate(served, tiny, name):
     text, length, logprobs, tokens = generated(*tiny(name), conversations.TWO_PICTURES)
     earlier = {"role": "assistant", "content": "A tower."}
@@ -117,10 +117,45 @@ def test_penalties_stop_and_length(served, tiny):
     assert (stopped.message.content, stopped.finish_reason) == (text.partition(stop)[0], "stop")
 
 
-def test_penalties_count_only_the_answer():
-    penalties = Penalties(frequency=0.5, presence=0.25, bias={3: 2.0})
-    assert penalties(torch.tensor([[0, 0]]), torch.zeros(1, 4)).tolist() == [[0, 0, 0, 2]]
-    assert penalties(torch.tensor([[0, 0, 1, 2, 1]]), torch.zeros(1, 4)).tolist() == [[0, -1.25, -0.75, 2]]
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_penalties_count_the_answer_and_not_the_prompt(served, tiny, penalty):
+    model, processor = tiny("smolvlm")
+    first = generated(model, processor, [conversations.user("aaaa")])[2][0]
+    a, b = processor.tokenizer.convert_tokens_to_ids(["a", "b"])
+    bias = {str(a): 50.5, str(b): 50 + float(first[a] - first[b])}  # so that "a" leads by a half
+    server = served("smolvlm")
+    assert texts(server.chat("aaaa", logit_bias=bias, max_tokens=1, **{penalty: 2}, **GREEDY)) == ["a"]
+    both = favouring(processor, "a", "b")
+    lower, higher = (texts(server.chat(logit_bias=both, **{penalty: value}, **GREEDY))[0] for value in (-2, 2))
+    assert len(set(lower)) == 1 and len(set(higher)) == 2
+
+
+def test_max_tokens_above_the_limit_is_a_ceiling(served, tiny):
+    server, bias = served("smolvlm", max_tokens=5), favouring(tiny("smolvlm")[1], "a")
+    [choice] = server.chat(logit_bias=bias, max_tokens=16384).choices
+    assert (choice.message.content, choice.finish_reason) == ("aaaaa", "length")
+
+
+def test_the_first_chunk_waits_for_the_first_token(served, tiny):
+    server, fields = served("smolvlm", max_batch_size=1), {"logit_bias": favouring(tiny("smolvlm")[1], "a")}
+    with server.braked():
+        ahead = server.chat(stream=True, max_tokens=1000, **fields)
+        behind = server.chat(stream=True, **fields)
+        with ThreadPoolExecutor(1) as reader:
+            first = reader.submit(next, behind)
+            for _ in range(3):
+                next(ahead)
+            was_early = first.done()
+            ahead.close()
+    assert not was_early and first.result().choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in behind) == "a" * 8
+
+
+def test_fields_that_cannot_change_the_answer_pass(served):
+    server, sampled = served("smolvlm"), {"temperature": 1, "seed": 0}
+    harmless = {"metadata": {"a": "b"}, "prompt_cache_key": "k", "parallel_tool_calls": False, "service_tier": "flex"}
+    harmless |= {"top_k": -1, "skip_special_tokens": False, "moderation": "low"}
+    assert texts(server.chat(extra_body=harmless, **sampled)) == texts(server.chat(extra_body={"top_k": 0}, **sampled))
 
 
 def test_the_clients_accumulator_reads_a_stream(served):
@@ -177,13 +212,14 @@ def test_models_health_and_metrics(served, checkpoint):
     assert counts() == (before[0] + usage.completion_tokens, before[1] + 1)
 
 
-def test_an_adapter_is_served_under_the_name_given(load, tiny, tmp_path):
+def test_an_adapters_folder_or_a_loaded_pair_is_served_under_the_name_given(load, tiny, tmp_path):
     model, processor = load("smolvlm")
     torch.manual_seed(0)
     adapted = get_peft_model(model, lora_config(model, init_lora_weights=False)).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     wanted = generated(adapted, processor, conversations.ONE_PICTURE)[0]
     assert wanted != generated(*tiny("smolvlm"), conversations.ONE_PICTURE)[0]
-    with Server(tmp_path, tmp_path / "adapter", "--no-page", "--name", "my/tuned") as server:
-        assert server.client.models.retrieve("my/tuned").id == "my/tuned"
-        assert texts(server.chat(WIDE, "What is this?", **GREEDY)) == [wanted]
+    for source in (tmp_path / "adapter", (adapted, processor)):
+        with Server(source, name="my/tuned") as server:
+            assert server.client.models.retrieve("my/tuned").id == "my/tuned"
+            assert texts(server.chat(WIDE, "What is this?", **GREEDY)) == [wanted]

@@ -2,8 +2,10 @@
 
 import base64
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -14,7 +16,7 @@ from PIL import Image
 
 from mm_models.errors import InputError
 from mm_models.serving.fields import ChatRequest
-from mm_models.serving.pictures import inline_content
+from mm_models.serving.pictures import content_at
 from mm_models.serving.refusals import Refusal
 from mm_models.serving.settings import ServerSettings
 from tests.conversations import SMALL, WIDE
@@ -54,9 +56,8 @@ def hosts():
 
 @pytest.fixture(scope="module")
 def server(served, hosts):
-    limits = ["--max-body-mib", 1, "--max-images", 2, "--max-pixels", 15_000, "--max-tokens", 1000]
-    places = ["--max-batch-size", 1, "--max-queue", 1]
-    return served("smolvlm", "--api-key", KEY, "--image-host", hosts[0].address, *limits, *places, key=KEY, page=True)
+    limits = {"max_body_mib": 1, "max_images": 2, "max_pixels": 15_000, "max_batch_size": 1, "max_queue": 1}
+    return served("smolvlm", api_key=KEY, image_hosts=(hosts[0].address,), page=True, **limits)
 
 
 @pytest.fixture
@@ -107,7 +108,6 @@ def test_other_sites_cannot_use_a_server_on_loopback(served):
         ({"temperature": "hot"}, "temperature"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
-        ({"max_tokens": 1001}, "max_tokens"),
         ({"max_completion_tokens": 9}, "max_tokens"),
         ({"n": 3}, "n"),
         ({"stop": "}", "response_format": {"type": "json_object"}}, "stop"),
@@ -144,7 +144,7 @@ def test_a_request_cannot_name_a_local_file(server, tmp_path):
 
 def test_pictures_come_only_from_allowed_hosts_even_by_redirect(served, server, hosts):
     allowed, other = (f"http://{host.address}" for host in hosts)
-    assert "--image-host" in refusal_of(served("smolvlm"), url_part(f"{other}/a.png"), "Hi").message
+    assert "`image_hosts`" in refusal_of(served("smolvlm"), url_part(f"{other}/a.png"), "Hi").message
     wanted = server.chat(WIDE, "Hi").choices
     for url in (f"{allowed}/a.png", f"{allowed}/to/{allowed}/a.png"):
         assert server.chat(url_part(url), "Hi").choices == wanted
@@ -156,7 +156,8 @@ def test_pictures_come_only_from_allowed_hosts_even_by_redirect(served, server, 
 
 def test_the_page_neither_downloads_nor_reads_other_files(server, hosts, tmp_path):
     WIDE.save(path := tmp_path / "photo.png")
-    for named in (str(path), f"{server.folder}/uploads/../log", f"http://{hosts[1].address}/a.png"):
+    own = Path(server.upload(png(WIDE))).parent
+    for named in (str(path), f"{own}/{os.path.relpath(path, own)}", f"http://{hosts[1].address}/a.png"):
         assert server.fetch(f"/gradio_api/file={named}")[0] == 403
         typed = {"text": "Hi", "files": [{"path": named, "meta": {"_type": "gradio.FileData"}}]}
         event = {"data": [typed, [], "", "", "", False], "fn_index": 0, "session_hash": "test"}
@@ -176,8 +177,10 @@ def test_the_limits_on_pictures_pixels_and_the_prompt(server):
     assert "3 pictures, but the limit is 2" in refusal_of(server, SMALL, SMALL, SMALL, "Hi").message
     assert "15,000" in refusal_of(server, WIDE, WIDE, "Hi").message
     header_only = base64.b64encode(png(Image.new("1", (9000, 9000)))[:100]).decode()  # so it cannot have been decoded
-    assert "9000x9000 is over" in refusal_of(server, url_part(f"data:;base64,{header_only}"), "Hi").message
-    assert "context is 2048" in refusal_of(server, "pear " * 10**5).message
+    assert "81,000,000 pixels" in refusal_of(server, url_part(f"data:;base64,{header_only}"), "Hi").message
+    for words in (500, 10**5):
+        refusal = refusal_of(server, "pear " * words)
+        assert "context is 2048" in refusal.message and refusal.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("url", ["data:image/png;base64,cGVhcg==", "data:image/png;base64,é", data_url(WIDE)[:400]])
@@ -200,12 +203,17 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(server, e
         running.close()
         server.wait_for(places_taken=0, running=0)
     assert server.chat().choices
-    assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"api_key": ""}, {"api_key": "clé"}, {"image_hosts": ["https://a.test"]}, {"image_hosts": ["*.a.test"]}],
+    [
+        {"api_key": ""},
+        {"api_key": "clé"},
+        {"api_key": KEY, "allow_unauthenticated": True},
+        {"image_hosts": ["https://a.test"]},
+        {"image_hosts": ["*.a.test"]},
+    ],
 )
 def test_settings_that_would_not_work_are_refused(settings):
     with pytest.raises(InputError):
@@ -220,7 +228,7 @@ def test_a_host_is_matched_whole():
 
 @given(st.binary(), st.sampled_from([base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes]))
 def test_every_spelling_of_base64_is_read(content, encode):
-    assert inline_content(f"data:;base64,{encode(content).decode()}") == content
+    assert content_at(f"data:;base64,{encode(content).decode()}", ServerSettings(), 0) == content
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import sys
 
 import numpy as np
 import openai
@@ -11,10 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
-from mm_models.cli.main import main
 from mm_models.generation.png_record import read_record
 from tests.checkpoints import DRAWING, EDITING, FAMILIES
 from tests.conversations import ENCODE, WIDE, user
+from tests.processes import command, until
 from tests.serving.servers import data_url, png
 
 pytestmark = pytest.mark.slow
@@ -62,16 +61,16 @@ def test_the_step_cache_is_off_unless_asked_for(served, tiny):
     for asked in ({}, {"step_cache": True}):
         settings = {"num_inference_steps": 12, **asked}
         [entry] = (
-            served("bagel").client.images.generate(prompt="a", size="64x48", extra_body={"seed": 1, **settings}).data
+            served("bagel").client.images.generate(prompt="a", size="96x80", extra_body={"seed": 1, **settings}).data
         )
         images.append(Image.open(file_of(entry)))
-        assert difference(images[-1], drawn(*tiny("bagel"), ["a"], 1, width=64, height=48, **settings)) <= 1
-        assert read_record(file_of(entry)).settings == {"width": 64, "height": 48, **settings}
+        assert difference(images[-1], drawn(*tiny("bagel"), ["a"], 1, width=96, height=80, **settings)) <= 1
+        assert read_record(file_of(entry)).settings == {"width": 96, "height": 80, **settings}
     assert difference(*images) > 1
 
 
 def test_a_thought_comes_with_its_picture(served):
-    server = served("bagel", "--max-tokens", 5)
+    server = served("bagel", max_tokens=5)
     [entry] = server.client.images.generate(prompt="a pear", extra_body={"think": True, **quick("bagel")}).data
     assert isinstance(entry.thought, str)
     assert read_record(file_of(entry)).settings["max_think_tokens"] == 5
@@ -79,15 +78,13 @@ def test_a_thought_comes_with_its_picture(served):
 
 def test_draw_like_repeats_a_served_picture_whose_record_holds_no_path(served, checkpoint, tmp_path, monkeypatch):
     decoder, folder = checkpoint("chameleon_anole"), checkpoint("chameleon")
-    server = served("chameleon", "--vq-decoder", decoder, "--name", "alias", "--bits", 8)
+    server = served("chameleon", vq_decoder=str(decoder), name="alias", bits=8)
     [entry] = server.client.images.generate(prompt="a pear").data
     (served_file := tmp_path / "served.png").write_bytes(file_of(entry).read())
     record = read_record(served_file)
     assert (record.model, record.vq_decoder, record.bits) == (folder.name, decoder.name, 8)
     monkeypatch.chdir(folder.parent)
-    monkeypatch.setattr(sys, "argv", ["mm-models", "draw", f"--like={served_file}", f"--output={tmp_path}/again.png"])
-    with pytest.raises(SystemExit, match="0"):
-        main()
+    command("draw", f"--like={served_file}", f"--output={tmp_path}/again.png")
     assert difference(Image.open(served_file), Image.open(tmp_path / "again.png")) <= 1
 
 
@@ -104,8 +101,10 @@ def test_a_model_that_cannot_says_which_can(served, name):
         ("janus_pro_hf", {"step_cache": True}, "step_cache"),
         ("bagel", {"top_k": 3}, "top_k"),
         ("bagel", {"size": "63x64"}, "size"),
+        ("bagel", {"size": "64x48"}, "size"),
         ("bagel", {"size": "large"}, "size"),
         ("janus_pro_hf", {"size": "16000x16000"}, "size"),
+        ("janus_pro_hf", {"size": "512x512"}, "size"),
         ("bagel", {"response_format": "url"}, "response_format"),
         ("bagel", {"style": "vivid"}, "style"),
         ("bagel", {"num_inference_steps": 10**6}, "num_inference_steps"),
@@ -115,6 +114,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(served, name, fields, param)
     with pytest.raises(openai.BadRequestError) as refusal:
         served(name).client.images.generate(prompt="a pear", extra_body=fields)
     assert refusal.value.param == param
+
+
+def test_an_untrained_size_is_refused_with_the_trained_one(served):
+    images = served("janus_pro_hf").client.images
+    width, height = Image.open(file_of(images.generate(prompt="a pear").data[0])).size
+    assert images.generate(prompt="a pear", size=f"{width} x {height}").data
+    with pytest.raises(openai.BadRequestError, match=f"draws well is {width}x{height}"):
+        images.generate(prompt="a pear", size=f"{2 * width}x{2 * height}")
 
 
 def test_an_edit_takes_no_mask_and_no_local_file(served, tmp_path):
@@ -136,10 +143,10 @@ def test_a_long_drawing_stops_nothing_and_ends_when_its_client_leaves(served):
     images, abandoned = server.metric("images_total"), server.metric("abandoned_total")
     with server.braked():
         connection = server.send("/v1/images/generations", {"prompt": "a pear", "num_inference_steps": 200})
-        server.wait_for(waiting=1)
+        until(lambda: server.metric("waiting") + server.metric("running") > 0)
         assert server.fetch("/health")[0] == 200
         assert server.chat(max_tokens=2).usage.completion_tokens
-        assert server.metric("waiting") == 1
+        assert server.metric("images_total") == images
         connection.close()
-        server.wait_for(waiting=0, places_taken=0)
+        server.wait_for(waiting=0, running=0, places_taken=0)
     assert (server.metric("images_total"), server.metric("abandoned_total")) == (images, abandoned + 1)

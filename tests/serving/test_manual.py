@@ -14,7 +14,12 @@ def test_the_manuals_client_runs_and_its_metrics_exist(served, tmp_path, monkeyp
     server = served("chameleon_anole")
     monkeypatch.chdir(tmp_path)
     WIDE.save("photo.jpg")
-    exec("".join(code for _, code in EXAMPLE.findall(MANUAL)).replace("http://127.0.0.1:8000", server.url), {})
+    exec(
+        "".join(code for not_run, code in EXAMPLE.findall(MANUAL) if not_run).replace(
+            "http://127.0.0.1:8000", server.url
+        ),
+        {},
+    )
     assert capsys.readouterr().out
     assert Image.open("red.png").size == Image.open("pear.png").size
     listed = re.findall(r"^\| (`.*?`) \|", MANUAL.partition("| Metric |")[2].partition("\n\n")[0], re.MULTILINE)

@@ -10,19 +10,12 @@ import pytest
 import torch.distributed as dist
 
 from mm_models.serving import gate
-from mm_models.serving.server import warn_if_open
 from tests.conversations import WIDE
 from tests.parallel.ranks import launcher_variables
-from tests.serving.servers import CHAT, PATIENCE, Server, favouring, until
+from tests.processes import command, until
+from tests.serving.servers import CHAT, ServerProcess, favouring
 
 pytestmark = pytest.mark.slow
-
-
-def error_of(server):
-    server.process.join(PATIENCE)
-    server.process.kill()
-    assert server.process.exitcode == 1
-    return server.log
 
 
 def refuses_connections(server):
@@ -33,67 +26,84 @@ def refuses_connections(server):
     return False
 
 
-def test_sigterm_lets_running_and_waiting_requests_finish(checkpoint, tiny, tmp_path):
+def test_sigterm_lets_running_and_waiting_requests_finish(checkpoint, tiny):
     environment, bias = {"MM_MODELS_API_KEY": "secret"}, favouring(tiny("smolvlm")[1], "a")
-    with Server(
-        tmp_path, checkpoint("smolvlm"), "--max-batch-size", 1, environment=environment, key="secret"
-    ) as server:
+    options = [checkpoint("smolvlm"), "--no-page", "--max-batch-size", 1]
+    with ServerProcess(*options, env=environment, key="secret") as server:
         assert server.fetch("/v1/models", headers={"Authorization": ""})[0] == 401
         with server.braked():
             streams = [server.chat(logit_bias=bias, max_tokens=500, stream=True) for _ in range(2)]
             server.wait_for(running=1, waiting=1)
-            server.process.terminate()
+            server.terminate()
             until(lambda: refuses_connections(server))
         for chunks in streams:
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "a" * 500
-        server.process.join(PATIENCE)
-        assert server.process.exitcode == 0, server.log
+        assert server.process.wait().returncode == 0, server.log
 
 
 def be_impatient():
     gate.STALL_SECONDS = 2
 
 
-def test_a_client_that_falls_silent_does_not_hold_up_sigterm(checkpoint, tiny, tmp_path):
-    with Server(tmp_path, checkpoint("smolvlm"), "--no-page", prepare=be_impatient) as server:
+def test_a_client_that_falls_silent_does_not_hold_up_sigterm(checkpoint, tiny):
+    with ServerProcess(checkpoint("smolvlm"), "--no-page", prepare=be_impatient) as server:
         with server.braked():  # the limit is on the body, and not on the wait for an answer
             assert server.chat(logit_bias=favouring(tiny("smolvlm")[1], "a"), max_tokens=12).choices
         silent = server.send(CHAT, b"{", {"Content-Length": "100"})
         server.fetch("/health")  # by now the server has read the first request's headers
-        server.process.terminate()
+        server.terminate()
         assert silent.getresponse().status == 408
-        server.process.join(PATIENCE)
-        assert server.process.exitcode == 0, server.log
+        assert server.process.wait().returncode == 0, server.log
 
 
-def hide_gradio():
-    sys.modules["gradio"] = None
+def error_of(*options):
+    with pytest.raises(SystemExit) as ended:
+        command("serve", "--model", "absent", *options)
+    return ended.value.code
 
 
-def test_the_missing_extra_is_named(tmp_path):
-    assert "needs gradio. Install the 'serve' extra" in error_of(Server(tmp_path, "absent", prepare=hide_gradio))
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gradio", None)
+    assert "needs gradio. Install the 'serve' extra" in error_of()
 
 
-def test_a_port_in_use_shows_before_the_model_is_looked_for(tmp_path):
+def test_a_port_in_use_shows_before_the_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Cannot listen" in error_of(Server(tmp_path, "absent", "--port", taken.getsockname()[1]))
+        assert "Try another --host or --port" in error_of("--port", taken.getsockname()[1])
 
 
-def test_ranks_that_would_idle_are_refused(tmp_path):
-    assert "Raise --tensor-parallel" in error_of(Server(tmp_path, "absent", environment={"WORLD_SIZE": "2"}))
+def test_ranks_that_would_idle_are_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "Raise --tensor-parallel" in error_of()
 
 
-@pytest.mark.parametrize(
-    ("address", "key", "warns"),
-    [("0.0.0.0", None, True), ("::", None, True), ("0.0.0.0", "key", False), ("127.0.0.1", None, False)],
-)
-def test_listening_beyond_loopback_without_a_key_warns(capsys, address, key, warns):
-    warn_if_open(address, key)
-    assert ("--api-key" in capsys.readouterr().err) == warns
+def test_a_second_model_is_refused():
+    assert "--model can be given only once" in error_of("--model", "other")
 
 
-def test_the_command_gives_that_warning_before_it_loads(tmp_path):
-    assert "whoever can reach 0.0.0.0" in error_of(Server(tmp_path, tmp_path, "--host", "0.0.0.0"))
+@pytest.fixture
+def no_socket(monkeypatch):
+    """These tests must not listen, even if the guard fails."""
+
+    def create_server(*_, **__):
+        raise OSError(0, "it would have listened")
+
+    monkeypatch.setattr(socket, "create_server", create_server)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "192.0.2.1"])
+def test_listening_beyond_loopback_needs_a_key_or_the_plain_word(no_socket, monkeypatch, host):
+    refusal = error_of("--host", host)
+    assert "--api-key" in refusal and "--allow-unauthenticated" in refusal
+    for remedy in (["--api-key", "secret"], ["--allow-unauthenticated"]):
+        assert "would have listened" in error_of("--host", host, *remedy)
+    monkeypatch.setenv("MM_MODELS_API_KEY", "secret")
+    assert "would have listened" in error_of("--host", host)
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.2", "::1"])
+def test_loopback_needs_neither(no_socket, host):
+    assert "would have listened" in error_of("--host", host)
 
 
 def join_ranks(store):
@@ -103,8 +113,8 @@ def join_ranks(store):
 def test_two_ranks_answer_and_draw_as_one_process_does(served, checkpoint, tmp_path_factory):
     def rank(number, store):
         options = [checkpoint("chameleon_anole"), "--no-page", "--dtype", "float32", "--tensor-parallel", 2]
-        keywords = {"environment": launcher_variables(number, 2), "prepare": partial(join_ranks, store)}
-        return Server(tmp_path_factory.mktemp("rank"), *options, **keywords)
+        keywords = {"env": launcher_variables(number, 2), "prepare": partial(join_ranks, store)}
+        return ServerProcess(*options, **keywords)
 
     def results(server):
         def answer(seed):
@@ -122,11 +132,10 @@ def test_two_ranks_answer_and_draw_as_one_process_does(served, checkpoint, tmp_p
             with leader.braked():
                 chunks = leader.chat(stream=True)
                 for server in (follower, leader):  # as a launcher does
-                    server.process.terminate()
+                    server.terminate()
                 until(lambda: refuses_connections(leader))
             assert list(chunks)[-1].choices[0].finish_reason
             for server in (follower, leader):
-                server.process.join(PATIENCE)
-                assert server.process.exitcode == 0, server.log
+                assert server.process.wait().returncode == 0, server.log
     finally:
         follower.process.kill()

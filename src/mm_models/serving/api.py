@@ -3,29 +3,56 @@
 import asyncio
 import base64
 import time
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from tempfile import SpooledTemporaryFile
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from .chat import start_chat
-from .completions import Completion
+from ..errors import InputError
+from .chat import Completion, start_chat
 from .drawing import draw, drawing_model
 from .fields import ChatRequest, EditRequest, ImageRequest
+from .gate import Gate
+from .pictures import MAX_BYTES_IN_MEMORY, Result
 from .refusals import Refusal
-from .service import Service, Visit
+from .service import Asked, Service, Visit
 
-Result = TypeVar("Result")
-
+CLIENT_LEFT = 499  # nginx's status, for the log and the metrics
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or proxies would collect the pieces
 STARTED = int(time.time())
 
 router = APIRouter()
+
+
+def api_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            await run_in_threadpool(service.engine.close, cancel=True)  # the server has waited for its clients
+
+    # FastAPI's pages of documentation would load scripts from elsewhere.
+    app = FastAPI(title="mm-models", openapi_url=None, lifespan=lifespan)
+    app.state.service = service
+    app.include_router(router)
+    app.add_middleware(Gate, service=service)
+    # Starlette raises again, and so logs, what only the handler for `Exception` takes.
+    for kind in (HTTPException, InputError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, respond_to_error)
+    return app
+
+
+async def respond_to_error(_: Request, error: Exception) -> Response:
+    return Response(status_code=CLIENT_LEFT) if isinstance(error, ClientDisconnect) else Refusal.of(error).response()
 
 
 async def service_of(request: Request) -> Service:
@@ -46,8 +73,8 @@ TheVisit = Annotated[Visit, Depends(visit_of)]
 
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request, visit: TheVisit) -> Response:
-    asked = await run_in_threadpool(ChatRequest.read_json, await request.body())
-    completion = Completion(visit.service, asked, await start_chat(visit, asked))
+    asked = await admit_json(request, visit, ChatRequest)
+    completion = Completion(visit.service, asked, await while_connected(request, start_chat(visit, asked)))
     if asked.stream:
         return StreamingResponse(completion.events(), headers=STREAM_HEADERS, media_type="text/event-stream")
     return JSONResponse(await while_connected(request, completion.whole()))
@@ -56,18 +83,15 @@ async def chat_completions(request: Request, visit: TheVisit) -> Response:
 @router.post("/v1/images/generations")
 async def image_generations(request: Request, visit: TheVisit) -> Response:
     drawing_model(visit.service)
-    asked = await run_in_threadpool(ImageRequest.read_json, await request.body())
-    return await images_response(request, visit, asked, {})
+    return await images_response(request, visit, await admit_json(request, visit, ImageRequest))
 
 
 @router.post("/v1/images/edits")
 async def image_edits(request: Request, visit: TheVisit) -> Response:
     drawing_model(visit.service)
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return await images_response(request, visit, *await read_edit_form(request))
-    asked = await run_in_threadpool(EditRequest.read_json, await request.body())
-    urls = {f"images[{index}]": image.image_url for index, image in enumerate(asked.images)}
-    return await images_response(request, visit, asked, urls)
+        return await images_response(request, visit, await admit_form(request, visit))
+    return await images_response(request, visit, await admit_json(request, visit, EditRequest))
 
 
 @router.get("/v1/models")
@@ -90,7 +114,8 @@ async def unknown_route(request: Request, rest: str) -> Response:
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(service: TheService) -> Response:
-    return JSONResponse({"status": "ok"}) if service.is_alive else JSONResponse({"status": "stopped"}, 503)
+    is_alive = service.engine.thread.is_alive()
+    return JSONResponse({"status": "ok"}) if is_alive else JSONResponse({"status": "stopped"}, 503)
 
 
 @router.get("/metrics")
@@ -102,27 +127,39 @@ def model_entry(service: Service) -> dict[str, Any]:
     return {"id": service.name, "object": "model", "created": STARTED, "owned_by": "mm-models"}
 
 
-async def read_edit_form(request: Request) -> tuple[ImageRequest, dict[str, bytes]]:
+async def admit_json(request: Request, visit: Visit, kind: type[Asked]) -> Asked:
+    """Many large bodies may arrive at once, so each waits on disk until it can be read."""
+    with SpooledTemporaryFile(MAX_BYTES_IN_MEMORY) as body:
+        async for piece in request.stream():
+            body.write(piece)
+        size = body.tell()
+        body.seek(0)
+        return await visit.admit(lambda: kind.read_json(body), body_size=size)
+
+
+async def admit_form(request: Request, visit: Visit) -> EditRequest:
     fields: dict[str, Any] = {}
-    files: dict[str, bytes] = {}
+    files: list[UploadFile] = []
     async with request.form() as form:
         for name, value in form.multi_items():
             if name not in ("image", "image[]"):
                 fields[name] = value
             elif isinstance(value, UploadFile):
-                files[f"image[{len(files)}]"] = await value.read()
+                files.append(value)
             else:
                 raise Refusal("image must be an uploaded file. A request cannot name a local one.", "image")
-    asked = ImageRequest.read(fields, strict=False)
-    if not files:
-        raise Refusal("An edit needs an image.", "image")
-    return asked, files
+        if not files:
+            raise Refusal("An edit needs an image.", "image")
+        fields.setdefault("images", [{"image_url": str(index)} for index in range(len(files))])
+        return await visit.admit(
+            lambda: EditRequest.read(fields, strict=False),
+            fetch=lambda index: files[int(index)].file.read(),
+            body_size=sum(file.size or 0 for file in files),
+        )
 
 
-async def images_response(
-    request: Request, visit: Visit, asked: ImageRequest, sources: Mapping[str, bytes | str]
-) -> Response:
-    drawn = await while_connected(request, draw(visit, asked, sources))
+async def images_response(request: Request, visit: Visit, asked: ImageRequest) -> Response:
+    drawn = await while_connected(request, draw(visit, asked))
     data = [
         {"b64_json": base64.b64encode(png).decode(), "seed": seed, "thought": thought} for png, seed, thought in drawn
     ]
@@ -131,7 +168,8 @@ async def images_response(
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
     """The body has been read, so the next thing that the server can receive is that the client has left."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():

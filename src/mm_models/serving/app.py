@@ -1,49 +1,115 @@
-"""The ASGI app."""
+"""From a model to its ASGI app."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
-from fastapi import FastAPI, Request
-from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..engine.engine import Engine
 from ..errors import InputError
-from .api import router
-from .gate import Gate
-from .refusals import Refusal
-from .service import Origin, Service
-from .settings import ServerSettings
+from ..hub.defaults import DEFAULT_MODEL
+from ..hub.loading import Checkpoint, ModelSource
+from ..parallel.sharding import sharded_model
+from .settings import ServerSettings, chosen_key, require_packages
 
-CLIENT_LEFT = 499  # nginx's status, for the log and the metrics
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 
-def create_app(engine: Engine, name: str, origin: Origin, settings: ServerSettings) -> FastAPI:
-    """Serves the engine's model under this `name`, and closes the engine when the app shuts down."""
+def create_app(
+    model: ModelSource = DEFAULT_MODEL,
+    *,
+    revision: str | None = None,
+    name: str | None = None,
+    api_key: str | None = None,
+    allow_unauthenticated: bool = False,
+    image_hosts: Sequence[str] = (),
+    page: bool = True,
+    point: bool = False,
+    longest_edge: int | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    bits: int | None = None,
+    tensor_parallel: int = 1,
+    drawing_weights: bool = True,
+    vq_decoder: str | None = None,
+    max_batch_size: int | None = None,
+    max_num_batched_tokens: int | None = None,
+    kv_memory: int | None = None,
+    max_queue: int = ServerSettings.max_queue,
+    max_body_mib: int = ServerSettings.max_body_mib,
+    max_images: int = ServerSettings.max_images,
+    max_pixels: int = ServerSettings.max_pixels,
+    max_tokens: int = ServerSettings.max_tokens,
+) -> "FastAPI":
+    """Put a model behind OpenAI's API, with a page for the browser.
 
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        try:
-            yield
-        finally:
-            await run_in_threadpool(engine.close, cancel=True)  # the server has waited for its clients
+    Args:
+        model: A Hub name, a folder, an adapter's folder, or a loaded `(model, processor)`.
+        revision: A branch, tag or commit of a Hub repository.
+        name: What clients call the model. By default its Hub name, or its folder's last name.
+        api_key: Guards all but `/health`. By default it is read from `MM_MODELS_API_KEY`.
+        allow_unauthenticated: Answer other machines without a key. Otherwise only this machine is answered then.
+        image_hosts: `HOST` or `HOST:PORT`, from which picture URLs are downloaded.
+        page: Show the page at `/`.
+        point: Offer pointing on the page, for a family other than Molmo.
+        longest_edge: As in `load`, like `device`, `dtype` and `bits`.
+        tensor_parallel: The ranks to split the model between. The first serves, and the others follow it.
+        drawing_weights: Without them BAGEL needs half the memory.
+        vq_decoder: Lets Meta's Chameleon draw: `vqgan.ckpt`, or Anole.
+        max_batch_size: As in `Engine`, like `max_num_batched_tokens` and `kv_memory`. None suits the device.
+        max_queue: The answers and drawings that may wait, beyond `max_batch_size`.
+        max_body_mib: The size of a request, and of a download.
+        max_images: The pictures in a request.
+        max_pixels: The pixels of a request's pictures together, and of all that are being decoded at one time.
+        max_tokens: The ceiling on an answer's tokens.
 
-    # FastAPI's pages of documentation would load scripts from elsewhere.
-    app = FastAPI(title="mm-models", openapi_url=None, lifespan=lifespan)
-    app.state.service = service = Service(engine, name, origin, settings)
-    app.include_router(router)
-    app.add_middleware(Gate, service=service)
-    # Starlette raises again, and so logs, what only the handler for `Exception` takes.
-    for kind in (HTTPException, InputError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, respond_to_error)
-    if settings.page:
-        from .page.page import mount_page  # Gradio takes seconds to import
+    Returns:
+        An ASGI app. When it shuts down it closes its engine and deletes the page's files.
 
-        mount_page(app, service)
+    Example:
+        ```python
+        app = mm_models.create_app(model="HuggingFaceTB/SmolVLM-256M-Instruct", api_key="secret")
+        uvicorn.run(app, port=8000)
+        ```
+    """
+    require_packages(page)
+    from .api import api_app
+    from .service import Origin, Service
+
+    settings = ServerSettings(
+        api_key=chosen_key(api_key),
+        allow_unauthenticated=allow_unauthenticated,
+        image_hosts=image_hosts or (),
+        max_queue=max_queue,
+        max_body_mib=max_body_mib,
+        max_images=max_images,
+        max_pixels=max_pixels,
+        max_tokens=max_tokens,
+    )
+    checkpoint = Checkpoint.find(model, revision)
+    if point and not page:
+        raise InputError("`point` adds a tab to the page, which is switched off.")
+    if vq_decoder and not hasattr(checkpoint.family.model, "attach_vq_decoder"):
+        raise InputError(f"{checkpoint.family.processor.family} takes no `vq_decoder`. It is for Chameleon.")
+    if checkpoint.loaded and not drawing_weights:
+        raise InputError("`drawing_weights` cannot apply to a model that is loaded already.")
+    processor = checkpoint.processor(longest_edge=longest_edge)
+    loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=drawing_weights)
+    if vq_decoder:
+        loaded.attach_vq_decoder(vq_decoder)
+    engine = Engine(
+        loaded, processor, max_batch_size, max_num_batched_tokens=max_num_batched_tokens, kv_memory=kv_memory
+    )
+    origin = Origin(public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder))
+    app = api_app(Service(engine, name or origin.model, origin, settings))
+    if page:
+        from .page import mount_page  # Gradio takes seconds to import
+
+        mount_page(app, points=point or processor.can_point)
     return app
 
 
-async def respond_to_error(_: Request, error: Exception) -> Response:
-    return Response(status_code=CLIENT_LEFT) if isinstance(error, ClientDisconnect) else Refusal.of(error).response()
+def public_name(name: str) -> str:
+    """Clients see the name of a folder or a file, but not where it lies."""
+    path = Path(name).expanduser()
+    return path.resolve().name if name and (path.is_absolute() or path.exists()) else name

@@ -1,7 +1,11 @@
-"""A chat request, handed to the engine."""
+"""A chat request, handed to the engine, and its answers as OpenAI writes them: one object, or a stream of chunks."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Collection
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -9,32 +13,35 @@ from typing import Any
 from PIL import Image
 from starlette.concurrency import run_in_threadpool
 
+from ..core.text_generation import listed
 from ..engine.request import Answer
 from ..generation.answers import ANSWER_TOKENS
+from ..generation.structured import vocabulary_of
 from .fields import ChatRequest
 from .penalties import Penalties
-from .pictures import read_pictures
 from .refusals import Refusal
 from .service import Service, Visit
-from .settings import ServerSettings
 
 LOW_DETAIL_EDGE = 512
-COLDEST = 1e-5  # below this temperature the logits could overflow, and sampling is greedy anyway
+MIN_TEMPERATURE = 1e-5  # below it the logits could overflow, and sampling is greedy anyway
+IMPOSSIBLE = -9999.0  # OpenAI's log-probability in place of minus infinity, which JSON lacks
 
 # The index of a choice, with a piece of its text or, at last, its whole answer.
 Update = tuple[int, str | Answer]
 
+logger = logging.getLogger(__name__)
+
 
 async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update]:
-    """Raises if the request cannot be answered. Pieces of text come only if it asks for a stream."""
-    service, loop = visit.service, asyncio.get_running_loop()
+    """Raises if the admitted request cannot be answered. Pieces of text come only if it asks for a stream."""
+    service = visit.service
+    loop = asyncio.get_running_loop()
     choices = [engine_options(service, request, index) for index in range(request.n)]
-    visit.admit(request)
-    news: asyncio.Queue[tuple[int, str | Future[Answer]]] = asyncio.Queue()
+    queue: asyncio.Queue[tuple[int, str | Future[Answer]]] = asyncio.Queue()
     has_spoken = False
 
     def tell(index: int, item: str | Future[Answer]) -> None:
-        loop.call_soon_threadsafe(news.put_nowait, (index, item))
+        loop.call_soon_threadsafe(queue.put_nowait, (index, item))
 
     def on_text(index: int, piece: str) -> None:
         nonlocal has_spoken
@@ -44,46 +51,38 @@ async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update
         if request.stream:
             tell(index, piece)
 
-    def submit() -> None:
-        messages = engine_messages(request, service.settings)
+    def submit(images: list[Image.Image]) -> None:
+        messages = engine_messages(request, images)
         for index, options in enumerate(choices):
             future = service.engine.submit(messages, on_text=partial(on_text, index), **options)
             visit.keep(future)
             future.add_done_callback(partial(tell, index))
 
-    await run_in_threadpool(submit)
-    return read_updates(service, news, request.n)
+    async def updates(unfinished: int) -> AsyncIterator[Update]:
+        while unfinished:
+            index, item = await queue.get()
+            if isinstance(item, str):
+                yield index, item
+                continue
+            unfinished -= 1
+            answer = item.result()
+            service.metrics.tokens.labels("prompt").inc(answer.prompt_tokens)
+            service.metrics.tokens.labels("cached").inc(answer.cached_tokens)
+            service.metrics.tokens.labels("completion").inc(answer.completion_tokens)
+            yield index, answer
+
+    await visit.with_pictures(submit)
+    return updates(request.n)
 
 
-async def read_updates(
-    service: Service, news: asyncio.Queue[tuple[int, str | Future[Answer]]], unfinished: int
-) -> AsyncIterator[Update]:
-    while unfinished:
-        index, item = await news.get()
-        if isinstance(item, str):
-            yield index, item
-            continue
-        answer, unfinished = item.result(), unfinished - 1
-        service.metrics.tokens.labels("prompt").inc(answer.prompt_tokens)
-        service.metrics.tokens.labels("cached").inc(answer.cached_tokens)
-        service.metrics.tokens.labels("completion").inc(answer.completion_tokens)
-        yield index, answer
-
-
-def engine_messages(request: ChatRequest, settings: ServerSettings) -> list[dict[str, Any]]:
+def engine_messages(request: ChatRequest, images: list[Image.Image]) -> list[dict[str, Any]]:
     """They hold decoded pictures only: the engine would take a string for a path."""
-    urls: dict[str, bytes | str] = {
-        f"messages[{turn}].content[{place}].image_url": part.image_url.url
-        for turn, message in enumerate(request.messages)
-        for place, part in enumerate(message.content)
-        if part.image_url
-    }
-    images = iter(read_pictures(urls, settings).values())
+    left = iter(images)
     return [
         {
             "role": "system" if message.role == "developer" else message.role,
             "content": [
-                with_detail(next(images), part.image_url.detail) if part.image_url else part.text
+                with_detail(next(left), part.image_url.detail) if part.image_url else part.text
                 for part in message.content
             ],
         }
@@ -98,37 +97,105 @@ def with_detail(image: Image.Image, detail: str) -> Image.Image:
 
 
 def engine_options(service: Service, request: ChatRequest, choice: int) -> dict[str, Any]:
-    if request.top_p == 0 or (request.temperature is not None and request.temperature < COLDEST):
+    model = service.engine.model
+    if request.top_p == 0 or (request.temperature is not None and request.temperature < MIN_TEMPERATURE):
         sampling: dict[str, Any] = {"do_sample": False}
     else:
         sampling = request.model_dump(include={"temperature", "top_p", "top_k", "min_p"})
+    length = request.max_tokens or request.max_completion_tokens or model.generation_config.max_new_tokens
+    bias = {int(token): shift for token, shift in request.logit_bias.items()}
+    if max(bias, default=0) >= (vocab_size := model.config.get_text_config().vocab_size):
+        raise Refusal(f"logit_bias names the token {max(bias)}, but the last is {vocab_size - 1}.", "logit_bias")
+    penalised = bias or request.frequency_penalty or request.presence_penalty
     return sampling | {
-        "max_new_tokens": answer_length(service, request),
+        "max_new_tokens": min(length or ANSWER_TOKENS, service.settings.max_tokens),
         "stop_strings": request.stop or None,
         "seed": None if request.seed is None else request.seed + choice,
         "repetition_penalty": request.repetition_penalty,
-        "logits_processor": penalties(service, request),
+        "logits_processor": [Penalties(request.frequency_penalty, request.presence_penalty, bias)] if penalised else [],
         "logprobs": request.top_logprobs if request.logprobs else None,
         "json_schema": request.response_format.enforced,
         "think": request.think,
     }
 
 
-def answer_length(service: Service, request: ChatRequest) -> int:
-    limit, asked = service.settings.max_tokens, request.max_tokens or request.max_completion_tokens
-    if asked is None:
-        return min(limit, service.engine.model.generation_config.max_new_tokens or ANSWER_TOKENS)
-    if asked > limit:
-        param = "max_tokens" if request.max_tokens else "max_completion_tokens"
-        raise Refusal(f"{param} is {asked}, but this server's limit is {limit}.", param)
-    return asked
+class Completion:
+    def __init__(self, service: Service, request: ChatRequest, updates: AsyncIterator[Update]) -> None:
+        self.engine = service.engine
+        self.request = request
+        self.updates = updates
+        self.heading = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": service.name}
+
+    async def whole(self) -> dict[str, Any]:
+        answers = {index: answer async for index, answer in self.updates if isinstance(answer, Answer)}
+        choices = [
+            {"index": index, "message": {"role": "assistant", "content": answer.text}, **await self.ending(answer)}
+            for index, answer in sorted(answers.items())
+        ]
+        return self.heading | {"object": "chat.completion", "choices": choices, "usage": usage(answers.values())}
+
+    async def events(self) -> AsyncIterator[str]:
+        try:
+            async for chunk in self.chunks():
+                yield event(self.heading | {"object": "chat.completion.chunk"} | chunk)
+        except Exception as error:  # the status has been sent, so the stream itself must tell
+            refusal = Refusal.of(error)
+            if refusal.status_code >= 500:
+                logger.exception("An answer failed.")
+            yield event(refusal.body())
+        yield "data: [DONE]\n\n"
+
+    async def chunks(self) -> AsyncIterator[dict[str, Any]]:
+        answers = []
+        unopened = set(range(self.request.n))
+        unfinished = {"finish_reason": None, "logprobs": None}
+        async for index, item in self.updates:
+            if index in unopened:  # no sooner, since clients take the first chunk for the first token
+                unopened.remove(index)
+                yield {"choices": [{"index": index, "delta": {"role": "assistant", "content": ""}, **unfinished}]}
+            if isinstance(item, str):
+                yield {"choices": [{"index": index, "delta": {"content": item}, **unfinished}]}
+            else:
+                answers.append(item)
+                yield {"choices": [{"index": index, "delta": {}, **await self.ending(item)}]}
+        if self.request.stream_options.include_usage:
+            yield {"choices": [], "usage": usage(answers)}
+
+    async def ending(self, answer: Answer) -> dict[str, Any]:
+        logprobs = {"content": await run_in_threadpool(self.logprobs, answer)} if self.request.logprobs else None
+        return {"finish_reason": answer.finish_reason, "logprobs": logprobs}
+
+    def logprobs(self, answer: Answer) -> list[dict[str, Any]]:
+        model = self.engine.model
+        tokenizer = self.engine.processor.tokenizer.backend_tokenizer
+        stop_tokens = tuple(listed(model.generation_config.eos_token_id))
+        vocab_size = model.config.get_text_config().vocab_size
+        # A token may be part of a character, whose bytes the tokenizer itself would not give.
+        vocabulary = vocabulary_of(tokenizer, tokenizer.get_vocab_size(), vocab_size, stop_tokens)
+
+        def entry(token_id: int, logprob: float) -> dict[str, Any]:
+            spelling = vocabulary.decode_bytes([token_id])
+            text = spelling.decode(errors="backslashreplace")
+            return {"token": text, "bytes": list(spelling), "logprob": max(IMPOSSIBLE, logprob)}
+
+        return [
+            entry(token.token_id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
+            for token in answer.logprobs or []
+            if token.token_id not in stop_tokens
+        ]
 
 
-def penalties(service: Service, request: ChatRequest) -> list[Penalties]:
-    bias = {int(token): shift for token, shift in request.logit_bias.items()}
-    classes = service.engine.model.config.get_text_config().vocab_size
-    if max(bias, default=0) >= classes:
-        raise Refusal(f"logit_bias names the token {max(bias)}, but the last is {classes - 1}.", "logit_bias")
-    if not (bias or request.frequency_penalty or request.presence_penalty):
-        return []
-    return [Penalties(request.frequency_penalty, request.presence_penalty, bias)]
+def usage(answers: Collection[Answer]) -> dict[str, Any]:
+    """The choices share one prompt, which counts once."""
+    prompt = max(one.prompt_tokens for one in answers)
+    completion = sum(one.completion_tokens for one in answers)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": min(one.cached_tokens for one in answers)},
+    }
+
+
+def event(content: dict[str, Any]) -> str:
+    return f"data: {json.dumps(content)}\n\n"

@@ -1,21 +1,22 @@
 """The fields of OpenAI's requests that are honoured. Any other is refused by name."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import IO, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from .refusals import Refusal
 
-MOST_CHOICES = 16
-MOST_MESSAGES = 2048
-MOST_FLOW_STEPS = 200
+MAX_CHOICES = 16
+MAX_MESSAGES = 2048
+MAX_FLOW_STEPS = 200
 
-Choices = Annotated[int, Field(ge=1, le=MOST_CHOICES)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Positive = Annotated[int, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
-TopK = Annotated[int, Field(ge=0, lt=2**31)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31), AfterValidator(lambda k: max(k, 0))]  # vLLM's -1 is our 0: no limit
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Guidance = Annotated[float, Field(ge=0, le=100)]
 
@@ -24,13 +25,16 @@ class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     # Unsupported fields, with the values that ask for nothing. Many clients always send them.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Fields that cannot change the answer, whatever their value.
+    harmless: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
     def without_blanks(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value not in (None, *cls.neutral.get(name, ()))}
+        kept = {name: value for name, value in given.items() if name not in cls.harmless}
+        return {name: value for name, value in kept.items() if value not in (None, *cls.neutral.get(name, ()))}
 
     @classmethod
     def read(cls, given: Any, strict: bool = True) -> Self:
@@ -46,9 +50,9 @@ class Fields(BaseModel):
         raise Refusal(f"{param or 'The body'}: {cause.removeprefix('Value error, ')}.", param or None)
 
     @classmethod
-    def read_json(cls, body: bytes) -> Self:
+    def read_json(cls, body: IO[bytes]) -> Self:
         try:
-            given = json.loads(body)
+            given = json.load(body)
         except (ValueError, RecursionError) as error:
             raise Refusal(f"The body is not valid JSON: {error}.") from None
         return cls.read(given)
@@ -78,9 +82,10 @@ class Part(Fields):
 
 class Message(Fields):
     neutral = {"tool_calls": ([],), "annotations": ([],)}
+    harmless = ("parsed",)  # OpenAI's client adds it to an answer, beside the same as text
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+    content: Annotated[list[Part], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
     @field_validator("content", mode="before")
     @classmethod
@@ -113,18 +118,31 @@ class ResponseFormat(Fields):
 
 
 class StreamOptions(Fields):
-    neutral = {"include_obfuscation": (False,)}
+    harmless = ("include_obfuscation",)
 
     include_usage: bool = False
 
 
 class ModelRequest(Fields):
+    harmless = (
+        *("user", "safety_identifier", "metadata", "service_tier", "prediction", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_retention", "moderation"),
+    )
+
     model: str | None = None
     n: Choices = 1
     think: bool = False
-    # They label a request, and ask nothing of its answer.
-    user: str | None = None
-    safety_identifier: str | None = None
+
+    def take_urls(self) -> dict[str, str]:
+        """Its pictures by their fields. It forgets them, since a data: URL is as large as its file."""
+        links = self.links()
+        urls = {param: link.url for param, link in links.items()}
+        for link in links.values():
+            link.url = ""
+        return urls
+
+    def links(self) -> Mapping[str, "ImageUrl | ImageReference"]:
+        return {}
 
 
 class ChatRequest(ModelRequest):
@@ -133,10 +151,10 @@ class ChatRequest(ModelRequest):
         "tool_choice": ("none", "auto"),
         "store": (False,),
         "modalities": (["text"],),
-        "service_tier": ("auto", "default"),
+        "skip_special_tokens": (True, False),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
@@ -170,13 +188,21 @@ class ChatRequest(ModelRequest):
             raise Refusal("response_format decides where the answer ends. Leave out stop.", "stop")
         return self
 
+    def links(self) -> Mapping[str, ImageUrl]:
+        return {
+            f"messages[{turn}].content[{place}].image_url": part.image_url
+            for turn, message in enumerate(self.messages)
+            for place, part in enumerate(message.content)
+            if part.image_url
+        }
+
 
 class DrawingSettings(Fields):
     """These go to `generate_images` under their own names."""
 
     guidance_scale: Guidance | None = None
     image_guidance_scale: Guidance | None = None
-    num_inference_steps: Annotated[int, Field(ge=1, le=MOST_FLOW_STEPS)] | None = None
+    num_inference_steps: Annotated[int, Field(ge=1, le=MAX_FLOW_STEPS)] | None = None
     step_cache: bool = False
     temperature: Annotated[float, Field(ge=0.01, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -194,10 +220,11 @@ class ImageRequest(ModelRequest, DrawingSettings):
 
 
 class ImageReference(Fields):
-    image_url: str
+    url: str = Field(alias="image_url")
 
 
 class EditRequest(ImageRequest):
-    """An edit as JSON. In a form, the pictures are files."""
-
     images: Annotated[list[ImageReference], Field(min_length=1, fail_fast=True)]
+
+    def links(self) -> Mapping[str, ImageReference]:
+        return {f"images[{index}]": image for index, image in enumerate(self.images)}

@@ -21,12 +21,16 @@ CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
 
 class Gate:
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self.app, self.settings, self.metrics = app, service.settings, service.metrics
+        self.app = app
+        self.settings = service.settings
+        self.metrics = service.metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        route, received, has_body = route_of(scope), 0, False
+        route = route_of(scope)
+        received = 0
+        has_body = False
 
         async def limited_receive() -> Message:
             nonlocal received, has_body
@@ -57,8 +61,11 @@ class Gate:
             message = "Give the server's API key: as a bearer token, or in a browser as the password."
             headers = {"WWW-Authenticate": f'{scheme} realm="mm-models"'}
             raise Refusal(message, status=401, code="invalid_api_key", headers=headers)
-        if key is None and is_rebound(request):
-            raise Refusal("Without an API key, this server answers only to localhost.", status=403)
+        if key is None and not self.settings.allow_unauthenticated and not is_local(request):
+            remedy = "Give it an `api_key`, or set `allow_unauthenticated` if anyone may use it."
+            raise Refusal(
+                f"Without a key, this server answers only its own machine, as localhost. {remedy}", status=403
+            )
         if request.scope.get("method") not in ("GET", "HEAD") and is_from_another_site(request):
             raise Refusal("Pages of other sites cannot use this server.", status=403)
         if (length := request.headers.get("content-length", "")).isdecimal():
@@ -101,22 +108,31 @@ def is_from_another_site(request: HTTPConnection) -> bool:
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")
 
 
-def is_rebound(request: HTTPConnection) -> bool:
-    """Whether it came to loopback under a domain's name, which that domain's owner can arrange for a browser."""
-    server = request.scope.get("server")
-    if not server or not is_loopback(server[0]):
+def is_local(request: HTTPConnection) -> bool:
+    """An app does not know where it listens, so each request is asked where it came from and where it arrived."""
+    client, server = (str((request.scope.get(end) or [""])[0]) for end in ("client", "server"))
+    forwarded = ",".join(request.headers.getlist("x-forwarded-for")).split(",")
+    if any(map(is_remote, [client, server, *forwarded])):
         return False
+    if not is_address(server):  # a Unix socket, or a client within the process
+        return True
     try:
         host = urlsplit(f"//{request.headers.get('host', 'localhost')}").hostname or ""
-        if host != "localhost" and not host.endswith(".localhost"):
-            ipaddress.ip_address(host)
-    except ValueError:
-        return True
-    return False
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
     except ValueError:
         return False
+    # The owner of a domain can make its name lead a browser to loopback.
+    return is_address(host) or host == "localhost" or host.endswith(".localhost")
+
+
+def is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def is_remote(text: str) -> bool:
+    """Whether it is an IP address other than loopback's. An IPv6 socket shows IPv4 addresses with a prefix."""
+    address = text.strip().removeprefix("::ffff:")
+    return is_address(address) and not ipaddress.ip_address(address).is_loopback

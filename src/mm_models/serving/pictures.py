@@ -1,58 +1,111 @@
-"""The only way by which a client's pictures reach the model: as bytes, decoded here within the limits."""
+"""The only way by which a client's pictures reach the model: kept as files while they wait, and decoded in turn."""
 
-import base64
+import asyncio
 import time
-from collections.abc import Mapping
-from urllib.parse import unquote_to_bytes
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from tempfile import SpooledTemporaryFile
+from threading import Condition, Lock
+from typing import TypeVar
 
 from PIL import Image
 
 from ..errors import InputError
 from ..processing.downloads import download
-from ..processing.images import read_picture
+from ..processing.images import decode_data_url, pixel_count, read_picture
 from .refusals import Refusal
 from .settings import ServerSettings
 
+Result = TypeVar("Result")
+Fetch = Callable[[str], bytes]  # the content of the picture that a request names so
+
 DOWNLOAD_SECONDS = 30  # for all of a request's pictures
+MAX_BYTES_IN_MEMORY = 2**20  # of a body, and of a request's pictures. More goes to a file without a name
+DECODING_THREADS = 4  # few, because malloc keeps a heap for each thread
 
 
-def read_pictures(sources: Mapping[str, bytes | str], settings: ServerSettings) -> dict[str, Image.Image]:
-    """Each source is a file's content or a URL, and its key is the field that gave it."""
-    if len(sources) > settings.max_images:
-        raise Refusal(f"The request has {len(sources)} pictures, but the limit is {settings.max_images}.")
-    images, pixels_left, deadline = {}, settings.max_pixels, time.monotonic() + DOWNLOAD_SECONDS
-    for param, source in sources.items():
+class PixelBudget:
+    """Runs work on its own threads, in order, and only so much at a time as has `limit` pixels together."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = self.left = limit
+        self.changed = Condition()
+        self.first_in_line = Lock()
+        self.threads = ThreadPoolExecutor(DECODING_THREADS, "mm-models pictures")
+
+    async def run(self, pixels: int, work: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self.threads.submit(self.run_within, min(pixels, self.limit), work))
+
+    def run_within(self, pixels: int, work: Callable[[], Result]) -> Result:
+        """The thread holds the pixels, since it goes on when its client has left."""
+        with self.first_in_line, self.changed:
+            self.changed.wait_for(lambda: pixels <= self.left)
+            self.left -= pixels
         try:
-            content = source if isinstance(source, bytes) else content_at(source, settings, deadline)
-            images[param] = image = read_picture(content, max_pixels=pixels_left)
-        except InputError as error:
-            cause = str(error).replace(" given as bytes", "")
-            if images and "pixels" in cause:
-                cause += f" That is what the earlier pictures leave of a request's {settings.max_pixels:,}."
-            raise Refusal(f"{param}: {cause}", param, code="invalid_image") from None
-        pixels_left -= image.width * image.height
-    return images
+            return work()
+        except Exception as error:
+            clear_frames(error)
+            raise
+        finally:
+            with self.changed:
+                self.left += pixels
+                self.changed.notify()
+
+
+class WaitingPictures:
+    """A request's pictures as their files' bytes, one after another."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.file = SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115 (the visit closes it)
+        self.lengths: dict[str, int] = {}  # by the field that gave the picture
+        self.pixels = 0
+
+    def add(self, urls: Mapping[str, str], fetch: Fetch | None = None) -> None:
+        """Reads only the headers, which is enough for the limits."""
+        if len(urls) > self.settings.max_images:
+            raise Refusal(f"The request has {len(urls)} pictures, but the limit is {self.settings.max_images}.")
+        deadline = time.monotonic() + DOWNLOAD_SECONDS
+        for param, url in urls.items():
+            with blaming(param):
+                content = fetch(url) if fetch else content_at(url, self.settings, deadline)
+                self.pixels += pixel_count(content)
+                if self.pixels > (limit := self.settings.max_pixels):
+                    raise InputError(f"That makes {self.pixels:,} pixels, but a request's limit is {limit:,}.")
+            self.lengths[param] = self.file.write(content)
+
+    def decode(self) -> list[Image.Image]:
+        self.file.seek(0)
+        images = []
+        for param, length in self.lengths.items():
+            with blaming(param):
+                images.append(read_picture(self.file.read(length), max_pixels=self.settings.max_pixels))
+        return images
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise Refusal(f"{param}: {error}".replace(" given as bytes", ""), param, code="invalid_image") from None
 
 
 def content_at(url: str, settings: ServerSettings, deadline: float) -> bytes:
     scheme = url[:8].partition(":")[0].lower()
     if scheme == "data":
-        return inline_content(url)
+        return decode_data_url(url)
     if scheme not in ("http", "https"):
         raise InputError("A request cannot name a local file. Send the picture as data:image/png;base64,...")
     if not settings.image_hosts:
-        raise InputError("This server downloads no pictures. Send a data: URL, or start it with --image-host HOST.")
+        raise InputError("This server downloads no pictures. Send a data: URL, or add the host to its `image_hosts`.")
     return download(url, settings.allows_url, settings.max_body_bytes, round(deadline - time.monotonic(), 1))
 
 
-def inline_content(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    try:
-        content = unquote_to_bytes(payload)
-        if not header.lower().endswith(";base64"):
-            return content
-        # Encoders differ in line breaks, in padding, and in the last two letters of the alphabet.
-        letters = content.translate(bytes.maketrans(b"-_", b"+/"), delete=b"= \t\r\n")
-        return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
-    except ValueError:
-        raise InputError("The data: URL does not hold valid base64.") from None
+def clear_frames(error: BaseException | None) -> None:
+    """A traceback would keep the decoded pictures until the garbage collector comes."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

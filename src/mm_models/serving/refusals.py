@@ -12,7 +12,8 @@ ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_
 # The library's words for what a client knows by other names.
 API_WORDS = {"max_new_tokens": "max_tokens", "stop_strings": "stop", "Row 0": "The prompt"}
 LIBRARY_WORD = re.compile("|".join(API_WORDS))
-LONGEST_MESSAGE = 1000
+TOO_LONG = re.compile(r"the model's context|kv_memory")
+MAX_MESSAGE_LENGTH = 1000
 
 
 class Refusal(HTTPException):
@@ -26,8 +27,9 @@ class Refusal(HTTPException):
         headers: dict[str, str] | None = None,
     ) -> None:
         # Both may quote the client.
-        super().__init__(status, printable(message[:LONGEST_MESSAGE]), headers)
-        self.param, self.code = param and printable(param[:LONGEST_MESSAGE]), code
+        super().__init__(status, printable(message[:MAX_MESSAGE_LENGTH]), headers)
+        self.param = param and printable(param[:MAX_MESSAGE_LENGTH])
+        self.code = code
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
@@ -36,7 +38,8 @@ class Refusal(HTTPException):
         if isinstance(error, HTTPException):
             return cls(error.detail, status=error.status_code, headers=dict(error.headers or {}))
         if isinstance(error, InputError):
-            return cls(LIBRARY_WORD.sub(lambda match: API_WORDS[match[0]], str(error)))
+            message = LIBRARY_WORD.sub(lambda match: API_WORDS[match[0]], str(error))
+            return cls(message, code="context_length_exceeded" if TOO_LONG.search(message) else None)
         return cls(f"The server failed with {type(error).__name__}. Its log has the details.", status=500)
 
     def body(self) -> dict[str, Any]:

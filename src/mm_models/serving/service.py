@@ -1,16 +1,26 @@
-"""One engine, shared by the API and the page, and the places in its queue."""
+"""One engine, shared by the API and the page: the places in its queue, a request's stay, and the metrics."""
 
+import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from PIL import Image
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.concurrency import run_in_threadpool
 
 from ..engine.engine import Engine
 from .fields import ModelRequest
-from .metrics import Metrics
+from .pictures import MAX_BYTES_IN_MEMORY, Fetch, PixelBudget, Result, WaitingPictures
 from .refusals import Refusal
 from .settings import ServerSettings
+
+Asked = TypeVar("Asked", bound=ModelRequest)
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 @dataclass(frozen=True)
@@ -24,15 +34,20 @@ class Origin:
 
 class Service:
     def __init__(self, engine: Engine, name: str, origin: Origin, settings: ServerSettings) -> None:
-        self.engine, self.name, self.origin, self.settings = engine, name, origin, settings
-        self.places = engine.scheduler.batch.most_requests + settings.max_queue
-        self.places_taken = 0
+        self.engine = engine
+        self.name = name
+        self.origin = origin
+        self.settings = settings
         self.lock = Lock()
-        self.metrics = Metrics(engine, lambda: self.places_taken)
-
-    @property
-    def is_alive(self) -> bool:
-        return self.engine.thread.is_alive()
+        self.places = engine.max_batch_size + settings.max_queue
+        self.places_taken = 0
+        self.budget = PixelBudget(settings.max_pixels)
+        # Even at the model's size a picture takes tens of megabytes, so the engine gets a batch and a few more.
+        self.max_prepared = engine.max_batch_size + 1 + engine.max_batch_size // 8
+        self.prepared = asyncio.Semaphore(self.max_prepared)
+        self.first_in_line = asyncio.Lock()
+        self.held_back = 0
+        self.metrics = ServerMetrics(self)
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -40,7 +55,7 @@ class Service:
             raise Refusal(message, "model", status=404, code="model_not_found")
 
     def require_room(self, count: int = 1) -> None:
-        if not self.is_alive:
+        if not self.engine.thread.is_alive():
             raise Refusal("The engine has stopped. The server's log says why.", status=503)
         if count > self.places:
             raise Refusal(f"n is {count}, but this server holds {self.places} answers at a time.", "n")
@@ -53,8 +68,11 @@ class Visit:
     """A request's stay. However it ends, its places are freed and its unfinished work is cancelled."""
 
     def __init__(self, service: Service) -> None:
-        self.service, self.start = service, time.monotonic()
+        self.service = service
+        self.start = time.monotonic()
+        self.pictures = WaitingPictures(service.settings)
         self.places = 0
+        self.prepared = 0
         self.work: list[Future[Any]] = []
         self.has_ended = False
 
@@ -62,13 +80,41 @@ class Visit:
     def seconds(self) -> float:
         return time.monotonic() - self.start
 
-    def admit(self, request: ModelRequest) -> None:
-        """Comes before any picture is decoded, so that the queue's length also bounds their memory."""
-        self.service.require_model(request.model)
-        with self.service.lock:
-            self.service.require_room(request.n)
-            self.service.places_taken += request.n
-            self.places += request.n
+    async def admit(self, read: Callable[[], Asked], fetch: Fetch | None = None, body_size: int = 0) -> Asked:
+        """Reads the request, takes its places, and moves its pictures out of it into `pictures`."""
+
+        def work() -> Asked:
+            request = read()
+            self.service.require_model(request.model)
+            with self.service.lock:
+                self.service.require_room(request.n)
+                self.places = 0 if self.has_ended else request.n
+                self.service.places_taken += self.places
+            self.pictures.add(request.take_urls(), fetch)
+            return request
+
+        if body_size > MAX_BYTES_IN_MEMORY:  # a byte is copied about as often as a pixel
+            return await self.service.budget.run(body_size, work)
+        return await run_in_threadpool(work)
+
+    async def with_pictures(self, use: Callable[[list[Image.Image]], Result]) -> Result:
+        """Waits its turn, and calls `use` on another thread with the decoded pictures. It must not keep them."""
+        service = self.service
+        if not self.pictures.lengths:
+            return await run_in_threadpool(use, [])
+        service.held_back += self.places
+        try:
+            if not self.prepared:
+                async with service.first_in_line:
+                    while self.prepared < min(self.places, service.max_prepared):
+                        await service.prepared.acquire()
+                        if self.has_ended:  # Gradio ends a visit before it cancels its task
+                            service.prepared.release()
+                            raise asyncio.CancelledError
+                        self.prepared += 1
+            return await service.budget.run(self.pictures.pixels, lambda: use(self.pictures.decode()))
+        finally:
+            service.held_back -= self.places
 
     def keep(self, future: Future[Any]) -> None:
         """Work is submitted on another thread, which may get there after the client has left."""
@@ -91,6 +137,36 @@ class Visit:
     def __exit__(self, *_: object) -> None:
         with self.service.lock:
             self.service.places_taken -= self.places
-            work, self.work, self.has_ended = self.work, [], True
+            self.has_ended = True
+            work, self.work = self.work, []
         for future in work:
             future.cancel()
+        for _turn in range(self.prepared):
+            self.service.prepared.release()
+        self.pictures.file.close()
+
+
+class ServerMetrics:
+    """What `/metrics` tells Prometheus."""
+
+    def __init__(self, service: Service) -> None:
+        self.registry = CollectorRegistry()  # the global one would allow only one app in a process
+        ProcessCollector(registry=self.registry)
+        self.responses = self.counter("responses", "Responses to API requests.", "route", "status")
+        self.tokens = self.counter("tokens", "Tokens of finished answers.", "kind")
+        self.images = self.counter("images", "Images drawn.")
+        self.abandoned = self.counter("abandoned", "Answers and drawings that were cancelled.")
+        self.first_token = self.histogram("first_token_seconds", "From a chat request to its first text.")
+        self.duration = self.histogram("duration_seconds", "From a request to a finished answer or drawing.")
+        self.gauge("running", "Requests in the engine's batch.", lambda: service.engine.running)
+        self.gauge("waiting", "Requests that wait for it.", lambda: service.engine.waiting + service.held_back)
+        self.gauge("places_taken", "Places that requests hold.", lambda: service.places_taken)
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"mm_models_{name}", meaning, labels, registry=self.registry)
+
+    def histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"mm_models_{name}", meaning, buckets=SECONDS, registry=self.registry)
+
+    def gauge(self, name: str, meaning: str, value: Callable[[], int]) -> None:
+        Gauge(f"mm_models_{name}", meaning, registry=self.registry).set_function(value)

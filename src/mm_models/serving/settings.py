@@ -1,33 +1,38 @@
 """What the operator of a server decides. It imports nothing heavy, because `--help` shows these defaults."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from ..errors import InputError
+from ..errors import InputError, require_extra
+
+KEY_VARIABLE = "MM_MODELS_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """`create_app` says what each means."""
+
     api_key: str | None = field(default=None, repr=False)
-    image_hosts: Sequence[str] = ()  # HOST or HOST:PORT, from which pictures may be downloaded
-    page: bool = True
-    points: bool = False  # whether the page offers pointing
-    # These four are for one request.
+    allow_unauthenticated: bool = False
+    image_hosts: Sequence[str] = ()
     max_body_mib: int = 32
     max_images: int = 16
-    max_pixels: int = 50_000_000  # of all its pictures together
-    max_tokens: int = 4096  # of an answer
-    max_queue: int = 64  # answers and drawings beyond the engine's batch
+    max_pixels: int = 50_000_000
+    max_tokens: int = 4096
+    max_queue: int = 64
 
     def __post_init__(self) -> None:
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
             raise InputError("The API key must be printable ASCII, not empty, and without spaces at its ends.")
+        if key is not None and self.allow_unauthenticated:
+            raise InputError(f"`allow_unauthenticated` contradicts `api_key` or {KEY_VARIABLE}. Leave one out.")
         if min(self.max_body_mib, self.max_pixels, self.max_tokens) < 1 or min(self.max_images, self.max_queue) < 0:
             raise InputError("The limits on size must be at least 1, and those on pictures and the queue at least 0.")
         if isinstance(self.image_hosts, str):
-            raise InputError("image_hosts is a list of hosts, not one string.")
+            raise InputError("`image_hosts` is a list of hosts, not one string.")
         for host in self.image_hosts:
             host_and_port(host)
 
@@ -41,6 +46,15 @@ class ServerSettings:
         return any(
             host_and_port(host) in ((address.hostname, None), (address.hostname, port)) for host in self.image_hosts
         )
+
+
+def chosen_key(api_key: str | None) -> str | None:
+    return (os.environ.get(KEY_VARIABLE) or None) if api_key is None else api_key
+
+
+def require_packages(page: bool) -> None:
+    packages = ["fastapi", "uvicorn", "prometheus_client", "python_multipart", "llguidance"]
+    require_extra("serve", "The server", *packages, *(["gradio"] if page else []))
 
 
 def host_and_port(text: str) -> tuple[str, int | None]:
