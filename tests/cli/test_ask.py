@@ -1,12 +1,11 @@
 import io
 import sys
-from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from mm_models import Answer, Chat, Engine
+from mm_models import Chat
 from mm_models.cli.main import main
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, WIDE, user
@@ -33,6 +32,14 @@ def run(monkeypatch, capsys, tmp_path):
         return exit_info.value.code, printed
 
     return run
+
+
+@pytest.fixture
+def chats(monkeypatch):
+    """Each `Chat` that a command makes."""
+    made, reset = [], Chat.reset
+    monkeypatch.setattr(Chat, "reset", lambda chat: made.append(chat) or reset(chat))
+    return made
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -63,9 +70,7 @@ def test_chat_takes_pictures_in_any_turn_and_survives_a_mistake(run, checkpoint,
 
 
 def test_point_prints_pixels_and_marks_them(run, checkpoint, monkeypatch):
-    answer = Future()
-    answer.set_result(Answer('<point x="50.0" y="10.0" alt="cup">cup</point>', "stop", 9, 9))
-    monkeypatch.setattr(Engine, "submit", lambda *_, **__: answer)
+    monkeypatch.setattr(Chat, "ask", lambda *_, **__: '<point x="50.0" y="10.0" alt="cup">cup</point>')
     assert run("point", "the cup", "my photo.png", "--model", checkpoint("molmo_o"), "--output", "out.png") == (
         0,
         "65.0\t7.0\tcup\n",
@@ -92,20 +97,18 @@ def test_a_mistake_gives_one_line(run, checkpoint, name, arguments, complaint):
     assert complaint in line and "\n" not in line and not printed
 
 
-def test_ask_shows_the_model_what_python_does(run, checkpoint, tiny, monkeypatch):
+def test_ask_shows_the_model_what_python_does(run, checkpoint, tiny, chats):
     """A small picture is enlarged as the checkpoint says, on a CPU too."""
-    processors, submit = [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda it, *a, **k: processors.append(it.processor) or submit(it, *a, **k))
     WIDE.resize((30, 20)).save("small.png")
     assert run("ask", "What?", "small.png", "--model", checkpoint("smolvlm"), "--device", "cpu", *SHORT)[0] == 0
-    assert [processor.settings for processor in processors] == [tiny("smolvlm")[1].settings]
-    inputs = processors[0].apply_chat_template([user(Image.open("small.png"), "What?")], **ENCODE)
+    assert [chat.processor.settings for chat in chats] == [tiny("smolvlm")[1].settings]
+    inputs = chats[0].processor.apply_chat_template([user(Image.open("small.png"), "What?")], **ENCODE)
     assert inputs["pixel_values"].shape[1] == 5
 
 
-@pytest.mark.parametrize("words", [["ask", "What?"], ["point", "the cup", "my photo.png"]], ids=str)
+@pytest.mark.parametrize("words", [["ask", "What?"], ["chat"], ["point", "the cup", "my photo.png"]], ids=str)
 def test_a_cut_answer_is_named_as_cut(run, checkpoint, words):
-    assert run(*words, "--model", checkpoint("molmo_o"), "--max-new-tokens", 3)[0] == 0
+    assert run(*words, "--model", checkpoint("molmo_o"), "--max-new-tokens", 3, typed="What?\n")[0] == 0
     assert "The answer was cut after 3 tokens. Raise --max-new-tokens.\n" in run.said
 
 
@@ -122,10 +125,19 @@ def test_json_is_whole_or_an_error(run, checkpoint):
     assert "before its JSON was whole" in run(*words, "--max-new-tokens", 3)[0]
 
 
-def test_eight_bits_on_a_cpu_are_the_native_kernels(run, checkpoint, monkeypatch):
-    bits, submit = set(), Engine.submit
-    monkeypatch.setattr(
-        Engine, "submit", lambda it, *a, **k: bits.add(it.model.lm_head.packed.bits) or submit(it, *a, **k)
-    )
+def test_eight_bits_on_a_cpu_are_the_native_kernels(run, checkpoint, chats):
     assert run("ask", "What?", "--model", checkpoint("smolvlm"), "--device", "cpu", "--bits", "8", *SHORT)[0] == 0
-    assert bits == {8}
+    assert chats[0].model.lm_head.packed.bits == 8
+
+
+def test_an_interrupted_turn_keeps_its_picture_for_the_next(run, checkpoint, chats, monkeypatch):
+    pieces = Chat.pieces
+
+    def interrupt_once(*_):
+        monkeypatch.setattr(Chat, "pieces", pieces)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Chat, "pieces", interrupt_once)
+    assert run("chat", "my photo.png", "--model", checkpoint("smolvlm"), *SHORT, typed="Who?\nWhat?\nWhy?\n")[0] == 0
+    questions = [[part["type"] for part in turn["content"]] for turn in chats[0].messages[::2]]
+    assert questions == [["image", "text"], ["text"]]

@@ -85,7 +85,7 @@ def test_sampling_options_mean_what_they_mean_on_the_engine(load, name):
     captions, replies = routes(model, processor)
     greedy = engines(model, processor, [WIDE, TALL], max_new_tokens=6, do_sample=False)
     for options, samples in [
-        ({"temperature": 5.0, "seed": 1}, True),
+        ({"temperature": 5, "seed": 1}, True),
         ({"top_k": 20, "seed": 2}, True),
         ({"top_p": 0.99, "seed": 3}, True),
         ({"temperature": 0}, False),
@@ -150,9 +150,12 @@ def test_json_is_valid_or_an_error(tiny):
         assert route([WIDE, TALL], json_schema={"enum": ["pear"]}) == ['"pear"'] * 2
         with pytest.raises(ValueError, match="before its JSON was whole"):
             route([WIDE], json_schema={"enum": ["pear"]}, max_new_tokens=3)
+        with pytest.raises(ValueError, match="breaks json_schema"):
+            schema = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+            route([WIDE], json_schema=schema, **spelling(processor, "0"))
 
 
-@pytest.mark.parametrize("options", [{"top_p": 1.5}, {"stop_strings": [""]}], ids=str)
+@pytest.mark.parametrize("options", [{"top_p": 1.5}, {"stop_strings": [""]}, {"seed": "1"}], ids=str)
 def test_what_the_engine_refuses_is_refused(tiny, options):
     for route in routes(*tiny("smolvlm")):
         with pytest.raises(ValueError, match=min(options)):

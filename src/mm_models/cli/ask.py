@@ -3,10 +3,13 @@
 import os
 import shlex
 import sys
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
 
 from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
@@ -25,10 +28,10 @@ from .options import (
     check_image_output,
     schema_text,
 )
-from .reporting import is_first_rank
+from .reporting import is_first_rank, logger
 
 if TYPE_CHECKING:
-    from ..engine.request import Answer
+    from ..engine.chat import Chat
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy.", show_default="the authors'")]
@@ -52,9 +55,9 @@ def ask(
     pages: Annotated[str | None, typer.Option(help="Of each document, such as 1,4-6.", show_default="all")] = None,
 ) -> None:
     """Answer one question, about any number of pictures."""
-    from ..engine.engine import Engine
+    from ..engine.chat import Chat
     from ..engine.prompt import read_prompt
-    from ..generation.structured import check_answer, read_schema
+    from ..generation.structured import read_schema
     from ..hub.loading import Checkpoint
     from ..parallel.sharding import sharded_model
     from ..processing.messages import user_message
@@ -67,19 +70,16 @@ def ask(
         raise InputError("--pages is for a PDF or a TIFF, but none was given.")
     chosen = None if pages is None else page_numbers(pages)
     sources = [source for picture in pictures or [] for source in read_pages(picture, chosen)]
-    schema = None if json_schema is None else read_schema(schema_text(json_schema))
+    if (schema := json_schema and schema_text(json_schema)) is not None:
+        read_schema(schema)
     checkpoint = Checkpoint.find(model, revision)
     processor = checkpoint.processor(longest_edge=longest_edge)
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append(user_message(question, processor.read_images(sources)))
-    read_prompt(processor, messages, think)  # refused before the weights load
-    with Engine(sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False), processor, 1) as engine:
-        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "json_schema": schema}
-        answer = engine.submit(messages, on_text=show, think=think, **options).result()
-    print()
-    if schema is not None:
-        check_answer(answer.text, schema)
-    say_if_cut(answer, engine.model.config.context_length)
+    images = processor.read_images(sources)
+    opening = [{"role": "system", "content": system}] if system else []
+    read_prompt(processor, [*opening, user_message(question, images)], think)  # refused before the weights load
+    loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False)
+    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "json_schema": schema}
+    show_answer(Chat(loaded, processor, system, think, **options), question, images)
 
 
 def chat(
@@ -98,16 +98,16 @@ def chat(
     """Talk with a model. Pictures may join at any turn."""
     from ..engine.chat import Chat
     from ..hub.loading import Checkpoint
-    from .answering import answer_options
 
     checkpoint = Checkpoint.find(model, revision)
     processor = checkpoint.processor(longest_edge=longest_edge)
     pending = processor.read_images(pictures or [])
     loaded = checkpoint.inference_model(device, dtype, bits, draws=False)
-    conversation = Chat(loaded, processor, system, think, **answer_options(max_new_tokens, temperature))
+    conversation = Chat(loaded, processor, system, think, max_new_tokens=max_new_tokens, temperature=temperature)
     print("/image PATH... adds pictures to your next message, /reset starts again, /exit leaves.", file=sys.stderr)
     while (line := read_line()) not in ("/exit", "/quit"):
         command, _, rest = line.partition(" ")
+        known = len(conversation.messages)
         try:
             if command == "/image":
                 whole_name = Path(rest).expanduser().is_file()  # as typed, spaces and all
@@ -116,15 +116,13 @@ def chat(
                 conversation.reset()
                 pending = []
             elif line:
-                for piece in conversation.stream(line, pending):
-                    show(piece)
-                print()
-                pending = []
+                show_answer(conversation, line, pending)
         except (ValueError, OSError) as error:
-            print(f"Error: {error}", file=sys.stderr)
+            logger.error(error)
         except KeyboardInterrupt:  # ends the answer, not the chat
-            pending = []
             print()
+        if len(conversation.messages) > known:  # after a turn that failed, its pictures still wait
+            pending = []
 
 
 def point(
@@ -140,10 +138,9 @@ def point(
     bits: Bits = None,
 ) -> None:
     """Find things in a picture, and print each as x and y in pixels."""
-    from ..engine.engine import Engine
+    from ..engine.chat import Chat
     from ..hub.loading import Checkpoint
     from ..processing.images import read_picture
-    from ..processing.messages import user_message
     from ..processing.points import draw_points, parse_points
 
     image = read_picture(picture)
@@ -151,14 +148,14 @@ def point(
         check_image_output(output, overwrite)
     checkpoint = Checkpoint.find(model, revision)
     processor = checkpoint.processor()
-    with Engine(checkpoint.inference_model(device, dtype, bits, draws=False), processor, 1) as engine:
-        answer = engine.submit([user_message(f"Point to {what}", [image])], max_new_tokens=max_new_tokens).result()
-    points = parse_points(answer.text, image.size)
+    conversation = Chat(checkpoint.inference_model(device, dtype, bits, draws=False), processor)
+    answer = conversation.ask(f"Point to {what}", image, max_new_tokens=max_new_tokens)
+    points = parse_points(answer, image.size)
     for found in points:
         print(f"{found.x:.1f}\t{found.y:.1f}\t{found.label}")
     if not points:
-        print(f"No points. The model said: {answer.text}", file=sys.stderr)
-    say_if_cut(answer, engine.model.config.context_length)
+        logger.info(f"No points. The model said: {answer!r}")
+    say_if_cut(conversation)
     if output is not None:
         draw_points(image, points).save(output)
 
@@ -170,12 +167,18 @@ def read_line() -> str:
         return "/exit"
 
 
-def show(piece: str) -> None:
-    print(piece, end="", flush=True)
+def show_answer(conversation: "Chat", text: str, images: Any) -> None:
+    with closing(conversation.stream(text, images)) as pieces:
+        with Console(stderr=True, quiet=not is_first_rank()).status("Reading the prompt"):
+            first = next(pieces, "")
+        for piece in chain([first], pieces):
+            print(piece, end="", flush=True)
+    print()
+    say_if_cut(conversation)
 
 
-def say_if_cut(answer: "Answer", context_length: int) -> None:
-    if answer.finish_reason == "length" and is_first_rank():
-        has_room = answer.prompt_tokens + answer.completion_tokens < context_length
-        remedy = "Raise --max-new-tokens." if has_room else "The model's context is full: ask with less."
-        print(f"The answer was cut after {answer.completion_tokens} tokens. {remedy}", file=sys.stderr)
+def say_if_cut(conversation: "Chat") -> None:
+    if (answer := conversation.last_answer) and answer.finish_reason == "length":
+        has_room = answer.prompt_tokens + answer.completion_tokens < conversation.model.config.context_length
+        remedy = "Raise `max_new_tokens`." if has_room else "The model's context is full: ask with less."
+        logger.info(f"The answer was cut after {answer.completion_tokens} tokens. {remedy}")

@@ -14,6 +14,8 @@ from safetensors import SafetensorError
 
 from ..errors import CheckpointError, InputError, printable
 
+logger = logging.getLogger("mm_models")
+
 # What a wrong name, file, option or installation raises. Anything else is our fault, and keeps its traceback.
 MISTAKES = (InputError, OSError, ImportError, CheckpointError, SafetensorError, UnpicklingError)
 # torch and tokenizers write files in native code, and report a full disk only in words.
@@ -122,7 +124,6 @@ def is_first_rank() -> bool:
 
 @contextmanager
 def printed_log(flags: Mapping[str, str]) -> Iterator[None]:
-    logger = logging.getLogger("mm_models")
     logger.setLevel(logging.INFO)
     logger.addHandler(printer := Printer(flags))
     try:

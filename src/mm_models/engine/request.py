@@ -1,6 +1,5 @@
 """The two kinds of request that are decoded token by token: an answer, and a picture's codes."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from ..core.causal_lm import MultimodalForCausalLM
 from ..core.text_generation import Constraint, listed
 from ..errors import InputError
 from ..generation.answer_text import AnswerText
-from ..generation.answers import ANSWER_TOKENS, json_constraints
+from ..generation.answers import ANSWER_TOKENS, RANDOM_OPTIONS, json_constraints, read_options
 from ..generation.guided import GuidedCodes
 from ..generation.structured import JsonConstraint, check_answer
 from ..integrations.transformers_generation import is_plain_sampling
@@ -20,7 +19,6 @@ from ..processing.processor import MultimodalProcessor
 from .prompt import Prompt
 from .sequence import ImageSpan, Sequence, SequenceGroup
 
-RANDOM_OPTIONS = {"temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 # Those of `generate` that concern one sequence's next token, or nothing that the engine does.
 GENERATE_OPTIONS = {
     *RANDOM_OPTIONS,
@@ -178,33 +176,14 @@ class TextRequest(Request):
 
 def checked_options(model: MultimodalForCausalLM, prompt_length: int, given: dict[str, Any]) -> dict[str, Any]:
     """With the length filled in, and `do_sample` if the others imply it."""
-    options = {name: value for name, value in given.items() if value is not None}
+    options = read_options(given)
     if unknown := options.keys() - GENERATE_OPTIONS - OWN_OPTIONS:
         known = ", ".join(sorted(GENERATE_OPTIONS | OWN_OPTIONS))
         raise InputError(f"The engine has no option {min(unknown)}; model.generate may. The engine's are: {known}.")
     options.setdefault("max_new_tokens", model.generation_config.max_new_tokens or ANSWER_TOKENS)
     vocab_size = model.config.get_text_config().vocab_size
-    for name, low, high in (("max_new_tokens", 1, 2**63), ("seed", -(2**63), 2**64), ("logprobs", 0, vocab_size)):
-        if name in options and not (isinstance(options[name], int) and low <= options[name] < high):
-            raise InputError(f"{name} must be a whole number from {low} to {high - 1}, not {options[name]!r}.")
-    for name in options.keys() & {
-        "temperature",
-        "top_p",
-        "repetition_penalty",
-        "presence_penalty",
-        "frequency_penalty",
-    }:
-        if not (isinstance(options[name], int | float) and math.isfinite(options[name])):
-            raise InputError(f"{name} must be a finite number, not {options[name]!r}.")
-        options[name] = float(options[name])  # transformers refuses an int
-    if not all(isinstance(stop, str) and stop for stop in as_list(options.get("stop_strings"))):
-        raise InputError("stop_strings must be strings that are not empty.")
-    if not 0 < options.get("top_p", 1) <= 1:  # transformers would ignore more than 1
-        raise InputError(f"top_p must be above 0 and at most 1, not {options['top_p']}.")
-    if options.get("temperature") == 0 or options.get("do_sample") is False:
-        options = {name: options[name] for name in options.keys() - RANDOM_OPTIONS} | {"do_sample": False}
-    elif options.keys() & RANDOM_OPTIONS:
-        options["do_sample"] = True  # or a greedy checkpoint would ignore them
+    if not (isinstance(count := options.get("logprobs", 0), int) and 0 <= count < vocab_size):
+        raise InputError(f"logprobs must be a whole number from 0 to {vocab_size - 1}, not {count!r}.")
     if (room := model.config.context_length - prompt_length) < 1:
         raise InputError(f"The prompt's {prompt_length} tokens leave no room in the model's context.")
     return options | {"max_new_tokens": min(options["max_new_tokens"], room)}

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..core.text_generation import listed
 from ..errors import InputError, cannot_draw
-from ..generation.answers import ANSWER_TOKENS, CAPTION_PROMPT, MODEL_INPUTS, json_constraints
+from ..generation.answers import ANSWER_TOKENS, CAPTION_PROMPT, MODEL_INPUTS, json_constraints, read_options
 from ..generation.drawing_request import DrawingRequest
 from ..generation.sampling import row_generators
 from ..generation.structured import check_answer
@@ -27,7 +27,6 @@ from ..processing.messages import as_list, user_message
 
 Result = TypeVar("Result")
 Options = dict[str, Any]
-SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "min_p", "typical_p"}
 
 
 @dataclass(frozen=True)
@@ -120,8 +119,6 @@ def generate_answers(model: Any, processor: Any, inputs: Options, given: Options
     options = generate_options(model, processor, inputs, given)
     config = options.get("generation_config", model.generation_config)
     stop_strings = as_list(options.pop("stop_strings", config.stop_strings))
-    if not all(isinstance(stop, str) and stop for stop in stop_strings):
-        raise InputError("`stop_strings` must be strings that are not empty.")
 
     def answers_in(sequences: Tensor) -> list[str]:
         return [processor.decode_answer(tokens) for tokens in sequences[:, prompts.shape[1] :].tolist()]
@@ -148,14 +145,8 @@ def generate_answers(model: Any, processor: Any, inputs: Options, given: Options
 
 
 def generate_options(model: Any, processor: Any, inputs: Options, given: Options) -> Options:
-    """A sampling setting asks for sampling, and unless a length is given, a whole answer is allowed."""
-    options = {name: value for name, value in given.items() if value is not None}
-    if not 0 < options.get("top_p", 1) <= 1:  # transformers would ignore more than 1
-        raise InputError(f"`top_p` must be above 0 and at most 1, not {options['top_p']}.")
-    if options.get("temperature") == 0 or options.get("do_sample") is False:
-        options = {name: options[name] for name in options.keys() - SAMPLING_SETTINGS} | {"do_sample": False}
-    elif options.keys() & SAMPLING_SETTINGS:
-        options["do_sample"] = True
+    """As `generate` takes them. Unless a length is given, a whole answer is allowed."""
+    options = read_options(given)
     if constraints := json_constraints(model, processor, options):
         options["logits_processor"] = [*options.get("logits_processor", []), *constraints]
     options.pop("json_schema", None)
