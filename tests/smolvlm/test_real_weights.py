@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from skimage import data
 from torch.testing import assert_close
 from transformers import (
@@ -16,6 +16,7 @@ from transformers import (
 from mm_models import optimize
 from mm_models.hub.defaults import DEFAULT_MODEL
 from tests.conversations import ENCODE, assistant, user
+from tests.processes import command
 from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
@@ -81,6 +82,15 @@ def test_each_row_of_a_mixed_batch_equals_its_single_run(ours):
         steps = len(alone.logits)
         assert_close(torch.stack(together.logits)[:steps, row], torch.cat(alone.logits), atol=1e-3, rtol=0)
         assert torch.equal(together.sequences[row, -len(together.logits) :][:steps], alone.sequences[0, -steps:])
+
+
+@pytest.mark.exhaustive  # tests/cli has the processor's settings on a tiny checkpoint
+def test_ask_reads_a_small_pictures_number_on_a_cpu(tmp_path, capsys):
+    picture = Image.new("RGB", (500, 120), "white")
+    ImageDraw.Draw(picture).text((20, 30), "Invoice 48213", fill="black", font_size=48)
+    picture.save(tmp_path / "invoice.png")
+    command("ask", "What is the invoice's number?", tmp_path / "invoice.png", "--device", "cpu")
+    assert "48213" in capsys.readouterr().out
 
 
 def test_the_default_pipeline_describes_a_photo_also_when_optimized():

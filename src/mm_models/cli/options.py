@@ -1,18 +1,11 @@
 """The options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from ..errors import InputError
-
-
-class Precision(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
 
 
 def checked_device(name: str | None) -> str | None:
@@ -31,9 +24,10 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of t
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1, mps...", show_default="the best", callback=checked_device)
 ]
-Dtype = Annotated[Precision | None, typer.Option(show_default="bfloat16 on a GPU, float32 on a CPU")]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None, typer.Option(show_default="bfloat16 on a GPU, float32 on a CPU")
+]
 Bits = Annotated[int | None, typer.Option(help="Load the weights with 8 or 4 bits. This approximates.")]
-Compile = Annotated[bool, typer.Option("--compile", help="On a GPU, decode with CUDA graphs. A CPU needs no flag.")]
 JsonSchema = Annotated[str | None, typer.Option(help="A JSON schema, or its file, that the answer must follow.")]
 LongestEdge = Annotated[int | None, typer.Option(min=1, help="Lower pictures to this many pixels, for speed.")]
 MaxNewTokens = Annotated[int | None, typer.Option(min=1, show_default="512")]
