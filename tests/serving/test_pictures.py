@@ -78,9 +78,9 @@ def test_only_a_batch_and_a_few_more_are_decoded_and_none_is_kept_at_full_size(s
 
 
 def test_an_edit_and_a_refusal_keep_no_picture(served, decoded):
-    server = served("bagel")
     with pytest.raises(openai.BadRequestError, match="context"):
-        server.chat(LARGE, "pear " * 10**4)
+        served("smolvlm", max_batch_size=1).chat(LARGE, "pear " * 1000)
+    server = served("bagel")
     with server.braked():
         edit = {"prompt": "redder", "images": [{"image_url": data_url(LARGE)}], "num_inference_steps": 200}
         connection = server.send("/v1/images/edits", edit)

@@ -18,7 +18,6 @@ from ..engine.request import Answer
 from ..generation.answers import ANSWER_TOKENS
 from ..generation.structured import vocabulary_of
 from .fields import ChatRequest
-from .penalties import Penalties
 from .refusals import Refusal
 from .service import Service, Visit
 
@@ -106,13 +105,14 @@ def engine_options(service: Service, request: ChatRequest, choice: int) -> dict[
     bias = {int(token): shift for token, shift in request.logit_bias.items()}
     if max(bias, default=0) >= (vocab_size := model.config.get_text_config().vocab_size):
         raise Refusal(f"logit_bias names the token {max(bias)}, but the last is {vocab_size - 1}.", "logit_bias")
-    penalised = bias or request.frequency_penalty or request.presence_penalty
     return sampling | {
         "max_new_tokens": min(length or ANSWER_TOKENS, service.settings.max_tokens),
         "stop_strings": request.stop or None,
         "seed": None if request.seed is None else request.seed + choice,
         "repetition_penalty": request.repetition_penalty,
-        "logits_processor": [Penalties(request.frequency_penalty, request.presence_penalty, bias)] if penalised else [],
+        "presence_penalty": request.presence_penalty,
+        "frequency_penalty": request.frequency_penalty,
+        "sequence_bias": {(token,): shift for token, shift in bias.items()} or None,
         "logprobs": request.top_logprobs if request.logprobs else None,
         "json_schema": request.response_format.enforced,
         "think": request.think,

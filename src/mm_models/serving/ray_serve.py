@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ..engine.limits import Limits
 from ..errors import InputError, require_extra
 from ..hub.defaults import DEFAULT_MODEL
 from ..hub.loading import Checkpoint
@@ -12,9 +15,6 @@ from .app import create_app
 from .settings import ServerSettings, chosen_key, require_packages
 
 SHUTDOWN_SECONDS = 120  # for running requests
-# Ray must know a replica's batch before there is a device to suit it to.
-CPU_BATCH_SIZE = 8
-GPU_BATCH_SIZE = 64
 OWN_TYPES = {"model": str, "replicas": int, "cores": int, "image_host": str}
 # A browser's session would have to stay with one replica, and Ray's dashboard shows the arguments.
 NOT_OFFERED = ("page", "point", "api_key", "tensor_parallel", "image_hosts")
@@ -86,10 +86,10 @@ def read_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("Ray gives each replica its GPU. Leave device out, or pass device=cpu.")
     if keywords.get("dtype") not in (None, "float32", "bfloat16", "float16"):
         raise InputError("dtype is float32, bfloat16 or float16.")
-    if keywords.get("max_batch_size") is None:
-        keywords["max_batch_size"] = CPU_BATCH_SIZE if keywords.get("device") else GPU_BATCH_SIZE
-    if min(keywords["replicas"], keywords["cores"], keywords["max_batch_size"]) < 1:
-        raise InputError("replicas, cores and max_batch_size must be at least 1.")
+    if min(keywords["replicas"], keywords["cores"]) < 1:
+        raise InputError("replicas and cores must be at least 1.")
+    limits = Limits(keywords.get("max_batch_size")).on(torch.device(keywords.get("device") or "cuda"))
+    keywords["max_batch_size"] = limits.max_batch_size  # Ray must know it before there is an engine
     keywords["image_hosts"] = [host for host in keywords.pop("image_host", "").split(",") if host]
     ServerSettings(**{name: keywords[name] for name in inspect.signature(ServerSettings).parameters.keys() & keywords})
     for name in ("model", "vq_decoder"):  # a replica works in another folder
