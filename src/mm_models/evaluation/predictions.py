@@ -76,7 +76,8 @@ class Predictor:
         return tqdm(items, total=total, desc=activity, leave=False, disable=not self.progress_bar)
 
     def losses(self, examples: Sequence[Example]) -> tuple[float | None, list[bool | None]]:
-        total, labels, preferences = 0.0, 0, []
+        total, labels = 0.0, 0
+        preferences: list[bool | None] = []
         starts = range(0, len(examples), self.batch_size)
         for start in self.with_bar(starts, len(starts), "Measuring the loss"):
             some = examples[start : start + self.batch_size]
@@ -201,11 +202,11 @@ def remembering_features(model: nn.Module) -> Iterator[None]:
                 known.update((key, features[key].cpu()) for key in new)
         return [torch.cat([features[key] for key, _ in own]) for own in keyed]
 
-    vars(base)["compute_image_features"] = remembered
+    base.compute_image_features = remembered  # type: ignore[method-assign]
     try:
         yield
     finally:
-        del vars(base)["compute_image_features"]
+        del base.compute_image_features  # the class's method shows again
 
 
 def picture_key(image: PreparedImage) -> str:
