@@ -6,8 +6,11 @@ python scripts/benchmark.py ports mllama_tower --layers 4
 """
 
 import argparse
+import sys
 import warnings
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))  # for the tests' tiny tokenizers
 
 import torch
 import transformers
@@ -17,7 +20,7 @@ from benchmarks.timing import Bench, print_header
 GROUPS = [
     *(models.smolvlm, models.optimized, engine.one_request, engine.eight_bits, engine.many_requests),
     *(footprint.start_up, footprint.memory, models.ports, models.mllama_tower, models.janus_drawing),
-    *(models.one_picture, models.janus_large, kernel.kernel),
+    *(models.one_picture, engine.drawing_clients, kernel.kernel),
 ]
 ROWS = {row.__name__: row for row in GROUPS}
 CPU_ROWS = ["smolvlm", "optimized", "many_requests", "start_up", "memory", "ports", "mllama_tower", "janus_drawing"]

@@ -76,8 +76,9 @@ def triton(tiny):
     import pytest
 
     chosen = ["-k", "test_a_cuda_graph or test_attend"] if tiny else []
-    files = ["tests/kernels/test_fused_attention.py", "tests/layers/test_attention.py"]
-    return all([conformance("triton", tiny), pytest.main(["-q", "--tb=short", *files, *chosen]) == 0])
+    files = ["tests/kernels/test_fused_attention.py", "tests/kernels/test_decoding_kernels.py"]
+    files += ["tests/layers/test_attention.py"]
+    return all([conformance("triton", tiny), pytest.main(["-q", "--tb=short", "-m", "", *files, *chosen]) == 0])
 
 
 def benchmarks(tiny):
@@ -108,6 +109,7 @@ def run_stage(stage, pretend):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "The model was trained at")
+    warnings.filterwarnings("error", "The slower plain layers")  # or a fused step that fails its check would pass
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     return 0 if STAGES[stage](tiny=pretend) else 1
 

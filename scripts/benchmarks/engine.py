@@ -1,4 +1,4 @@
-"""The engine on real SmolVLM, against llama.cpp and transformers."""
+"""The engine on real SmolVLM, against llama.cpp and transformers, and drawing for several clients."""
 
 import copy
 import json
@@ -17,7 +17,8 @@ from mm_models.generation.answers import MODEL_INPUTS
 from mm_models.hub.defaults import DEFAULT_MODEL
 from mm_models.processing.messages import user_message
 
-from .models import GREEDY, real_pair, step_weights
+from . import seeded_models
+from .models import GREEDY, real_pair, same_tokens, step_weights
 from .timing import report
 
 TOKENS, REQUESTS, BATCH = 128, 32, 8
@@ -133,3 +134,21 @@ def many_requests(bench):
                 "",
                 f"{equal} answers equal",
             )
+
+
+def drawing_clients(bench):
+    """Janus-Pro-1B on the engine: all clients at once, and each when the one before has its picture."""
+    model = seeded_models.seeded(seeded_models.janus(bench.layers)[0], bench.device).to(bench.dtype)
+    with mm_models.Engine(model, seeded_models.tiny_processor("janus_pro_hf")) as engine:
+
+        def draw(client, **size):
+            return engine.draw([user_message(f"A picture of {TOPICS[client]}.")], seed=client, **size)
+
+        draw(0, height=32, width=32).result()
+        times, drawn = bench.alternate(
+            lambda: [future.result() for future in list(map(draw, range(BATCH)))],
+            lambda: [draw(client).result() for client in range(BATCH)],
+            warm_up=False,
+        )
+    codes = [torch.cat([output.tokens.flatten(1) for output in outputs]) for outputs in drawn]
+    report(f"Janus-Pro-1B, {BATCH} clients drawing, against one after another", *times, "", same_tokens(bench, *codes))

@@ -1,7 +1,7 @@
 """Whole models, against transformers."""
 
-import copy
 import resource
+from functools import partial
 
 import numpy as np
 import torch
@@ -64,7 +64,7 @@ def prefill(bench, label, ours, peer, our_inputs, peer_inputs):
 
 
 def decode(bench, label, ours, peer, rows=1, steps=STEPS):
-    steps = 224 if bench.device == "cuda" else steps  # each call records its CUDA graph, which takes a few steps
+    steps = 224 if bench.device == "cuda" else steps
     inputs, options = prompts(bench, rows, 16), {"max_new_tokens": steps, "min_new_tokens": steps, **GREEDY}
     times, outputs = bench.alternate(
         *(lambda m=model: m.generate(**inputs, **options)[:, 16:] for model in (ours, peer))
@@ -110,8 +110,10 @@ def smolvlm(bench):
 
     chat = mm_models.Chat(ours, processor, max_new_tokens=1, **GREEDY)
     chat.ask("What is this?", photo(), max_new_tokens=16)
-    # A copy for each run, so that none finds its own question in the cache.
-    resumed = [copy.deepcopy(chat, {id(ours): ours, id(processor): processor}) for _ in range(bench.repeats + 1)]
+    # A chat for each run, so that none finds its own question in the cache.
+    resumed = [mm_models.Chat(ours, processor, max_new_tokens=1, **GREEDY) for _ in range(bench.repeats + 1)]
+    for own in resumed:
+        own.ask("What is this?", photo(), max_new_tokens=16)
 
     def afresh():
         fresh = mm_models.Chat(ours, processor, max_new_tokens=1, **GREEDY)
@@ -163,17 +165,19 @@ def mllama_tower(bench):
     report("Mllama's vision tower, one tile", *times, bench.share_of_flops(works[0], times[0]), check)
 
 
+def drawn_by_transformers(ours, peer, inputs):
+    first = int(inputs["input_ids"][0, 0])
+    peer.generation_config.update(bos_token_id=first, pad_token_id=ours.config.pad_token_id, guidance_scale=5.0)
+    peer.generation_config.generation_kwargs = {"boi_token_id": ours.config.boi_token_id}
+    tokens = peer.generate(**inputs, generation_mode="image", do_sample=False, disable_compile=True)
+    peer.decode_image_tokens(tokens)
+    return tokens
+
+
 def drawing(bench, label, ours, peer, pictures):
     inputs = prompts(bench, pictures, 16)
     inputs["input_ids"][:, 0], inputs["input_ids"][:, -1] = 100000, ours.config.boi_token_id
-    peer.generation_config.update(bos_token_id=100000, pad_token_id=ours.config.pad_token_id, guidance_scale=5.0)
-    peer.generation_config.generation_kwargs = {"boi_token_id": ours.config.boi_token_id}
-
-    def theirs():
-        tokens = peer.generate(**inputs, generation_mode="image", do_sample=False, disable_compile=True)
-        peer.decode_image_tokens(tokens)
-        return tokens
-
+    theirs = partial(drawn_by_transformers, ours, peer, inputs)
     ours.generate_images(**inputs, height=32, width=32)  # warms up
     times, tokens = bench.alternate(
         lambda: ours.generate_images(**inputs, do_sample=False).tokens.flatten(1), theirs, warm_up=False
@@ -187,12 +191,6 @@ def janus_drawing(bench):
     mm_models.optimize(ours)
     drawing(bench, "Janus-Pro-1B, one picture with `optimize`", ours, peer, pictures=1)
     drawing(bench, "Janus-Pro-1B, four pictures with `optimize`", ours, peer, pictures=4)
-
-
-def janus_large(bench):
-    ours, peer = seeded_models.pair(bench, *seeded_models.janus(bench.layers, large=True))
-    decode(bench, "Janus-Pro-7B, decoding with `optimize`", mm_models.optimize(ours), peer)
-    drawing(bench, "Janus-Pro-7B, one picture with `optimize`", ours, peer, pictures=1)
 
 
 def one_picture(bench):

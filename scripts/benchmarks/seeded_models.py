@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import mm_models
+from tests.checkpoints import build
 
 
 def janus(layers, large=False):
@@ -46,6 +47,35 @@ def mllama(layers):
         vision_config=vision | {"vision_output_dim": 1280 * (1 + len(kept))},
     )
     return config, transformers.MllamaForConditionalGeneration
+
+
+def molmo(**sizes):
+    """Molmo-7B-D."""
+    decoder = {"hidden_size": 3584, "intermediate_size": 37888, "num_hidden_layers": 28, "embedding_size": 152064}
+    decoder |= {"num_attention_heads": 28, "num_key_value_heads": 4, "qkv_bias": True, "rope_theta": 1e6}
+    return mm_models.MMMolmoConfig(**decoder | sizes, layer_norm_eps=1e-6, eos_token_id=0)
+
+
+def as_qwen2(molmo):
+    """transformers has no Molmo, but Molmo-7B-D's decoder is its Qwen2."""
+    text = molmo.config.get_text_config()
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    sizes += ("num_key_value_heads", "rms_norm_eps")
+    rope = {"rope_type": "default", "rope_theta": molmo.config.rope_theta}
+    config = transformers.Qwen2Config(**{name: getattr(text, name) for name in sizes}, rope_parameters=rope)
+    with torch.device("meta"):
+        peer = transformers.AutoModelForCausalLM.from_config(config, dtype=molmo.dtype)
+    weights = {f"model.{name}": tensor for name, tensor in molmo.model.language_model.state_dict().items()}
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"][: text.vocab_size]
+    peer.load_state_dict(weights | {"lm_head.weight": molmo.lm_head.weight.detach()}, assign=True)
+    peer.model.rotary_emb = type(peer.model.rotary_emb)(config).to(molmo.device)
+    return peer.eval()
+
+
+def tiny_processor(name):
+    """Seeded weights give no meaning to ids, so a test checkpoint's tokenizer serves."""
+    with tempfile.TemporaryDirectory() as folder:
+        return transformers.AutoProcessor.from_pretrained(build(name, folder))
 
 
 def seeded(config, device):

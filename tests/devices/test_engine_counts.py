@@ -122,8 +122,8 @@ def test_a_seed_draws_what_it_draws_on_the_cpu(on_gpu, tiny, name):
 
 
 def test_the_pool_takes_most_of_the_free_memory_and_gives_it_back(on_gpu):
+    model, processor = on_gpu("smolvlm", dtype=torch.bfloat16)
     with hardware.changed(memory=2**28):
-        model, processor = on_gpu("smolvlm", dtype=torch.bfloat16)
         free = memory_info("cuda:1")[0]
         with Engine(model, processor) as engine:
             assert 0.5 * free < engine.core.runner.pool.memory.nbytes < 0.9 * free

@@ -1,6 +1,6 @@
 """Compile, for a GPU that need not be there, the kernels that some calls would launch. Prints a JSON line for each.
 
-python tests/kernels/compile_for.py 90 bfloat16,128,prefill float32,72,decode bfloat16,64,unmasked
+python tests/kernels/compile_for.py 90 bfloat16,128,prefill float32,72,decode bfloat16,64,unmasked bfloat16,128,step
 """
 
 import json
@@ -16,11 +16,27 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mm_models.kernels.triton import attention_launch
+from mm_models.kernels.triton import attention_launch, decoding
 from mm_models.kernels.triton.attention import empty_output
 from mm_models.kernels.triton.attention_launch import Gpu
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+def launch_fused_step(dtype, head_dim):
+    """At the widths of a 7B decoder: with split keys, and with a mask and none."""
+    for rows in (1, 512):
+        hidden, joined = torch.empty(rows, 28 * head_dim, dtype=dtype), torch.empty(rows, 36 * head_dim, dtype=dtype)
+        query, key, value = joined.split([28 * head_dim, 4 * head_dim, 4 * head_dim], dim=1)
+        cache, turns = torch.empty(2, 9, 4, 16, head_dim, dtype=dtype), torch.empty(2, rows, head_dim)
+        table = torch.empty(rows, 256, dtype=torch.long), torch.empty(rows, dtype=torch.long)
+        visible = None if rows == 1 else torch.empty(rows, 256 * 16, dtype=torch.bool)
+        decoding.paged_attention(query, *cache, *table, visible)
+    decoding.rotate_and_store(query, key, value, *turns, *cache, *table)
+    decoding.add_and_norm(hidden, hidden.clone(), hidden[0].clone(), None, 1e-6, False)
+    decoding.add_and_norm(query, None, *torch.empty(2, 28, head_dim, dtype=dtype), 1e-6, True)
+    decoding.norm_and_add(hidden, hidden.clone(), hidden[0].clone(), 1e-6)
+    decoding.swiglu(key, value)
 
 
 def compiled_kernels(capability, dtype, head_dim, work):
@@ -44,7 +60,10 @@ def compiled_kernels(capability, dtype, head_dim, work):
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(attention_launch, "describe", lambda device: Gpu(100, SHARED_MEMORY[capability])),
     ):
-        attention_launch.launch_attention(query, key, key, *vectors, empty_output(query))
+        if work == "step":
+            launch_fused_step(dtype, head_dim)
+        else:
+            attention_launch.launch_attention(query, key, key, *vectors, empty_output(query))
     return kernels
 
 

@@ -23,14 +23,30 @@ LARGEST = ["bfloat16,128,prefill", "bfloat16,128,decode", "float32,128,prefill",
     ],
 )
 def test_the_kernels_compile_within_the_shared_memory(capability, calls):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), *calls]
-    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]] == []
-
+    kernels = compiled(capability, calls)
     tiles = [kernel for kernel in kernels if kernel["kernel"] == "attend_tile"]
     assert [kernel["call"] for kernel in tiles] == calls
     for kernel in tiles:
         assert kernel["pipelined"], kernel
         # On tensor cores, float32 would be TF32.
         assert kernel["tensor_cores"] != kernel["call"].startswith("float32"), kernel
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, "bfloat16"), (86, "float16"), (86, "float32"), (90, "bfloat16")]
+)
+def test_the_fused_step_compiles_and_spills_no_register(capability, dtype):
+    kernels = compiled(capability, [f"{dtype},128,step"])
+    names = {"attend_pages", "merge_splits", "rotate_heads", "norm_vectors", "silu_times"}
+    assert {kernel["kernel"] for kernel in kernels} == names
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert all(kernel["pipelined"] for kernel in kernels if kernel["kernel"] == "attend_pages")
+
+
+def compiled(capability, calls):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), *calls]
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+    assert [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]] == []
+    return kernels

@@ -79,6 +79,16 @@ def test_add_and_norm(rows, heads, width, per_head, adds, dtype, seed):
     assert_near((found, hidden), (wanted.flatten(1), total), dtype)
 
 
+@settings(max_examples=10)
+@given(st.integers(1, 3), st.integers(2, 300), DTYPES, SEEDS)
+def test_norm_and_add(rows, width, dtype, seed):
+    torch.manual_seed(seed)
+    (hidden, branch), weight = torch.randn(2, rows, width).to(DEVICE, dtype), torch.randn(width).to(DEVICE, dtype)
+    wanted = hidden + F.rms_norm(branch.double(), [width], eps=1e-2) * weight
+    decoding.norm_and_add(hidden, branch, weight, 1e-2)
+    assert_near(hidden, wanted, dtype)
+
+
 @settings(max_examples=15)
 @given(st.integers(1, 3), st.sampled_from([1, 77, 1024, 1500]), st.sampled_from([1, 20]), DTYPES, SEEDS)
 def test_swiglu(rows, width, spread, dtype, seed):

@@ -11,6 +11,7 @@ from transformers import DynamicCache, PreTrainedTokenizerFast
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.request_state import kv_layers_of, state_of
+from ..core.text_generation import Constraint
 from ..generation.sampling import Sampler
 from .blocks import held_positions
 from .flow import Context, Contexts
@@ -52,7 +53,7 @@ class Prefill:
         """
         start, end = map(self.model.config.token_id, ("text_start_token_id", "eos_token_id"))
         written = self.ids.new_full((len(self.ids), 1), start)
-        constraints = [*self.model.text_constraints(), sampler]
+        constraints: list[Constraint] = [*self.model.text_constraints(), sampler]
         while written.shape[1] <= limit and not (written == end).any(1).all():
             mask = F.pad(self.mask, (0, written.shape[1]), value=True)
             scores = self.model(written[:, -1:], mask, cache=self.cache, prompt_checked=True).logits[:, -1].float()

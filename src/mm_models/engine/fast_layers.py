@@ -58,9 +58,9 @@ class FastLayers:
                 branch = self.mlp(layer.mlp, self.norm(layer.post_attention_layernorm, hidden, branch))
             else:
                 self.add(hidden, branch)
-                self.add(hidden, self.norm(layer.input_layernorm, self.attention(layer.self_attn, hidden)))
+                self.add_normed(hidden, layer.input_layernorm, self.attention(layer.self_attn, hidden))
+                self.add_normed(hidden, layer.post_attention_layernorm, self.mlp(layer.mlp, hidden))
                 branch = None
-                self.add(hidden, self.norm(layer.post_attention_layernorm, self.mlp(layer.mlp, hidden)))
         self.add(hidden, branch)
 
     def attention(self, attention: Attention, hidden: Tensor) -> Tensor:
@@ -90,6 +90,7 @@ class FastLayers:
             return False
         norms = (block.input_layernorm, block.post_attention_layernorm, attention.q_norm, attention.k_norm)
         plain = all(type(norm) in NORMS and not is_observed(norm) for norm in norms)
+        plain = plain and type(norms[0]) is type(norms[1]) is RMSNorm
         projections = (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj)
         return plain and all(map(self.knows_linear, projections))
 
@@ -98,6 +99,9 @@ class FastLayers:
         if not plain or is_observed(mlp) or is_observed(mlp.activation):
             return False
         return all(map(self.knows_linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj)))
+
+    def add_normed(self, hidden: Tensor, norm: Any, branch: Tensor) -> None:
+        self.add(hidden, self.norm(norm, branch))
 
     def begin_layer(self) -> None:
         """From here on, only `hidden` and the last branch are in use."""

@@ -125,7 +125,7 @@ class RequestQueue:
     def mirrored(self, number: int) -> Handle:
         handle = self.open[number] = self.paired(number)
         # Only the first rank's cancellations count, so a caller here may cancel its future and change nothing.
-        handle.future.add_done_callback(lambda future: future.cancelled() or self.note_end(number, future))
+        handle.future.add_done_callback(lambda future: None if future.cancelled() else self.note_end(number, future))
         for old in [old for old in self.unpaired if old < number - MAX_UNCLAIMED]:
             del self.unpaired[old]
         return handle

@@ -103,7 +103,7 @@ class ModelRunner:
         embedded = [(piece, *self.embed(request, piece)) for request, piece in pieces]
         for together in partition(embedded, lambda item: type(item[2]) is Step or id(item)).values():
             own, embeds, steps = zip(*together, strict=True)
-            positions = [step.positions + piece.sequence.position_of(piece.start) for piece, _, step in together]
+            positions = [step.positions + p.sequence.position_of(p.start) for p, step in zip(own, steps, strict=True)]
             texts, images = list(map(self.text_span, own, steps)), list(map(self.image_span, own))
             cache = PrefillCache(self.pool, self.base.backend, texts, images)
             step = replace(steps[0], visibility=None, positions=torch.cat(positions, dim=1), paged_cache=cache)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..integrations.torch import is_observed
-from ..kernels.triton.decoding import add_and_norm, paged_attention, rotate_and_store, swiglu
+from ..kernels.triton.decoding import add_and_norm, norm_and_add, paged_attention, rotate_and_store, swiglu
 from ..layers.decoder import Decoder
 from ..layers.norms import PerHeadLayerNorm
 from .fast_layers import DecodeBatch, FastLayers, Lora, base_and_loras
@@ -60,6 +60,9 @@ class TritonLayers(FastLayers):
     def norm(self, norm: Any, hidden: Tensor, branch: Tensor | None = None) -> Tensor:
         is_centred = isinstance(norm, PerHeadLayerNorm)
         return add_and_norm(hidden, branch, norm.weight, getattr(norm, "bias", None), norm.eps, is_centred)
+
+    def add_normed(self, hidden: Tensor, norm: Any, branch: Tensor) -> None:
+        norm_and_add(hidden, branch, norm.weight, norm.eps)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_index: int) -> Tensor:
         table, cache = self.batch.table, self.pool.layer(layer_index)

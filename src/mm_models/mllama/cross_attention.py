@@ -104,4 +104,5 @@ class CrossAttentionBlock(GradientCheckpointingLayer):
             return hidden * hidden.new_ones(()) if self.training else hidden
         # A token that sees no picture gets zeros from the attention, and must get nothing from the MLP either.
         hidden = hidden + self.cross_attn_attn_gate.tanh() * self.cross_attn(self.input_layernorm(hidden), step)
-        return hidden + self.cross_attn_mlp_gate.tanh() * self.mlp(self.post_attention_layernorm(hidden)) * sees
+        fed = self.mlp(self.post_attention_layernorm(hidden))
+        return hidden + self.cross_attn_mlp_gate.tanh() * fed * sees.to(fed.device)

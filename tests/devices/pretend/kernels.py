@@ -22,6 +22,11 @@ def add_and_norm(hidden, branch, weight, bias, eps, centred):
     return (normed if bias is None else normed + bias).flatten(1)
 
 
+@decoding.norm_and_add.register_kernel("cpu")
+def norm_and_add(hidden, branch, weight, eps):
+    hidden += F.rms_norm(branch.float(), weight.shape, eps=eps).to(hidden.dtype) * weight
+
+
 @decoding.rotate_and_store.register_kernel("cpu")
 def rotate_and_store(query, key, value, cos, signed_sin, keys, values, pages, lengths):
     (_, _, page_size, head_dim), last = keys.shape, lengths - 1

@@ -21,18 +21,31 @@ def add_and_norm(
     hidden: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centred: bool
 ) -> Tensor:
     """Adds `branch` to `hidden`, and normalises each run of as many values as the weight's last dimension has."""
-    width, output = weight.shape[-1], hidden.new_empty(hidden.shape)
+    output = hidden.new_empty(hidden.shape)
+    launch_norm(hidden, branch, weight, bias, output, eps, CENTRED=centred, ACCUMULATES=False)
+    return output
+
+
+@torch.library.custom_op("mm_models::norm_and_add", mutates_args=["hidden"])
+def norm_and_add(hidden: Tensor, branch: Tensor, weight: Tensor, eps: float) -> None:
+    """Adds the RMSNorm of `branch` to a contiguous `hidden`."""
+    launch_norm(branch, None, weight, None, hidden, eps, CENTRED=False, ACCUMULATES=True)
+
+
+def launch_norm(
+    hidden: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor | None, output: Tensor, eps: float, **kind: bool
+) -> None:
+    width = weight.shape[-1]
     block = next_power_of_2(width)
     norm_vectors[(len(hidden), hidden.shape[1] // width)](
         *(hidden, None if branch is None else branch.contiguous(), weight, bias, output, hidden.stride(0), eps),
         WIDTH=width,
         BLOCK=block,
         WEIGHT_ROWS=weight.numel() // width,
-        CENTRED=centred,
+        **kind,
         num_warps=min(max(block // 256, 1), 8),
         **FUSED,
     )
-    return output
 
 
 @torch.library.custom_op("mm_models::rotate_and_store", mutates_args=["query", "keys", "values"])

@@ -23,6 +23,7 @@ def norm_vectors(
     BLOCK: tl.constexpr,
     WEIGHT_ROWS: tl.constexpr,
     CENTRED: tl.constexpr,
+    ACCUMULATES: tl.constexpr,
 ) -> None:
     """Adds the branch, if any, to the hidden state in place. Normalises one run of WIDTH values of a row."""
     row, vector, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
@@ -42,6 +43,9 @@ def norm_vectors(
     output = normed.to(hidden.dtype).to(tl.float32) * tl.load(Weight + own, inside, 0).to(tl.float32)
     if Bias is not None:
         output += tl.load(Bias + own, inside, 0).to(tl.float32)
+    if ACCUMULATES:
+        output = output.to(hidden.dtype).to(tl.float32) + tl.load(Output + place, inside, 0).to(tl.float32)
+        tl.debug_barrier()
     tl.store(Output + place, output, inside)
 
 
