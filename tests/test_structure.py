@@ -106,7 +106,7 @@ def test_a_private_name_is_found_however_it_is_used(source):
 
 
 def test_every_package_has_its_place():
-    page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs" / "contributing" / "architecture.md").read_text(encoding="utf-8")
     packages = {package_of(file) for file in FILES}
     assert packages == {*LEVEL, "integrations"} - {"errors"}
     assert [package for package in packages if f"`{package}`" not in page] == []

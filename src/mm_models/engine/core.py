@@ -18,11 +18,11 @@ from .encoder import ImageEncoder
 from .limits import Limits
 from .model_state import ModelState
 from .page_pool import PAGE_SIZE, PagePool
-from .request import CodeRequest, Request, TextRequest
+from .request import CodeRequest, TextRequest, TokenRequest
 from .request_queue import Handle, from_first_rank
 from .runner import ModelRunner, partition
 from .sampler import BatchSampler, Sampled
-from .scheduler import Scheduler, Work
+from .scheduler import ScheduledWork, Scheduler
 
 FIRST_PAGES = 128
 TOWERS = ("model.vision_model", "model.autoencoder")
@@ -59,14 +59,14 @@ class EngineCore:
         chosen = (pages, cached_pages, limits.cache_bytes(model), secrets.randbits(63))
         pages, cached_pages, cache_bytes, seed = from_first_rank(chosen, self.group)
         self.runner.allocate(pages)
-        self.scheduler: Scheduler[Request] = Scheduler(PagePool(pages, cached_pages), *sizes[:2])
+        self.scheduler: Scheduler[TokenRequest] = Scheduler(PagePool(pages, cached_pages), *sizes[:2])
         self.encoder = ImageEncoder(model.model, sizes.max_encoder_pixels, cache_bytes)
         self.sampler = BatchSampler(model, seed)
         self.state = ModelState(model)
         self.overlaps = model.device.type != "cpu"  # the host then reads a step's tokens while the next one runs
         self.sampled: Sampled | None = None
         self.jobs: dict[Handle, TextRequest | Drawing] = {}
-        self.handles: dict[Request, Handle] = {}
+        self.handles: dict[TokenRequest, Handle] = {}
         self.drawings: dict[Handle, Drawing] = {}  # those that have begun
         self.waiting_drawings: deque[Handle] = deque()
 
@@ -83,7 +83,7 @@ class EngineCore:
             return self.state.has_changed() or self.runner.decoding_step.have_weights_moved()
         return self.state.has_switched()
 
-    def check_fits(self, request: Request) -> None:
+    def check_fits(self, request: TokenRequest) -> None:
         if not self.grows and request.max_pages > (pages := self.scheduler.pool.num_pages):
             raise InputError(
                 f"The prompt and `max_new_tokens` need room for {request.max_pages * PAGE_SIZE} tokens, but "
@@ -104,7 +104,7 @@ class EngineCore:
         with self.failing([handle]):
             self.schedule(handle, job)
 
-    def schedule(self, handle: Handle, request: Request) -> None:
+    def schedule(self, handle: Handle, request: TokenRequest) -> None:
         self.check_fits(request)
         self.handles[request] = handle
         self.scheduler.waiting.append(request)
@@ -120,19 +120,19 @@ class EngineCore:
             self.sampled = None  # only steps that nobody needs can still be under way
         handle.close(result, error)
 
-    def retire(self, request: Request) -> None:
+    def retire(self, request: TokenRequest) -> None:
         if self.handles.pop(request, None) is not None:
             request.is_over = True
             self.scheduler.remove(request)
 
     @contextmanager
-    def failing(self, owners: Iterable[Handle | Request]) -> Iterator[None]:
+    def failing(self, owners: Iterable[Handle | TokenRequest]) -> Iterator[None]:
         """An error goes to these, and leaves the rest running."""
         try:
             yield
         except Exception as error:
             for owner in owners:
-                if handle := (self.handles.get(owner) if isinstance(owner, Request) else owner):
+                if handle := (self.handles.get(owner) if isinstance(owner, TokenRequest) else owner):
                     self.end(handle, error=error)
 
     @torch.no_grad()
@@ -155,10 +155,10 @@ class EngineCore:
         self.encode([(request, image) for request, image in wanted if not request.is_over])
         self.continue_drawings()
 
-    def live(self, batch: dict[Request, Work]) -> list[tuple[Request, Work]]:
+    def live(self, batch: dict[TokenRequest, ScheduledWork]) -> list[tuple[TokenRequest, ScheduledWork]]:
         return [(request, work) for request, work in batch.items() if not request.is_over]
 
-    def prefill(self, batch: dict[Request, Work]) -> None:
+    def prefill(self, batch: dict[TokenRequest, ScheduledWork]) -> None:
         if copies := [copy for _, work in self.live(batch) for copy in work.copies]:
             self.runner.copy_pages(copies)
         for request, work in self.live(batch):
@@ -170,14 +170,14 @@ class EngineCore:
             with self.failing([request for request, _ in together]), self.adapters.active(adapter):
                 self.runner.prefill(together)
 
-    def decode(self, requests: list[Request]) -> list[tuple[list[Request], torch.Tensor]]:
+    def decode(self, requests: list[TokenRequest]) -> list[tuple[list[TokenRequest], torch.Tensor]]:
         logits = []
         for together in partition(requests, lambda own: self.adapters.can_mix or own.adapter).values():
             with self.failing(together):
                 logits += self.runner.decode(together, self.sampled.tokens if self.sampled else None)
         return logits
 
-    def sample(self, logits: list[tuple[list[Request], torch.Tensor]]) -> None:
+    def sample(self, logits: list[tuple[list[TokenRequest], torch.Tensor]]) -> None:
         """With overlap, some rows have ended since their step was launched. They are sampled too, and ignored."""
         if not all(request.is_over for requests, _ in logits for request in requests):
             with self.failing([request for requests, _ in logits for request in requests]):
@@ -192,7 +192,7 @@ class EngineCore:
                 with self.failing([request]):
                     self.accept(request, token)
 
-    def accept(self, request: Request, token: int) -> None:
+    def accept(self, request: TokenRequest, token: int) -> None:
         handle = self.handles[request]
         request.accept(token)
         if isinstance(request, TextRequest):
@@ -205,7 +205,7 @@ class EngineCore:
                 self.retire(request)
             handle.tell(*self.drawings[handle].progress)
 
-    def encode(self, wanted: list[tuple[Request, Any]]) -> None:
+    def encode(self, wanted: list[tuple[TokenRequest, Any]]) -> None:
         """The pictures that share the oldest request's tower."""
         towers = partition(wanted, lambda item: self.adapters.if_changing(item[0].adapter, *TOWERS))
         for adapter, together in list(towers.items())[:1]:

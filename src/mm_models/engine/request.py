@@ -84,7 +84,7 @@ class SamplingParams(NamedTuple):
         return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
 
 
-class Request(SequenceGroup):
+class TokenRequest(SequenceGroup):
     def __init__(self, sequences: list[Sequence], max_new_tokens: int, adapter: str | None) -> None:
         super().__init__(sequences, max_new_tokens)
         self.adapter = adapter
@@ -106,7 +106,7 @@ class Request(SequenceGroup):
             sequence.token_ids[-1] = token
 
 
-class CodeRequest(Request):
+class CodeRequest(TokenRequest):
     """One picture. Its sequences are the branches of classifier-free guidance."""
 
     names_new_tokens = False  # a code is not the token of the same number
@@ -119,7 +119,7 @@ class CodeRequest(Request):
         self.sampling, self.generator = SamplingParams.of(work.sampler), work.sampler.generators[picture]
 
 
-class TextRequest(Request):
+class TextRequest(TokenRequest):
     def __init__(
         self,
         model: MultimodalForCausalLM,

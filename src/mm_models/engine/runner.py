@@ -23,7 +23,7 @@ from .decoding_step import DecodingStep
 from .fast_layers import DecodeBatch
 from .page_pool import PAGE_SIZE, SPARE_PAGE, pages_for
 from .paged_cache import KVPool, PageTable, PrefillCache, Span, locate, store
-from .request import CodeRequest, Request
+from .request import CodeRequest, TokenRequest
 from .scheduler import Piece
 from .sequence import PENDING, ImageSpan, Sequence
 from .transfers import upload
@@ -65,7 +65,7 @@ class ModelRunner:
         pool.memory[:, :, SPARE_PAGE] = 0
         trial = Sequence(range(PAGE_SIZE + 1))
         trial.pages = [SPARE_PAGE]
-        self.prefill([(Request([trial], 1, None), Piece(trial, 0, PAGE_SIZE))])
+        self.prefill([(TokenRequest([trial], 1, None), Piece(trial, 0, PAGE_SIZE))])
         for rows in reversed(self.graph_sizes):  # the smaller ones then fit into the memory of the largest
             for has_images in [True, False] if self.base.cross_attention_layers else [False]:
                 self.decoding_step(self.trial_batch(rows, has_images))
@@ -98,7 +98,7 @@ class ModelRunner:
         for index, new in enumerate(self.base.image_keys_and_values(encoded(sequence.image_group.images))):
             store(self.pool.image_layer(index), *locate(pages, 0, len(new[0]), PAGE_SIZE), *new)
 
-    def prefill(self, pieces: list[tuple[Request, Piece]]) -> None:
+    def prefill(self, pieces: list[tuple[TokenRequest, Piece]]) -> None:
         """Pieces of one adapter, end to end in one pass. One whose family gives it a step of its own passes alone."""
         embedded = [(piece, *self.embed(request, piece)) for request, piece in pieces]
         for together in partition(embedded, lambda item: type(item[2]) is Step or id(item)).values():
@@ -109,7 +109,7 @@ class ModelRunner:
             step = replace(steps[0], visibility=None, positions=torch.cat(positions, dim=1), paged_cache=cache)
             self.base.language_model(torch.cat(embeds, dim=1), step, normalize=False)
 
-    def embed(self, request: Request, piece: Piece) -> tuple[Tensor, Step]:
+    def embed(self, request: TokenRequest, piece: Piece) -> tuple[Tensor, Step]:
         """As if the piece were a whole prompt."""
         sequence, start, stop = piece
         ids = upload([sequence.token_ids[start:stop]], self.device)
@@ -136,7 +136,7 @@ class ModelRunner:
         pages = self.pool.image_pages(upload(piece.sequence.image_pages, device))
         return Span(pages, Visibility.spans(torch.zeros_like(stop), stop, seen[-1]))
 
-    def decode(self, requests: list[Request], pending: Tensor | None) -> list[tuple[list[Request], Tensor]]:
+    def decode(self, requests: list[TokenRequest], pending: Tensor | None) -> list[tuple[list[TokenRequest], Tensor]]:
         """The logits that follow each request's last token, in parts that share a head.
 
         `pending` holds the tokens of the step before, which the host may not have read yet.
@@ -166,13 +166,13 @@ class ModelRunner:
         states = self.decoding_step(batch)[: len(rows), 0].split(counts)
         return [(part, self.logits(*ends, part, own)) for (ends, part), own in zip(parts.items(), states, strict=True)]
 
-    def ends_of(self, request: Request) -> tuple[bool, str | None]:
+    def ends_of(self, request: TokenRequest) -> tuple[bool, str | None]:
         """Whether it draws, and the adapter whose embedding and head it needs."""
         if isinstance(request, CodeRequest):
             return True, request.adapter
         return False, self.adapters.if_changing(request.adapter, EMBEDDING, "lm_head")
 
-    def row_fields(self, request: Request, sequence: Sequence) -> tuple[int, int, int, int]:
+    def row_fields(self, request: TokenRequest, sequence: Sequence) -> tuple[int, int, int, int]:
         last, index = sequence.token_ids[-1], len(sequence.token_ids) - 1
         token = -1 - request.row if last == PENDING else last
         is_new = index >= sequence.prompt_length

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..core.causal_lm import MultimodalForCausalLM
-from .request import Request, TextRequest, TokenLogprob
-from .transfers import Download, upload
+from .request import TextRequest, TokenLogprob, TokenRequest
+from .transfers import HostCopy, upload
 
 IN_PROMPT = 0.5  # a token's count if only the prompt has it; each use in the answer adds 1
 PLACEHOLDER_PENALTY = 1e3  # as in `generate`
@@ -18,7 +18,9 @@ PLACEHOLDER_PENALTY = 1e3  # as in `generate`
 class Sampled:
     """Tokens on the device, where the next step reads them, and on their way to the host."""
 
-    def __init__(self, requests: Sequence[Request], tokens: Tensor, is_finite: Tensor, logits: Tensor | None) -> None:
+    def __init__(
+        self, requests: Sequence[TokenRequest], tokens: Tensor, is_finite: Tensor, logits: Tensor | None
+    ) -> None:
         self.requests, self.tokens = requests, tokens
         self.reporting = [request for request in requests if request.top_count is not None]
         parts = [tokens.masked_fill(~is_finite, -1)]
@@ -26,11 +28,11 @@ class Sampled:
             logprobs = logits.float().log_softmax(-1)
             own = tokens[upload([request.row for request in self.reporting], tokens.device), None]
             parts += [logprobs.gather(1, own), *logprobs.topk(max(r.top_count or 0 for r in self.reporting))]
-        self.download = Download(parts)
+        self.host_copy = HostCopy(parts)
 
     def read(self) -> list[int]:
         """The step's one synchronisation. A row without a finite score has -1."""
-        tokens, *logprobs = self.download.lists()
+        tokens, *logprobs = self.host_copy.lists()
         for request, (own,), values, ids in zip(self.reporting, *logprobs, strict=True):
             assert isinstance(request, TextRequest)
             top = list(zip(ids, values, strict=True))[: request.top_count]
@@ -91,7 +93,7 @@ class BatchSampler:
         prompt = [token for token in set(request.sequences[0].token_ids) if 0 <= token < self.vocab_size]
         return torch.zeros(self.vocab_size, device=self.device).index_fill_(0, upload(prompt, self.device), IN_PROMPT)
 
-    def penalise(self, requests: Sequence[Request], scores: Tensor, counts: Tensor) -> Tensor:
+    def penalise(self, requests: Sequence[TokenRequest], scores: Tensor, counts: Tensor) -> Tensor:
         settings = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in sampling_of(requests)]
         repetition, presence, frequency = self.columns(settings)
         scores = torch.where(counts > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
@@ -135,7 +137,7 @@ class BatchSampler:
         except Exception as error:
             request.error = error
 
-    def choose(self, requests: Sequence[Request], scores: Tensor) -> tuple[Tensor, Tensor]:
+    def choose(self, requests: Sequence[TokenRequest], scores: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's highest score and its token, after the filters and the noise of the rows that sample."""
         scores = self.on_rows(requests, scores, lambda sampling: sampling.do_sample, self.randomise)
         best, tokens = scores.max(-1)
@@ -143,10 +145,10 @@ class BatchSampler:
 
     def on_rows(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[TokenRequest],
         scores: Tensor,
         needs: Callable[[Any], object],
-        change: Callable[[Sequence[Request], Tensor], Tensor],
+        change: Callable[[Sequence[TokenRequest], Tensor], Tensor],
     ) -> Tensor:
         rows = [row for row, request in enumerate(requests) if needs(request.sampling)]
         if len(rows) == len(requests):
@@ -156,7 +158,7 @@ class BatchSampler:
             scores[index] = change([requests[row] for row in rows], scores[index])
         return scores
 
-    def randomise(self, requests: Sequence[Request], scores: Tensor) -> Tensor:
+    def randomise(self, requests: Sequence[TokenRequest], scores: Tensor) -> Tensor:
         """Scores whose highest is a sample: the Gumbel trick."""
         scores = scores / self.columns([(sampling.temperature,) for sampling in sampling_of(requests)])[0]
         scores = self.on_rows(requests, scores, lambda sampling: sampling.top_k, self.keep_top_k)
@@ -172,19 +174,19 @@ class BatchSampler:
                 noise[row].exponential_(generator=generator)
         return scores - upload(noise, self.device, torch.float32).clamp(min=1e-30).log()
 
-    def keep_top_k(self, requests: Sequence[Request], scores: Tensor) -> Tensor:
+    def keep_top_k(self, requests: Sequence[TokenRequest], scores: Tensor) -> Tensor:
         counts = [min(sampling.top_k, scores.shape[1]) for sampling in sampling_of(requests)]
         lowest = scores.topk(max(counts)).values.gather(1, upload(counts, self.device)[:, None] - 1)
         return scores.masked_fill(scores < lowest, -math.inf)
 
-    def keep_top_p(self, requests: Sequence[Request], scores: Tensor) -> Tensor:
+    def keep_top_p(self, requests: Sequence[TokenRequest], scores: Tensor) -> Tensor:
         (unwanted_mass,) = self.columns([(1 - sampling.top_p,) for sampling in sampling_of(requests)])
         ascending, order = scores.sort()
         dropped = ascending.softmax(-1).cumsum(-1) <= unwanted_mass
         dropped[:, -1].fill_(False)
         return scores.masked_fill(dropped.scatter(1, order, dropped), -math.inf)
 
-    def keep_min_p(self, requests: Sequence[Request], scores: Tensor) -> Tensor:
+    def keep_min_p(self, requests: Sequence[TokenRequest], scores: Tensor) -> Tensor:
         (share,) = self.columns([(sampling.min_p,) for sampling in sampling_of(requests)])
         return scores.masked_fill(scores < scores.amax(-1, keepdim=True) + share.log(), -math.inf)
 
@@ -192,5 +194,5 @@ class BatchSampler:
         return upload(rows, self.device, torch.float32).T[..., None]
 
 
-def sampling_of(requests: Sequence[Request]) -> list[Any]:
+def sampling_of(requests: Sequence[TokenRequest]) -> list[Any]:
     return [request.sampling for request in requests]

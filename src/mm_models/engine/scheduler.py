@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Work:
+class ScheduledWork:
     """What one step does for one group, in this order."""
 
     copies: list[tuple[int, int]] = field(default_factory=list)  # from a cached page to a sequence's own
@@ -46,8 +46,8 @@ class Scheduler(Generic[Group]):
         self.in_flight: set[bytes] = set()  # the names of what it prefills
         self.has_pieces = False
 
-    def schedule(self) -> dict[Group, Work]:
-        batch: dict[Group, Work] = {}
+    def schedule(self) -> dict[Group, ScheduledWork]:
+        batch: dict[Group, ScheduledWork] = {}
         self.budget = max(self.max_num_batched_tokens - sum(len(group.sequences) for group in self.running), 1)
         self.in_flight, self.has_pieces = set(), False
         preemptions = self.preemptions
@@ -73,9 +73,9 @@ class Scheduler(Generic[Group]):
         self.running.append(self.waiting.popleft())
         return True
 
-    def plan(self, group: Group) -> Work | None:
+    def plan(self, group: Group) -> ScheduledWork | None:
         """None if the group itself had to make room."""
-        work = Work()
+        work = ScheduledWork()
         if group.steps_taken == group.max_new_tokens:  # its last token is on its way
             return work
         try:
@@ -88,7 +88,7 @@ class Scheduler(Generic[Group]):
             return None
         return work
 
-    def plan_prefill(self, group: Group, sequence: Sequence, work: Work) -> bool:
+    def plan_prefill(self, group: Group, sequence: Sequence, work: ScheduledWork) -> bool:
         """Whether its last token can be decoded in this step."""
         if sequence.computed < sequence.prefill_end:
             self.take_cached_prefix(group, sequence, work)
@@ -108,7 +108,7 @@ class Scheduler(Generic[Group]):
             self.has_pieces = True
         return stop == sequence.prefill_end
 
-    def piece_end(self, sequence: Sequence, work: Work) -> int:
+    def piece_end(self, sequence: Sequence, work: ScheduledWork) -> int:
         start = sequence.computed
         # A piece sees one group of image keys, and is embedded either as a prompt or as generated tokens.
         edges = [sequence.prompt_length, *(group.images[0].start for group in sequence.image_groups)]
@@ -125,7 +125,7 @@ class Scheduler(Generic[Group]):
     def cached_prefix(self, sequence: Sequence) -> tuple[list[int], int]:
         return self.pool.match(sequence.names, min(sequence.prefill_end, len(sequence.names)))
 
-    def take_cached_prefix(self, group: Group, sequence: Sequence, work: Work) -> None:
+    def take_cached_prefix(self, group: Group, sequence: Sequence, work: ScheduledWork) -> None:
         """Whole pages are shared. A page that is known only in part is copied, as the sequence will write to it."""
         pages, length = self.cached_prefix(sequence)
         if (length := sequence.outside_images(length)) <= sequence.computed:
@@ -139,7 +139,7 @@ class Scheduler(Generic[Group]):
             self.reserve(group, sequence, length)
             work.copies.append((pages[length // PAGE_SIZE], sequence.pages[-1]))
 
-    def take_image_keys(self, group: Group, sequence: Sequence, work: Work) -> bool:
+    def take_image_keys(self, group: Group, sequence: Sequence, work: ScheduledWork) -> bool:
         """Whether it holds the image keys that its next token sees."""
         wanted = sequence.image_group_at(sequence.computed)
         if wanted is None or wanted is sequence.image_group:
@@ -174,7 +174,7 @@ class Scheduler(Generic[Group]):
         self.waiting.appendleft(group)
         self.preemptions += 1
 
-    def advance(self, group: Group, work: Work) -> None:
+    def advance(self, group: Group, work: ScheduledWork) -> None:
         """The step has been launched, and the tokens that it read are known. Its keys may now be shared."""
         for sequence in work.image_keys:
             assert sequence.image_group is not None

@@ -14,7 +14,7 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -
     return tensor.to(device)
 
 
-class Download:
+class HostCopy:
     """Waits only for the work that was queued before it was made."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

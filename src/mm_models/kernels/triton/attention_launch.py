@@ -27,7 +27,7 @@ H100 = Gpu(processors=132, shared_memory=228 * 1024)
 SMALL_SHARED_MEMORY = 128 * 1024  # workstations' GPUs have 100 KiB; an A100 has 164
 
 
-class Tiling(NamedTuple):
+class TileSizes(NamedTuple):
     rows: int  # a row is one query in one head
     keys: int
     warps: int
@@ -42,15 +42,15 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
 
 
-def choose_tiling(dtype: torch.dtype, head_dim: int, decoding: bool, gpu: Gpu) -> Tiling:
+def choose_tiling(dtype: torch.dtype, head_dim: int, decoding: bool, gpu: Gpu) -> TileSizes:
     """Large tiles, up to where the compiler starts to spill registers."""
     if dtype == torch.float32:
         # Exact float32 products do not run on tensor cores. Their operands pass through registers, so tiles are small.
-        return Tiling(16, 32, warps=8, stages=3) if decoding else Tiling(32, 16, warps=4, stages=2)
+        return TileSizes(16, 32, warps=8, stages=3) if decoding else TileSizes(32, 16, warps=4, stages=2)
     if decoding:
-        return Tiling(16, 64, warps=4, stages=3)
+        return TileSizes(16, 64, warps=4, stages=3)
     roomy = head_dim <= 64 or gpu.shared_memory > SMALL_SHARED_MEMORY
-    return Tiling(128, 64 if roomy else 32, warps=8, stages=3)
+    return TileSizes(128, 64 if roomy else 32, warps=8, stages=3)
 
 
 def choose_splits(programs: int, key_blocks: int, gpu: Gpu) -> int:
