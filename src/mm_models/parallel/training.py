@@ -11,10 +11,21 @@ from .plan import check_size, check_splittable, check_unquantised, prepare_deeps
 
 
 def deepspeed_config(model: nn.Module | MultimodalConfig, tensor_parallel: int = 1, zero: int = 0) -> dict[str, Any]:
-    """The value for `TrainingArguments(deepspeed=...)`: the size of tensor parallelism, and ZeRO's stage.
+    """Settings for training under DeepSpeed with `Trainer`.
 
-    Pass the model as it will be trained, with its adapters: this also prepares it, in place. A config in its place
-    shows mistakes before any weights load, and lets ZeRO-3 partition the weights as they are read.
+    Args:
+        model: As it will be trained, with its adapters. It is also prepared, in place. A config in its place shows
+            mistakes before any weights load, and lets ZeRO-3 partition the weights as they are read.
+        tensor_parallel: How many processes share one model.
+        zero: ZeRO's stage: 2 or 3, or 0 for none.
+
+    Returns:
+        The value for `TrainingArguments(deepspeed=...)`.
+
+    Example:
+        ```python
+        args = TrainingArguments("out", deepspeed=mm_models.deepspeed_config(model, zero=2))
+        ```
     """
     if zero not in (0, 2, 3):
         raise InputError(f"The ZeRO stage must be 0, 2 or 3, not {zero!r}.")

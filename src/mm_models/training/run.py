@@ -62,7 +62,7 @@ def run_finetuning(recipe: Recipe, output: Path, resume: bool, overwrite: bool) 
                 logger.info(f"The run in {output} has already finished.")
                 return earlier
             plan.summary["results"] = earlier["results"]
-        Run(plan, make_trainer(plan, early), folder).train(resumes=bool(earlier))
+        TrainingRun(plan, make_trainer(plan, early), folder).train(resumes=bool(earlier))
     return plan.summary
 
 
@@ -97,7 +97,7 @@ def make_trainer(plan: Plan, early: TrainingArguments) -> Trainer:
     return trainer
 
 
-class Run(TrainerCallback):
+class TrainingRun(TrainerCallback):
     """Every rank takes each step, and one writes."""
 
     def __init__(self, plan: Plan, trainer: Trainer, folder: RunFolder) -> None:
