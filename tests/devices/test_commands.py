@@ -107,4 +107,4 @@ def test_info_adds_up_the_gpus_for_answers_but_not_for_training(run, checkpoint,
             code, printed, _ = run("info", found.name)
         assert (code, printed.count("Pretend GPU")) == (0, count)
         assert ("To answer here: --dtype float32" in printed) == fits
-        assert "To fine-tune with --full here: --dtype float32" not in printed
+        assert "To fine-tune all weights here: --dtype float32" not in printed

@@ -195,7 +195,7 @@ def test_an_interrupted_export_leaves_things_as_they_were(existed, moment, tiny,
 @pytest.mark.parametrize("family", REGISTERED, ids=lambda family: family.name)
 def test_the_flattened_code_is_complete_and_needs_only_what_the_card_names(family, tmp_path):
     code = flatten(ENTRY, entry_source(family, family.configs[0], family.processor.can_draw))
-    assert "kernels__attention_kernels.py" in code  # reached only by an import inside a function
+    assert "kernels__triton__attention_kernels.py" in code  # reached only by an import inside a function
     packages = set()
     for file, text in code.items():
         (tmp_path / file).write_text(text, encoding="utf-8")
