@@ -1,14 +1,20 @@
 """Imports point one way, families do not know each other, and shared code does not know them."""
 
 import ast
+import inspect
 import re
 import subprocess
 import sys
+from collections import defaultdict
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import typer
 
 import mm_models
+from mm_models.cli.main import app, flags_of
 from mm_models.hub.families import FAMILIES
 
 PACKAGE = Path(mm_models.__file__).parent
@@ -39,9 +45,14 @@ def package_of(file):
     return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
+@cache
+def nodes_of(file):
+    return list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+
+
 def imports_of(file):
     """Relative imports as paths, and the others as names."""
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+    for node in nodes_of(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -58,10 +69,50 @@ def test_imports_name_a_module_and_point_one_way():
             assert target.with_suffix(".py").is_file(), (file, target)
             own, other = package_of(file), package_of(target)
             if own == "integrations":
-                assert other not in NAMES, (file, target)
+                assert other in ("integrations", "errors"), (file, target)
             elif other != "integrations":
                 assert LEVEL[other] <= LEVEL[own], (file, target)
             assert own == other or not {own, other} <= set(NAMES), (file, target)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    imported = {file: [it.with_suffix(".py") for it in imports_of(file) if isinstance(it, Path)] for file in FILES}
+    TopologicalSorter(imported).prepare()  # its error names the circle
+
+
+def test_no_class_name_is_used_twice():
+    files = defaultdict(list)
+    for file in FILES:
+        for node in nodes_of(file):
+            if isinstance(node, ast.ClassDef):
+                files[node.name].append(str(file.relative_to(PACKAGE)))
+    assert {name: found for name, found in files.items() if len(found) > 1} == {}
+
+
+def test_only_the_commands_know_their_flags():
+    flags = {flag for name in typer.main.get_group(app).commands for flag in flags_of(name).values()}
+    assert "--model" in flags
+    named = {
+        str(file.relative_to(PACKAGE)): flags
+        & set(re.findall(r"(?<![\w(-])--[a-z-]+", file.read_text(encoding="utf-8")))
+        for file in FILES
+        if package_of(file) != "cli"
+    }
+    assert {file: found for file, found in named.items() if found} == {}
+    assert "from .cli" not in (PACKAGE / "__init__.pyi").read_text(encoding="utf-8")
+
+
+def test_public_functions_describe_each_argument():
+    """Under `Args`, or together with others in a sentence."""
+    undescribed = {}
+    for name in mm_models.__all__:
+        function = getattr(mm_models, name)
+        if inspect.isfunction(function):
+            text = function.__doc__ or ""
+            described = re.findall(r"[ *`](\w+)[:`]", text) if "Args:" in text else []
+            undescribed[name] = [it for it in inspect.signature(function).parameters if it not in described]
+    assert {name: arguments for name, arguments in undescribed.items() if arguments} == {}
 
 
 def test_shared_code_never_asks_which_family_it_serves():
