@@ -15,6 +15,7 @@ from mm_models.engine.prompt import Prompt
 from mm_models.engine.request import TextRequest
 from mm_models.engine.request_queue import Handle
 from mm_models.generation.answers import MODEL_INPUTS
+from mm_models.integrations.transformers_generation import CACHE_NAME
 from mm_models.processing.messages import user_message
 
 from . import kernel, models, seeded_models
@@ -54,12 +55,12 @@ def decoding(bench, core, processor, peer, rows, length, steps):
         core.step()
     cache, written = transformers.DynamicCache(), []
     for piece in ids.split(PEER_PIECE, dim=1):
-        logits = peer(piece, past_key_values=cache, logits_to_keep=1).logits
+        logits = peer(piece, logits_to_keep=1, **{CACHE_NAME: cache}).logits
     written.append(logits.argmax(-1))
 
     def theirs():
         for _ in range(steps):
-            written.append(peer(written[-1], past_key_values=cache).logits.argmax(-1))
+            written.append(peer(written[-1], **{CACHE_NAME: cache}).logits.argmax(-1))
 
     times, _ = bench.alternate(lambda: [core.step() for _ in range(steps)], theirs)
     keys = sum(len(request.sequences[0].pages) for request in requests) * core.runner.page_bytes
