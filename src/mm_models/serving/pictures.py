@@ -13,6 +13,7 @@ from typing import TypeVar
 from PIL import Image
 
 from ..errors import InputError
+from ..kernels.cpu.packed_linear import release_freed_memory
 from ..processing.downloads import download
 from ..processing.images import decode_data_url, pixel_count, read_picture
 from .refusals import Refusal
@@ -23,6 +24,8 @@ Fetch = Callable[[str], bytes]  # the content of the picture that a request name
 
 DOWNLOAD_SECONDS = 30  # for all of a request's pictures
 MAX_BYTES_IN_MEMORY = 2**20  # of a body, and of a request's pictures. More goes to a file without a name
+MAX_UNTRIMMED_PIXELS = 2**20
+BLOCK_BYTES = 2**26  # above 32 MiB malloc always maps a block, and gives it back when it is freed
 DECODING_THREADS = 4  # few, because malloc keeps a heap for each thread
 
 
@@ -34,6 +37,7 @@ class PixelBudget:
         self.changed = Condition()
         self.first_in_line = Lock()
         self.threads = ThreadPoolExecutor(DECODING_THREADS, "mm-models pictures")
+        Image.core.set_block_size(BLOCK_BYTES)
 
     async def run(self, pixels: int, work: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self.threads.submit(self.run_within, min(pixels, self.limit), work))
@@ -49,6 +53,8 @@ class PixelBudget:
             clear_frames(error)
             raise
         finally:
+            if pixels > MAX_UNTRIMMED_PIXELS:
+                release_freed_memory()  # or the pictures' freed blocks would stay in each thread's heap
             with self.changed:
                 self.left += pixels
                 self.changed.notify()
