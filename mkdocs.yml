@@ -1,12 +1,45 @@
 site_name: mm_models
 strict: true
+exclude_docs: docstrings.py
 validation:
   anchors: warn
   omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            allow_inspection: false  # it reads the source, and so never imports torch
+            docstring_section_style: list
+            extensions: [docs/docstrings.py]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
 nav:
-  - Quick start: index.md
-  - Pictures and messages: inputs.md
-  - What loads from where: loading.md
+  - Tutorial: index.md
+  - How to:
+      - Loading models: loading.md
+      - Pictures, documents and messages: inputs.md
+      - Continuous batching and structured output: engine.md
+      - Image generation and editing: drawing.md
+      - Data sets: data.md
+      - Fine-tuning: finetuning.md
+      - DPO and GRPO: preferences.md
+      - Evaluation: evaluation.md
+      - Batch inference and OCR: batch.md
+      - Serving: serving.md
+      - Saving and sharing: sharing.md
+      - GPUs and memory: gpus.md
+      - Multi-GPU: multi-gpu.md
+      - Performance: performance.md
   - Models:
       - SmolVLM: models/smolvlm.md
       - Janus-Pro: models/janus_pro.md
@@ -14,21 +47,11 @@ nav:
       - BAGEL: models/bagel.md
       - Mllama: models/mllama.md
       - Molmo: models/molmo.md
-      - What was verified: verification.md
-  - Guides:
-      - Many requests at once: engine.md
-      - Serving: serving.md
-      - Batch runs: batch.md
-      - Drawing: drawing.md
-      - Fine-tuning: finetuning.md
-      - Preferences and rewards: preferences.md
-      - Evaluation: evaluation.md
-      - Data formats: data.md
-      - Performance: performance.md
-      - GPUs and memory: gpus.md
-      - Several GPUs: multi-gpu.md
-      - Sharing: sharing.md
   - API reference: api.md
-  - Inside:
-      - Architecture: architecture.md
-      - Adding a family: adding-a-family.md
+  - Limits: limits.md
+  - Contributing:
+      - Architecture: contributing/architecture.md
+      - Reading a family's code: contributing/families.md
+      - Adding a family: contributing/adding-a-family.md
+      - Verification: contributing/verification.md
+      - Testing: contributing/testing.md

@@ -1,19 +1,23 @@
-"""Runs the manual's Python examples, page by page, with tiny checkpoints in place of the published ones."""
+"""Runs the manual's Python examples and the notebook, with tiny checkpoints in place of the published ones."""
 
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
 import mm_models
+from mm_models.cli.main import app
 from tests.conversations import TALL, WIDE
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"(<!-- not run: .* -->\n)?```python\n((?s:.*?))```")
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if "```python" in page.read_text("utf-8")
-]
+TEXTS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [page for page in TEXTS if "```python" in page.read_text("utf-8")]
+COMMAND = re.compile(r"^(?:[^`|\n]* )?(?:mm-models|-m mm_models) (.*)", re.MULTILINE)
+NOTEBOOK = json.loads((ROOT / "examples" / "tutorial.ipynb").read_text("utf-8"))
 STAND_INS = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": "smolvlm",
     "deepseek-ai/Janus-Pro-1B": "janus_pro_hf",
@@ -34,7 +38,19 @@ def users_files(tmp_path, monkeypatch):
         image.save(f"photos/{name}.jpg")
         Path(f"photos/{name}.txt").write_text(f"a {name}")
     rows = [{"image": f"{name}.jpg", "question": "What is this?", "answer": f"A {name}."} for name in ("photo", "pear")]
-    Path("train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for split in ("train", "test"):
+        Path(f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def run_examples(examples, checkpoint, source):
+    namespace = {}
+    for code in examples:
+        for published, name in STAND_INS.items():
+            code = code.replace(published, str(checkpoint(name))) if published in code else code
+        code = code.replace("longest_edge=512", "longest_edge=32")  # one tile of the stand-in
+        code = code.replace("max_new_tokens=2200", "max_new_tokens=200")  # its pictures are small too
+        exec(compile(code, source, "exec"), namespace)
+    return namespace
 
 
 @pytest.mark.slow
@@ -43,12 +59,7 @@ def test_the_examples_run(checkpoint, users_files, page):
     examples = [code for skipped, code in EXAMPLE.findall(page.read_text("utf-8")) if not skipped]
     if not examples:
         pytest.skip("all of this page's examples need more than a test has")
-    namespace = {}
-    for code in examples:
-        for published, name in STAND_INS.items():
-            code = code.replace(published, str(checkpoint(name))) if published in code else code
-        code = code.replace("longest_edge=512", "longest_edge=32")  # one tile of the stand-in
-        exec(compile(code, str(page), "exec"), namespace)
+    run_examples(examples, checkpoint, str(page))
     promised = re.findall(r'(?:\.save|save_pretrained)\("([^"]+)"', "".join(examples))
     assert [path for path in promised if not Path(path).exists()] == []
 
@@ -57,3 +68,29 @@ def test_the_examples_run(checkpoint, users_files, page):
 def test_the_examples_use_only_public_names(page):
     code = "".join(code for _, code in EXAMPLE.findall(page.read_text("utf-8")))
     assert set(re.findall(r"\bmm_models\.(\w+)", code)) <= set(mm_models.__all__)
+
+
+def test_the_commands_parse():
+    commands = typer.main.get_command(app).commands
+    shown = set()
+    for page in TEXTS:
+        blocks = "".join(page.read_text("utf-8").split("```")[1::2]).replace("\\\n", "")
+        for line in COMMAND.findall(blocks):
+            name, *arguments = shlex.split(line.removesuffix("&"), comments=True)
+            commands[name].make_context(name, arguments)
+            shown.add(name)
+    assert shown == set(commands)
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = ["".join(cell["source"]) for cell in NOTEBOOK["cells"] if cell["cell_type"] == "code"]
+    names = run_examples(cells, checkpoint, "tutorial.ipynb")
+    assert names["run"].after["loss"] < names["run"].before["loss"]
+    assert names["report"]._repr_html_().count("<img") == len(names["test"])
+    assert (names["result"].new, names["result"].failed) == (len(names["pictures"]), 0)
+
+
+def test_the_notebook_stores_no_output():
+    assert [cell["id"] for cell in NOTEBOOK["cells"] if cell.get("outputs") or cell.get("execution_count")] == []

@@ -165,7 +165,9 @@ def test_every_package_has_its_place():
 
 def test_the_api_reference_lists_the_public_names():
     reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [name for name in mm_models.__all__ if f"`{name}" not in reference] == []
+    assert [
+        name for name in mm_models.__all__ if f"mm_models.{name}\n" not in reference and f"`{name}`" not in reference
+    ] == []
 
 
 @pytest.mark.slow

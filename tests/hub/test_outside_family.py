@@ -14,7 +14,7 @@ from mm_models.hub.loading import Checkpoint
 from tests.checkpoint_files.helpers import logits, stored_tensors
 from tests.test_docs import EXAMPLE
 
-PAGE = Path(__file__).parents[2] / "docs" / "adding-a-family.md"
+PAGE = Path(__file__).parents[2] / "docs" / "contributing" / "adding-a-family.md"
 
 
 @pytest.fixture
