@@ -13,7 +13,6 @@ from .checkpoints.layout import CheckpointLayout as CheckpointLayout
 from .core.causal_lm import MultimodalForCausalLM as MultimodalForCausalLM
 from .core.config import DecoderConfig as DecoderConfig
 from .core.config import MultimodalConfig as MultimodalConfig
-from .core.family import Family as Family
 from .core.model import MultimodalModel as MultimodalModel
 from .core.ranks import is_main_rank as is_main_rank
 from .data.load import load_conversations as load_conversations
@@ -30,6 +29,7 @@ from .evaluation.metrics import json_score as json_score
 from .evaluation.metrics import point_score as point_score
 from .evaluation.report import Report as Report
 from .hub.export import export as export
+from .hub.families import Family as Family
 from .hub.loading import load as load
 from .hub.push import push_to_hub as push_to_hub
 from .hub.registration import register as register

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from mm_models import MMBagelForCausalLM, MMBagelProcessor
 from mm_models.bagel.blocks import arrange
 from mm_models.bagel.configuration import ResizeLimits
+from mm_models.bagel.flow import TaylorSeries
 from mm_models.bagel.processing import fitted
-from mm_models.bagel.step_cache import TaylorSeries
 from mm_models.core.model import Tokens
 from mm_models.core.request_state import RequestState
 from mm_models.hub.loading import Checkpoint

@@ -1,5 +1,6 @@
 """Guided Euler steps from noise to latents."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +16,12 @@ from ..generation.drawing import with_progress
 from ..layers.visibility import Visibility
 from .latents import shifted
 from .mot import MoTDecoder, MoTStep, Routing
-from .step_cache import TaylorSeries
 
 RENORMS = ("global", "channel", "text_channel")
+# Of the step cache.
+WARM_UP_STEPS = 5  # all computed
+INTERVAL = 3  # afterwards one step in so many is computed
+HIGHEST_ORDER = 6
 
 
 class Context(NamedTuple):
@@ -78,6 +82,34 @@ class Guidance:
 
         by_text = without_text + self.text_scale * (full - without_text)
         return by_images(renormalised(by_text)) if self.renorm == "text_channel" else renormalised(by_images(by_text))
+
+
+class TaylorSeries:
+    """The last layer's output for one picture under one context, as a function of the step.
+
+    TaylorSeer (Liu et al., 2025): it changes smoothly along the flow, so most steps extrapolate it.
+    """
+
+    def __init__(self) -> None:
+        self.step = self.last_computed = 0
+        self.derivatives: list[Tensor] = []  # finite differences; the first is the output itself
+
+    @property
+    def must_compute(self) -> bool:
+        return self.step < WARM_UP_STEPS or self.step - self.last_computed >= INTERVAL
+
+    def record(self, output: Tensor) -> Tensor:
+        earlier = self.derivatives[:HIGHEST_ORDER] if self.step >= WARM_UP_STEPS - 1 else []
+        self.derivatives = [output.float()]
+        for old in earlier:
+            self.derivatives.append((self.derivatives[-1] - old) / (self.step - self.last_computed))
+        self.last_computed, self.step = self.step, self.step + 1
+        return output
+
+    def extrapolate(self) -> Tensor:
+        distance, self.step = self.step - self.last_computed, self.step + 1
+        first, *rest = (term * distance**order / math.factorial(order) for order, term in enumerate(self.derivatives))
+        return sum(rest, first)
 
 
 @dataclass

@@ -4,8 +4,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..layers.autoencoder import frozen_precision
-from ..layers.conv import ConvDecoder, ConvEncoder
+from ..layers.autoencoder import ConvDecoder, ConvEncoder, frozen_precision
 from ..layers.mlp import MLP
 from ..layers.vit import grid_positions
 from .configuration import MMBagelConfig

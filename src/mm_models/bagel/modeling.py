@@ -32,8 +32,7 @@ from ..processing.image_batch import (
     slots_of,
 )
 from .blocks import arrange, with_markers
-from .checkpoint import bagel_layout
-from .configuration import VAE_FILE, MMBagelConfig
+from .configuration import VAE_FILE, MMBagelConfig, bagel_layout
 from .drawing import generate_images
 from .latents import LatentAutoencoder, LatentInterface, PositionTable, shifted
 from .mot import MoTDecoder, MoTStep, Routing, understanding_decoder

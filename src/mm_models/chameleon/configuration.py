@@ -1,15 +1,25 @@
-"""Chameleon's config. The decoder's keys are at the top level, beside the whole vocabulary."""
+"""Chameleon's config and tensor names. The decoder's keys are at the top level, beside the whole vocabulary."""
 
 from typing import Any
 
+from ..checkpoints.layout import CheckpointLayout
 from ..checkpoints.source import Source
 from ..core.config import DecoderConfig, MultimodalConfig, Section
 from ..errors import InputError
-from ..layers.conv import ConvSpec
+from ..layers.autoencoder import ConvSpec
 
 BOS, EOS, PAD, PLACEHOLDER = "<s>", "</s>", "<pad>", "<image>"
 BOI, EOI, END_OF_TURN = "<racm3:break>", "<eoss>", "<reserved08706>"
 CODE_PREFIX, CODE_DIGITS = "IMGIMG", str.maketrans("0123456789", "ABCDEFGHIJ")
+LAYOUT = CheckpointLayout(
+    {
+        "model.embed_tokens": "model.language_model.embed_tokens",
+        "model.layers": "model.language_model.layers",
+        "model.norm": "model.language_model.norm",
+        "model.vqmodel": "model.autoencoder",
+        "model.autoencoder.quantize.embedding": "model.autoencoder.codebook",
+    }
+)
 
 
 class ChameleonCodeSection(Section):

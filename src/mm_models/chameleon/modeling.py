@@ -5,30 +5,31 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..checkpoints.layout import CheckpointLayout
+from ..checkpoints.source import Source
 from ..core.model import Embedded, ImageTargets, MultimodalModel, Tokens
 from ..core.text_generation import Constraint
 from ..core.workload import Workload
-from ..errors import InputError
+from ..errors import CheckpointError, InputError
 from ..generation.drawing import DrawingForCausalLM, DrawingOutput, DrawingSteps, check_options, stepwise
 from ..generation.guided import Branch, CodeHead, GuidedCodes
 from ..generation.sampling import GeneratorChoice, Sampler, row_generators
 from ..layers.attention import Attention
-from ..layers.autoencoder import CodeAutoencoder
+from ..layers.autoencoder import CodeAutoencoder, ConvDecoder, ConvSpec
 from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.loss import IGNORED
 from ..layers.norms import PerHeadLayerNorm
 from ..layers.step import Step
 from ..processing.batching import end_with
 from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage, unpack_images
-from .checkpoint import LAYOUT, load_vq_decoder
-from .configuration import MMChameleonConfig
+from .configuration import LAYOUT, MMChameleonConfig
 from .interleaved import generate_interleaved
 
 QK_NORM_EPS = 1e-5  # whatever rms_norm_eps is
@@ -42,6 +43,7 @@ def decoder_layer(spec: DecoderSpec, index: int) -> nn.Module:
 
 class MMChameleonModel(MultimodalModel):
     config_class = MMChameleonConfig
+    layout = LAYOUT
 
     def __init__(self, config: MMChameleonConfig) -> None:
         super().__init__(config)
@@ -51,10 +53,6 @@ class MMChameleonModel(MultimodalModel):
             vq.conv_spec(), vq.num_embeddings, vq.embed_dim, unit_length=False, has_decoder=bool(config.has_vq_decoder)
         )
         self.post_init()
-
-    @property
-    def layout(self) -> CheckpointLayout:
-        return LAYOUT
 
     @cached_property
     def code_token_ids(self) -> Tensor:
@@ -225,3 +223,32 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
             lambda hidden: hidden.to(device),
             project,
         )
+
+
+def load_vq_decoder(name: str | os.PathLike[str], spec: ConvSpec) -> ConvDecoder:
+    """Meta's Hub checkpoints lack it, so it comes from Meta's vqgan.ckpt, or from a checkpoint such as Anole."""
+    tensors = from_vqgan_file(Path(name)) if Path(name).suffix == ".ckpt" else from_checkpoint(Source.of(name))
+    if not tensors:
+        raise CheckpointError(f"{name} holds no VQ decoder.")
+    with torch.device("meta"):
+        decoder = ConvDecoder(spec)
+    try:
+        decoder.load_state_dict(tensors, assign=True)
+    except RuntimeError as error:
+        raise CheckpointError(f"The VQ decoder of {name} does not fit this model. {error}") from None
+    return decoder.float().requires_grad_(False)
+
+
+def from_vqgan_file(path: Path) -> dict[str, Tensor]:
+    stored = torch.load(path, map_location="cpu", weights_only=True).get("state_dict", {})
+    return {name.removeprefix("decoder."): tensor for name, tensor in stored.items() if name.startswith("decoder.")}
+
+
+def from_checkpoint(source: Source) -> dict[str, Tensor]:
+    prefix = "model.vqmodel.decoder."
+    tensors: dict[str, Tensor] = {}
+    for file in source.weight_files():
+        if names := [name for name in source.shapes(file) if name.startswith(prefix)]:  # only these are downloaded
+            with safe_open(source.required_path(file), "pt") as stored:
+                tensors |= {name.removeprefix(prefix): stored.get_tensor(name) for name in names}
+    return tensors

@@ -1,1 +1,1 @@
-"""The base config and models, and what a family declares."""
+"""The base config and models."""

@@ -18,11 +18,9 @@ from ..integrations.transformers_models import declare_causal, declare_tied
 from ..layers.loss import IGNORED, next_token_pairs, summed_cross_entropy
 from ..processing.image_batch import Purpose, unpack_images
 from .config import MultimodalConfig
-from .model import ImageTargets, MultimodalModel, is_any
-from .ranks import keep_ranks_in_step
-from .shards import state_to_save
+from .model import ImageTargets, MultimodalModel, Resizable, is_any
+from .ranks import keep_ranks_in_step, state_to_save
 from .text_generation import TextGenerationMixin
-from .vocabulary import Resizable
 
 
 class MultimodalForCausalLM(Resizable, TextGenerationMixin):

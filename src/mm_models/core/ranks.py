@@ -3,6 +3,8 @@
 DDP waits for a gradient of every weight. ZeRO-2 needs them in the same order on every rank, and ZeRO-3 also needs
 the same calls of the same modules. Yet one batch has no picture, another has three, and each picks its own experts.
 So the model is treated as units that every batch passes once: each decoder layer, and all the rest.
+
+It also has what a model must know once DeepSpeed has split its decoder's projections between ranks.
 """
 
 import os
@@ -14,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..errors import InputError
 from ..integrations.deepspeed import gather_as_one, gather_until_the_step, shard_count, under_zero3
 from .model import MultimodalModel
-from .shards import check_adapters_kept
 
 
 def rank_count() -> int:
@@ -103,3 +105,22 @@ class OutsideTheLayers:
 def outside_the_layers(base: MultimodalModel) -> list[nn.Module]:
     inside = set(base.language_model.layers.modules())
     return [module for module in base.modules() if module not in inside]
+
+
+def state_to_save(model: nn.Module, gathered: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
+    """The `state_dict` for `save_pretrained`. What DeepSpeed gathers from the shards lacks the buffers."""
+    if shard_count(model) == 1:
+        return gathered
+    if gathered is None:
+        raise InputError("This rank holds only a shard of the model. After training, save with trainer.save_model().")
+    buffers = dict(model.named_buffers())
+    return {name: tensor.cpu() for name, tensor in model.state_dict().items() if name in buffers} | gathered
+
+
+def check_adapters_kept(model: nn.Module) -> None:
+    """Unless `deepspeed_config` has prepared them, DeepSpeed drops the adapters of what it shards, without a word."""
+    if hasattr(model, "peft_config") and not hasattr(model.model, "shards_adapters") and shard_count(model) > 1:
+        raise InputError(
+            "Tensor parallelism has dropped the adapters. Add them first, and then pass "
+            "deepspeed=mm_models.deepspeed_config(model, tensor_parallel=...) to TrainingArguments."
+        )

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..layers.autoencoder import ConvDecoder, ConvEncoder
 from ..layers.block import Block
-from ..layers.conv import ConvDecoder, ConvEncoder
 
 TEXT_TOKENS = 640  # a question and a long answer
 

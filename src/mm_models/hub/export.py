@@ -16,12 +16,11 @@ from ..checkpoints.adapter_names import with_our_names, with_published_names
 from ..checkpoints.adapters import Adapter
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.family import Family
 from ..errors import InputError
 from ..integrations.deepspeed import import_only_when_used
 from ..processing.processor import MultimodalProcessor
 from .cards import History, save_card
-from .families import BUILT_IN
+from .families import BUILT_IN, Family
 from .loading import Checkpoint, can_draw, unwrapped
 from .push import MANIFEST, check_push, public_config, push_to_hub
 from .remote_code import ENTRY, config_keys, entry_source, flatten, reference

@@ -1,21 +1,55 @@
 """The list of families, and which of them a checkpoint belongs to."""
 
+from dataclasses import dataclass
 from importlib.metadata import entry_points
+from typing import Any
 
 import transformers
 
-from ..bagel.family import BAGEL
-from ..chameleon.family import CHAMELEON
+from ..bagel.configuration import MMBagelConfig
+from ..bagel.modeling import MMBagelForCausalLM
+from ..bagel.processing import MMBagelProcessor
+from ..chameleon.configuration import MMChameleonConfig
+from ..chameleon.modeling import MMChameleonForCausalLM
+from ..chameleon.processing import MMChameleonProcessor
 from ..checkpoints.source import Source
-from ..core.family import Family
+from ..core.causal_lm import MultimodalForCausalLM
+from ..core.config import MultimodalConfig
 from ..errors import InputError
-from ..janus_pro.family import JANUS_PRO
-from ..mllama.family import MLLAMA
-from ..molmo.family import MOLMO
+from ..janus_pro.configuration import MMJanusConvertedConfig, MMJanusProConfig
+from ..janus_pro.modeling import MMJanusProForCausalLM
+from ..janus_pro.processing import MMJanusProProcessor
+from ..mllama.configuration import MMMllamaConfig
+from ..mllama.modeling import MMMllamaForCausalLM
+from ..mllama.processing import MMMllamaProcessor
+from ..molmo.configuration import MMMolmoConfig
+from ..molmo.modeling import MMMolmoForCausalLM
+from ..molmo.processing import MMMolmoProcessor
+from ..processing.processor import MultimodalProcessor
 from ..processing.settings import OWN_FILE
-from ..smolvlm.family import SMOLVLM
+from ..smolvlm.configuration import MMSmolVLMConfig
+from ..smolvlm.modeling import MMSmolVLMForCausalLM
+from ..smolvlm.processing import MMSmolVLMProcessor
 
-BUILT_IN = (SMOLVLM, JANUS_PRO, CHAMELEON, BAGEL, MLLAMA, MOLMO)
+
+@dataclass(frozen=True)
+class Family:
+    """What a family hands to the registries."""
+
+    name: str
+    configs: tuple[type[MultimodalConfig], ...]  # one for each published model type
+    model: type[MultimodalForCausalLM]
+    processor: type[MultimodalProcessor[Any]]
+
+
+BUILT_IN = (
+    Family("smolvlm", (MMSmolVLMConfig,), MMSmolVLMForCausalLM, MMSmolVLMProcessor),
+    Family("janus_pro", (MMJanusProConfig, MMJanusConvertedConfig), MMJanusProForCausalLM, MMJanusProProcessor),
+    Family("chameleon", (MMChameleonConfig,), MMChameleonForCausalLM, MMChameleonProcessor),
+    Family("bagel", (MMBagelConfig,), MMBagelForCausalLM, MMBagelProcessor),
+    Family("mllama", (MMMllamaConfig,), MMMllamaForCausalLM, MMMllamaProcessor),
+    Family("molmo", (MMMolmoConfig,), MMMolmoForCausalLM, MMMolmoProcessor),
+)
 FAMILIES = list(BUILT_IN)
 ENTRY_POINTS = "mm_models.families"
 

@@ -14,13 +14,12 @@ from ..checkpoints.pretrained import pinned
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
-from ..core.family import Family
 from ..engine.optimize import optimize
 from ..errors import InputError, require_extra
 from ..kernels.cpu.build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
 from .estimate import Estimate, Job, Precision
-from .families import FAMILIES, add_installed_families, family_of, family_of_type
+from .families import FAMILIES, Family, add_installed_families, family_of, family_of_type
 from .machine import Fit, Room, best_device, emulates_bfloat16
 
 SHARE_FOR_WEIGHTS = 0.7  # of the free memory

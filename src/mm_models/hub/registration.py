@@ -12,7 +12,6 @@ from transformers import (
 )
 
 from ..checkpoints.source import Source
-from ..core.family import Family
 from ..core.model import MultimodalModel
 from ..integrations.accelerate import adapt_fsdp
 from ..integrations.patching import Patches
@@ -27,7 +26,7 @@ from ..integrations.trl import adapt_trl
 from ..processing.processor import MultimodalProcessor
 from .chat_pipeline import ChatPipeline
 from .defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
-from .families import FAMILIES, add_family, family_of
+from .families import FAMILIES, Family, add_family, family_of
 from .pipelines import ImageToImage, ImageToText, TextToImage
 
 FULL_MODEL_CLASSES = (

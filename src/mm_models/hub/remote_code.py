@@ -11,9 +11,9 @@ from importlib.resources import files
 from importlib.util import resolve_name
 from typing import Any
 
-from ..core.family import Family
 from .chat_pipeline import ChatPipeline
 from .exported import ExportedProcessor
+from .families import Family
 from .pipelines import ImageToImage, ImageToText, TextToImage
 from .registration import FULL_MODEL_CLASSES
 

@@ -42,8 +42,14 @@ from ..processing.image_batch import (
     of_purpose,
     slots_of,
 )
-from .checkpoint import CONVERTED_LAYOUT, original_layout, unused_tensors
-from .configuration import JanusConfigBase, JanusSpec, MMJanusProConfig
+from .configuration import (
+    CONVERTED_LAYOUT,
+    JanusConfigBase,
+    JanusSpec,
+    MMJanusProConfig,
+    original_layout,
+    unused_tensors,
+)
 
 # What transformers' `generate(generation_mode="image")` takes, with the authors' values.
 PORT_OPTIONS: dict[str, Any] = {

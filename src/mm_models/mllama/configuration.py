@@ -1,13 +1,29 @@
-"""Llama 3.2 Vision's config."""
+"""Llama 3.2 Vision's config and published tensor names."""
 
 from dataclasses import replace
 
+from ..checkpoints.layout import CheckpointLayout, under
 from ..core.config import DecoderConfig, MultimodalConfig, Section
 from ..layers.decoder import DecoderSpec
 from ..layers.vit import VitSpec
 
 IMAGE = "<|image|>"
 EXTRA_EMBEDDING_ROWS = 8  # the first is the image token's; the head has none of them
+
+
+# transformers has moved its modules since the files were written.
+LAYOUT = CheckpointLayout(
+    file_renames={
+        "language_model.lm_head": "lm_head",
+        "language_model.model": "model.language_model",
+        "multi_modal_projector": "model.multi_modal_projector",
+        "vision_model": "model.vision_model",
+    },
+    renames={
+        "model.multi_modal_projector": "model.connector",
+        **under("model.vision_model", {"transformer.layers": "layers", "global_transformer.layers": "global_layers"}),
+    },
+)
 
 
 def tile_grids(most_tiles: int) -> list[tuple[int, int]]:

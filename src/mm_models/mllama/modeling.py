@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import Embedded, MultimodalModel, Tokens
 from ..core.request_state import attach_state
@@ -17,8 +16,7 @@ from ..layers.decoder import Decoder
 from ..layers.step import Step
 from ..layers.visibility import Visibility
 from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage
-from .checkpoint import LAYOUT
-from .configuration import MMMllamaConfig
+from .configuration import LAYOUT, MMMllamaConfig
 from .cross_attention import CrossAttentionBlock, CrossAttentionStep, cached_images, visible_spans
 from .vision import TiledTower
 
@@ -27,6 +25,7 @@ KEY_COUNTS = "image_key_counts"  # in the request's state: how many image keys e
 
 class MMMllamaModel(MultimodalModel):
     config_class = MMMllamaConfig
+    layout = LAYOUT
 
     def __init__(self, config: MMMllamaConfig) -> None:
         super().__init__(config)
@@ -45,10 +44,6 @@ class MMMllamaModel(MultimodalModel):
         self.vision_model = TiledTower(vision)
         self.connector = nn.Linear(vision.hidden_size * (1 + len(vision.intermediate_layers_indices)), spec.width)
         self.post_init()
-
-    @property
-    def layout(self) -> CheckpointLayout:
-        return LAYOUT
 
     @property
     def workload(self) -> Workload:

@@ -17,8 +17,7 @@ from ..layers.decoder import Decoder, DecoderSpec
 from ..layers.norms import AcrossHeadsRMSNorm
 from ..layers.step import Step
 from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage, fill_slots
-from .checkpoint import molmo_layout
-from .configuration import MMMolmoConfig
+from .configuration import MMMolmoConfig, molmo_layout
 from .experts import Experts
 from .tiling import Tiling
 from .vision import ClipTower, PoolingConnector

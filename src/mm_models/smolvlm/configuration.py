@@ -1,6 +1,15 @@
-"""SmolVLM's config: transformers' `idefics3` keys."""
+"""SmolVLM's config, which has transformers' `idefics3` keys, and its published tensor names."""
 
+from ..checkpoints.layout import CheckpointLayout, siglip_renames
 from ..core.config import DecoderConfig, MultimodalConfig, SiglipSection
+
+LAYOUT = CheckpointLayout(
+    {
+        "model.text_model": "model.language_model",
+        "model.connector.modality_projection.proj": "model.connector",
+        **siglip_renames("model.vision_model"),
+    }
+)
 
 
 class SmolVLMVisionSection(SiglipSection):

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..checkpoints.layout import CheckpointLayout
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.model import MultimodalModel
 from ..core.workload import Workload
 from ..layers.decoder import Decoder
 from ..layers.vit import SiglipTower
 from ..processing.image_batch import ImageGeometry, PreparedImage
-from .checkpoint import LAYOUT
-from .configuration import MMSmolVLMConfig
+from .configuration import LAYOUT, MMSmolVLMConfig
 
 
 class MMSmolVLMModel(MultimodalModel):
     config_class = MMSmolVLMConfig
+    layout = LAYOUT
     has_independent_views = True
 
     def __init__(self, config: MMSmolVLMConfig) -> None:
@@ -28,10 +27,6 @@ class MMSmolVLMModel(MultimodalModel):
         merged_width = config.vision_config.hidden_size * config.scale_factor**2
         self.connector = nn.Linear(merged_width, config.text_config.hidden_size, bias=False)
         self.post_init()
-
-    @property
-    def layout(self) -> CheckpointLayout:
-        return LAYOUT
 
     @property
     def workload(self) -> Workload:
