@@ -125,7 +125,8 @@ class MMBagelConfig(MultimodalConfig):
         if source.model_type() or not cls.recognises(source):
             return super().get_config_dict(name, **keywords)
         language, unused = read_config_file(cls, name, "llm_config.json", **keywords)
-        vit, shapes = source.json("vit_config.json"), source.shapes(VAE_FILE)
+        vit = source.json("vit_config.json")
+        shapes = source.shapes(VAE_FILE)
         config = {
             "model_type": cls.model_type,
             "architectures": [cls.architecture],
@@ -163,7 +164,8 @@ def count(shapes: Mapping[str, tuple[int, ...]], numbered: str) -> int:
 def vae_sizes(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     if not shapes:
         return {}
-    base, levels = shapes["encoder.conv_in.weight"][0], count(shapes, r"encoder\.down\.(\d+)\.")
+    base = shapes["encoder.conv_in.weight"][0]
+    levels = count(shapes, r"encoder\.down\.(\d+)\.")
     return {
         "z_channels": shapes["decoder.conv_in.weight"][1],
         "ch": base,

@@ -97,7 +97,8 @@ def generate_images(
     posterior = {"sample_posterior": sample_posterior, "generators": generators[::num_images_per_prompt]}
     pixel_values = None if pixel_values is None else pixel_values.to(ids.device)
     full = Prefill.of(model, ids, mask, pixel_values=pixel_values, image_sizes=image_sizes, **posterior)
-    thoughts, row_of = None, prompt_of
+    thoughts = None
+    row_of = prompt_of
     if processor is not None and think:
         full.select(ids.new_tensor(prompt_of))
         sampler = Sampler(generators, do_sample, THOUGHT_TEMPERATURE)

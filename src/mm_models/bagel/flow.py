@@ -21,7 +21,7 @@ RENORMS = ("global", "channel", "text_channel")
 # Of the step cache.
 WARM_UP_STEPS = 5  # all computed
 INTERVAL = 3  # afterwards one step in so many is computed
-HIGHEST_ORDER = 6
+MAX_ORDER = 6
 
 
 class Context(NamedTuple):
@@ -99,15 +99,17 @@ class TaylorSeries:
         return self.step < WARM_UP_STEPS or self.step - self.last_computed >= INTERVAL
 
     def record(self, output: Tensor) -> Tensor:
-        earlier = self.derivatives[:HIGHEST_ORDER] if self.step >= WARM_UP_STEPS - 1 else []
+        earlier = self.derivatives[:MAX_ORDER] if self.step >= WARM_UP_STEPS - 1 else []
         self.derivatives = [output.float()]
         for old in earlier:
             self.derivatives.append((self.derivatives[-1] - old) / (self.step - self.last_computed))
-        self.last_computed, self.step = self.step, self.step + 1
+        self.last_computed = self.step
+        self.step += 1
         return output
 
     def extrapolate(self) -> Tensor:
-        distance, self.step = self.step - self.last_computed, self.step + 1
+        distance = self.step - self.last_computed
+        self.step += 1
         first, *rest = (term * distance**order / math.factorial(order) for order, term in enumerate(self.derivatives))
         return sum(rest, first)
 
@@ -200,7 +202,8 @@ class Denoising:
     def __init__(
         self, model: MultimodalModel, canvases: Sequence[Canvas], steps: int, shift: float, progress: bool
     ) -> None:
-        self.canvases, self.progress = canvases, progress
+        self.canvases = canvases
+        self.progress = progress
         self.done, self.total = 0, steps
         self.times = shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
         self.decode_blocks = BlockDecoder(model, canvases[0].latents.device)

@@ -65,7 +65,8 @@ class PositionTable(nn.Module):
 class LatentInterface(nn.Module):
     def __init__(self, config: MMBagelConfig) -> None:
         super().__init__()
-        width, self.features = config.llm_config.hidden_size, config.latent_patch_size**2 * config.vae_config.z_channels
+        width = config.llm_config.hidden_size
+        self.features = config.latent_patch_size**2 * config.vae_config.z_channels
         self.latent_proj, self.velocity_proj = nn.Linear(self.features, width), nn.Linear(width, self.features)
         self.time = MLP(TIME_FEATURES, width, "silu", width)
         self.positions = PositionTable(config.latent_table_side, width)

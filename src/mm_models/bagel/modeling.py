@@ -69,7 +69,8 @@ class MMBagelModel(MultimodalModel):
 
     def __init__(self, config: MMBagelConfig) -> None:
         super().__init__(config)
-        spec, left_out = config.decoder_spec(), []
+        spec = config.decoder_spec()
+        left_out = []
         self.language_model = MoTDecoder(spec) if config.visual_gen else understanding_decoder(spec)
         if config.visual_und:
             self.vision_model, self.connector = SiglipTower(config.vit_spec()), PatchConnector(config)

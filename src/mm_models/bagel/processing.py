@@ -50,7 +50,7 @@ TEMPLATE = """\
 {%- endfor -%}
 {{- '<|im_start|>' if add_generation_prompt else '' -}}
 """
-MOST_PIXELS = 1_806_336
+MAX_PIXELS = 1_806_336
 TEXT_DROP_RATE, BLOCK_DROP_RATE = 0.1, 0.3
 
 
@@ -169,6 +169,6 @@ def fitted(size: tuple[int, int], limits: ResizeLimits) -> tuple[int, int]:
         return width, height
 
     size = scaled(size, max(min(limits.longest / max(size), 1), limits.shortest / min(size)))
-    if size[0] * size[1] > MOST_PIXELS:
-        size = scaled(size, MOST_PIXELS / (size[0] * size[1]))
+    if size[0] * size[1] > MAX_PIXELS:
+        size = scaled(size, MAX_PIXELS / (size[0] * size[1]))
     return scaled(size, limits.longest / max(size)) if max(size) > limits.longest else size

@@ -105,11 +105,7 @@ def run_batch(
     answering = given(json_schema=plain_schema(json_schema), max_new_tokens=max_new_tokens, temperature=temperature)
     drawing = given(guidance_scale=guidance, image_guidance_scale=image_guidance, num_inference_steps=steps)
     loading = {"device": device, "dtype": dtype, "bits": bits}
-    limits = {
-        "max_batch_size": max_batch_size,
-        "max_num_batched_tokens": max_num_batched_tokens,
-        "kv_memory": kv_memory,
-    }
+    limits = given(max_batch_size=max_batch_size, max_num_batched_tokens=max_num_batched_tokens, kv_memory=kv_memory)
     if draws:
         unfit = given(**answering, system=system, longest_edge=longest_edge)
         refuse(unfit, f"is for answers, but {output} is a folder to draw into")
@@ -164,9 +160,8 @@ def run_batch(
         if draws:
             job = DrawJob(checkpoint, loading, limits, seed, options, vq_decoder)
         else:
-            job = AnswerJob(
-                checkpoint, loading, limits, seed, options, longest_edge, captions or "json_schema" in options
-            )
+            must_be_whole = captions or "json_schema" in options
+            job = AnswerJob(checkpoint, loading, limits, seed, options, longest_edge, must_be_whole)
         job.check()
         work = partial(in_this_process, job)
         if ray is not None:

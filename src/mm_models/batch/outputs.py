@@ -145,7 +145,8 @@ def output_for(output: str, data: Any) -> Table:
 
 def free_names(columns: Iterable[str], taken: list[str]) -> dict[str, str]:
     """Each column's name in the output. The input's own `answer` becomes `input_answer`."""
-    used, names = {*taken, *map(folded, columns)}, {}
+    used = {*taken, *map(folded, columns)}
+    names = {}
     for column in columns:
         name = column
         while folded(column) in taken and folded(name) in used:

@@ -10,7 +10,8 @@ from ..layers.autoencoder import ConvSpec
 
 BOS, EOS, PAD, PLACEHOLDER = "<s>", "</s>", "<pad>", "<image>"
 BOI, EOI, END_OF_TURN = "<racm3:break>", "<eoss>", "<reserved08706>"
-CODE_PREFIX, CODE_DIGITS = "IMGIMG", str.maketrans("0123456789", "ABCDEFGHIJ")
+CODE_PREFIX = "IMGIMG"
+CODE_DIGITS = str.maketrans("0123456789", "ABCDEFGHIJ")
 LAYOUT = CheckpointLayout(
     {
         "model.embed_tokens": "model.language_model.embed_tokens",

@@ -47,7 +47,8 @@ class MMChameleonModel(MultimodalModel):
 
     def __init__(self, config: MMChameleonConfig) -> None:
         super().__init__(config)
-        spec, vq = replace(config.decoder_spec(), norm_after=config.swin_norm), config.vq_config
+        spec = replace(config.decoder_spec(), norm_after=config.swin_norm)
+        vq = config.vq_config
         self.language_model = Decoder(spec, [decoder_layer(spec, index) for index in range(spec.depth)])
         self.autoencoder = CodeAutoencoder(
             vq.conv_spec(), vq.num_embeddings, vq.embed_dim, unit_length=False, has_decoder=bool(config.has_vq_decoder)
@@ -90,9 +91,8 @@ class MMChameleonModel(MultimodalModel):
         targets = ImageTargets(tokens.image_index >= 0, self.code_tokens(images).to(tokens.ids.device))
         # Through the embedding as a batch, because hooks on it, such as NEFTune's, expect one.
         ids = tokens.ids.clamp(min=0).masked_scatter(*targets)
-        return Embedded(
-            torch.where(targets.slots[..., None], self.get_input_embeddings()(ids), tokens.embeds), step, targets
-        )
+        embeds = torch.where(targets.slots[..., None], self.get_input_embeddings()(ids), tokens.embeds)
+        return Embedded(embeds, step, targets)
 
 
 class MMChameleonForCausalLM(DrawingForCausalLM):
@@ -133,9 +133,8 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         """Take the VQ decoder from Meta's `vqgan.ckpt`, or from a checkpoint. It is saved with the model."""
         autoencoder = self.model.autoencoder
         device = autoencoder.post_quant_conv.weight.device
-        autoencoder.decoder = load_vq_decoder(source, autoencoder.spec).to(
-            self.device if device.type == "meta" else device
-        )
+        decoder = load_vq_decoder(source, autoencoder.spec)
+        autoencoder.decoder = decoder.to(self.device if device.type == "meta" else device)
         self.config.has_vq_decoder = True
 
     def require_autoencoder(self, decoding: bool) -> None:
@@ -185,9 +184,8 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
         ids, mask = self.drawing_prompt(input_ids, attention_mask, pixel_values, image_sizes)
         ids, mask = end_with(ids, mask, self.config.token_id("boi_token_id"))
         self.check_room(mask, self.grid_side**2)
-        sampler = Sampler(
-            row_generators(generator, len(ids) * num_images_per_prompt), do_sample, temperature, top_p, top_k
-        )
+        generators = row_generators(generator, len(ids) * num_images_per_prompt)
+        sampler = Sampler(generators, do_sample, temperature, top_p, top_k)
         ids = self.model.with_codes(ids, pixel_values, image_sizes)
         branches = self.guidance_branches(ids, mask, guidance_scale, image_guidance_scale)
         codes = yield GuidedCodes(self, branches, self.grid_side**2, sampler, progress_bar)

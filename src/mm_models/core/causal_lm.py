@@ -110,7 +110,9 @@ class MultimodalForCausalLM(Resizable, TextGenerationMixin):
             return_dict=True,
             **base_inputs,
         )
-        hidden, targets, loss, logits = output.last_hidden_state, output.image_targets, None, None
+        hidden = output.last_hidden_state
+        targets = output.image_targets
+        loss = logits = None
         if shift_labels is not None:
             loss = self.loss(*unshifted(hidden, shift_labels.to(hidden.device), targets), num_items_in_batch)
         elif labels is not None:
@@ -139,16 +141,15 @@ class MultimodalForCausalLM(Resizable, TextGenerationMixin):
 
     def text_loss(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, int]:
         """The summed cross-entropy, and the number of labels. Image tokens that are only read do not count."""
-        classes = self.config.get_text_config().vocab_size
-        states, wanted = next_token_pairs(
-            hidden, labels.masked_fill(is_any(labels, self.config.input_only_ids), IGNORED)
-        )
-        if (wanted >= classes).any():
+        vocab_size = self.config.get_text_config().vocab_size
+        labels = labels.masked_fill(is_any(labels, self.config.input_only_ids), IGNORED)
+        states, wanted = next_token_pairs(hidden, labels)
+        if (wanted >= vocab_size).any():
             raise InputError(
-                f"A label is token {int(wanted.max())}, but the model can write only the first {classes}. After adding "
-                "tokens, call model.resize_token_embeddings(len(processor.tokenizer))."
+                f"A label is token {int(wanted.max())}, but the model can write only the first {vocab_size}. After "
+                "adding tokens, call model.resize_token_embeddings(len(processor.tokenizer))."
             )
-        return summed_cross_entropy(self.text_logits, states, wanted, classes), len(wanted)
+        return summed_cross_entropy(self.text_logits, states, wanted, vocab_size), len(wanted)
 
 
 def divisor(items: int | Tensor | None, count: int, total: Tensor) -> int | Tensor:

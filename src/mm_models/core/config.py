@@ -173,8 +173,8 @@ class MultimodalConfig(Section, HasOneBackend):
     @property
     def input_only_ids(self) -> list[int]:
         """The markers for which the published head has no row."""
-        classes = self.original_vocab_size or self.get_text_config().vocab_size
-        return [marker for marker in self.marker_ids if marker >= classes]
+        vocab_size = self.original_vocab_size or self.get_text_config().vocab_size
+        return [marker for marker in self.marker_ids if marker >= vocab_size]
 
     def token_id(self, field: str) -> int:
         if (token_id := getattr(self, field)) is None:
@@ -204,12 +204,8 @@ class MultimodalConfig(Section, HasOneBackend):
     @classmethod
     def read_checkpoint(cls, source: Source) -> dict[str, Any]:
         """The fields that the checkpoint's other files know better than its config.json."""
-        return cls.read_token_ids(source) | cls.read_tensors(source)
-
-    @classmethod
-    def read_token_ids(cls, source: Source) -> dict[str, int]:
         ids = read_token_ids(source, cls.token_names.values())
-        return {field: ids[name] for field, name in cls.token_names.items() if name in ids}
+        return {field: ids[name] for field, name in cls.token_names.items() if name in ids} | cls.read_tensors(source)
 
     @classmethod
     def read_tensors(cls, source: Source) -> dict[str, Any]:

@@ -79,7 +79,8 @@ class Resizable(Pretrained):
             return self.get_input_embeddings()
         if not isinstance(pad_to_multiple_of, int | None):
             raise InputError(f"pad_to_multiple_of must be a whole number, not {pad_to_multiple_of!r}.")
-        decoder, before = self.base_model.language_model, self.config.get_text_config().vocab_size
+        decoder = self.base_model.language_model
+        before = self.config.get_text_config().vocab_size
         extra_rows = decoder.spec.embedding_rows - before
         size = new_num_tokens or before
         size += -size % (pad_to_multiple_of or 1)
@@ -164,27 +165,24 @@ class MultimodalModel(Resizable):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
-        encoded_images: Sequence[EncodedImage] = (),
         prompt_checked: bool = False,
         **family_inputs: Any,
     ) -> MultimodalOutput | tuple[Any, ...]:
         """`cache` and `past_key_values` are two releases' names for the same thing.
 
-        The last two keywords are for decoding loops. `encoded_images` stands for pixels whose features are known.
-        With `prompt_checked`, a placeholder that has no picture was generated, and is an ordinary token.
+        `prompt_checked` is for decoding loops: a placeholder that has no picture was generated, and is an ordinary
+        token.
         """
         cache = self.cache_to_fill(cache if cache is not None else past_key_values, use_cache)
         past = 0 if cache is None else int(cache.get_seq_length())
         prepared = unpack_images(pixel_values, image_sizes)
         tokens = self.read_tokens(
-            input_ids, inputs_embeds, attention_mask, position_ids, past, encoded_images or prepared, prompt_checked
+            input_ids, inputs_embeds, attention_mask, position_ids, past, prepared, prompt_checked
         )
-        images = encoded_images or self.encode(prepared)
+        images = self.encode(prepared)
 
-        step = self.causal_step(tokens, position_ids)
-        step = replace(
-            step, cache=cache, attentions=[] if self.option("output_attentions", output_attentions) else None
-        )
+        attentions: list[Tensor] | None = [] if self.option("output_attentions", output_attentions) else None
+        step = replace(self.causal_step(tokens, position_ids), cache=cache, attentions=attentions)
         embeds, step, targets = self.embed(tokens, images, step, **family_inputs)
 
         keeps_states = self.option("output_hidden_states", output_hidden_states)
@@ -229,15 +227,17 @@ class MultimodalModel(Resizable):
             if ids is None:
                 raise InputError("Pass input_ids or inputs_embeds.")
             embeds = self.get_input_embeddings()(ids)
-        (batch, length), device = embeds.shape[:2], embeds.device
+        batch, length = embeds.shape[:2]
+        device = embeds.device
         if mask is not None and mask.shape != (batch, past + length):
             raise InputError(
                 f"attention_mask has shape {tuple(mask.shape)}, but cached and new tokens together are "
                 f"{(batch, past + length)}."
             )
-        mask = (
-            torch.ones(batch, past + length, dtype=torch.bool, device=device) if mask is None else mask.to(device) != 0
-        )
+        if mask is None:
+            mask = torch.ones(batch, past + length, dtype=torch.bool, device=device)
+        else:
+            mask = mask.to(device) != 0
         image_index = torch.full((batch, length), -1, device=device)
         if checked and not images:  # a decoding step, which should not wait for the device
             ids = image_index if ids is None else ids.to(device)

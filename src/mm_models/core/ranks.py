@@ -39,7 +39,8 @@ def keep_ranks_in_step(model: PreTrainedModel) -> None:
     """Install the hooks on a full model. A single process gets none."""
     if rank_count() == 1:
         return
-    rest, decoder = OutsideTheLayers(model), model.model.language_model
+    rest = OutsideTheLayers(model)
+    decoder = model.model.language_model
     model.model.register_forward_pre_hook(rest.before_embedding)  # peft and TRL bypass the full model's hooks
     decoder.register_forward_pre_hook(rest.before_decoding)
     for layer in decoder.layers:

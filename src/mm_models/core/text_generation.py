@@ -11,6 +11,7 @@ from ..errors import InputError, cannot_draw
 from ..integrations.transformers_generation import CACHE_NAME, HookedGenerationMixin
 from ..processing.batching import pad_on_the_left
 from ..processing.image_batch import pack_images, unpack_images
+from ..processing.processor import is_drawing
 from .config import MultimodalConfig
 from .model import MultimodalModel
 from .placeholders import uncached_claims
@@ -68,23 +69,21 @@ class TextGenerationMixin(HookedGenerationMixin):
         **keywords: Any,
     ) -> Any:
         """transformers' `generate`. Prompts may be padded on either side."""
-        if generation_mode == "image":
+        if is_drawing(generation_mode):
             return self.generate_image_tokens(keywords.pop("input_ids", inputs), generation_config, **keywords)
-        if generation_mode not in (None, "text"):
-            raise InputError(f"generation_mode must be 'text' or 'image', not {generation_mode!r}.")
         constraints = LogitsProcessorList([*self.text_constraints(), *(logits_processor or [])])
-        return self.generate_freely(
-            inputs, generation_config, constraints, *arguments, **self.sampling_options(keywords)
-        )
+        options = self.sampling_options(keywords)
+        return self.generate_freely(inputs, generation_config, constraints, *arguments, **options)
 
     def generate_freely(self, inputs: Tensor | None, *arguments: Any, **keywords: Any) -> Any:
         """`generate` without the family's `text_constraints`."""
-        prompt, embeds = keywords.pop("input_ids", inputs), keywords.get("inputs_embeds")
+        prompt = keywords.pop("input_ids", inputs)
+        embeds = keywords.get("inputs_embeds")
         mask = keywords.get("attention_mask")
         cache = keywords.get("cache") if keywords.get("cache") is not None else keywords.get("past_key_values")
         past = 0 if cache is None else int(cache.get_seq_length())
         ids = prompt if embeds is None else self.model.marker_ids_in(embeds)
-        if ids is not None and not keywords.pop("prompt_checked", False):
+        if ids is not None:
             keywords |= self.check_prompt(ids, mask, keywords.get("pixel_values"), keywords.get("image_sizes"), past)
         if mask is None or mask[:, -1].all():
             return super().generate(prompt, *arguments, **keywords)
@@ -125,7 +124,6 @@ class TextGenerationMixin(HookedGenerationMixin):
         inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         if inputs.get(CACHE_NAME) is not None and not kwargs.get("is_first_iteration"):
             inputs.pop("pixel_values", None)
-            inputs.pop("encoded_images", None)
         inputs.pop("tokenizer", None)  # meant for the stop strings
         return inputs | {"prompt_checked": True}
 

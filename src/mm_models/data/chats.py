@@ -119,9 +119,8 @@ def as_messages(value: Any) -> list[Any]:
         value = as_rows(value) if isinstance(value.get("role", value.get("from")), list) else [value]
     if not isinstance(value, list) or not all(isinstance(item, Mapping) for item in value):
         return []
-    return (
-        value if all({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys() for item in value) else []
-    )
+    are_messages = all({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys() for item in value)
+    return value if are_messages else []
 
 
 def read_messages(written: Any, fields: RowFields) -> list[Message]:

@@ -207,9 +207,9 @@ def refuse_unasked_question(fields: RowFields) -> None:
         is_question = QUESTION_COLUMN.search(name) and (is_batch or "question" in name)
         is_question = is_question or (is_batch and folded(column) in ("text", "input") and not fields.reading.task)
         if is_question or (is_batch and isinstance(value, str) and value.rstrip().endswith(("?", "\uff1f"))):
-            remedy = (
-                f'To ask it, pass columns={{"question": "{column}"}}.' + " To ask another, pass `prompt`." * is_batch
-            )
+            remedy = f'To ask it, pass columns={{"question": "{column}"}}.'
+            if is_batch:
+                remedy += " To ask another, pass `prompt`."
             cause = f"{column!r} may hold a question, which would not be asked. {remedy} {unread_hint(column)}"
             raise InputError(printable(f"{fields.record.where}: {cause}")) if is_batch else FieldError(column, cause)
 

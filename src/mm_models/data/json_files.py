@@ -177,8 +177,8 @@ def corners(left: float, top: float, width: float, height: float) -> list[float]
 def picture_folder(path: Path, first_name: str) -> Path:
     """annotations/captions_val2017.json describes val2017/, and other tools write the file beside the pictures."""
     split = path.stem.rpartition("_")[2]
-    homes = (
-        [path.parent, path.absolute().parent.parent] if path.absolute().parent.name == "annotations" else [path.parent]
-    )
+    homes = [path.parent]
+    if path.absolute().parent.name == "annotations":
+        homes.append(path.absolute().parent.parent)
     candidates = (home / below for home in homes for below in ("", split, f"images/{split}", "images", "data"))
     return next((folder for folder in candidates if (folder / first_name).is_file()), path.parent)

@@ -241,9 +241,8 @@ def caption_splits(folder: Path, reading: Reading) -> Splits:
     if not captions:
         raise InputError(f"{folder} holds neither a data file nor pictures.")
     paired = {*captions, *captions.values()}
-    if unused := [
-        file for file in walk(folder, reading) if file.suffix.lower() in (".txt", ".pdf") and file not in paired
-    ]:
+    documents = (file for file in walk(folder, reading) if file.suffix.lower() in (".txt", ".pdf"))
+    if unused := [file for file in documents if file not in paired]:
         reading.tell(f"Left out, as no pair of a picture and a caption: {names(unused, folder)}.", logging.WARNING)
     splits = by_split(
         folder, captions, reading, lambda file: (identity(file), identity(captions[file] or file)), by_name=False

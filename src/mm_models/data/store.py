@@ -45,9 +45,8 @@ def store(samples: Iterable[Sample]) -> StoredData:
         draft = Path(scratch, "rows.arrow")
         for batch, rows in write(samples, draft):
             messages.update(rows.select(["messages"]).serialize())
-            messages.update(
-                repr([(image.size, image.checksum) for row in batch for image in images(row.turns)]).encode()
-            )
+            pictures = [(image.size, image.checksum) for row in batch for image in images(row.turns)]
+            messages.update(repr(pictures).encode())
             extras.update(rows.select(list(EXTRAS)).serialize())
             content.update("".join(map(content_of, batch)).encode())
             subjects += map(subjects_of, batch)

@@ -6,7 +6,7 @@ CSV is read by `csv`. Arrow's reader would guess a type for each column, which c
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -157,16 +157,14 @@ def read_dataset(dataset: datasets.Dataset, name: str, folder: Path) -> Iterator
     return numbered(plain_rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features), name, folder)
 
 
-def read_objects(rows: Sequence[Any] | pd.DataFrame, name: str) -> Iterator[Record]:
+def read_objects(rows: Iterable[Any] | pd.DataFrame, name: str) -> Iterator[Record]:
     if isinstance(rows, pd.DataFrame):
         if rows.columns.has_duplicates:
             raise InputError(f"{name} has two columns named {rows.columns[rows.columns.duplicated()][0]!r}.")
         rows = rows.reset_index() if any(rows.index.names) and not {*rows.index.names} & {*rows} else rows
         columns = [rows[column].array for column in rows]
         names = list(rows)
-        return numbered(
-            (as_cells(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)), name, Path()
-        )
+        rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
     return numbered(map(as_cells, rows), name, Path())
 
 

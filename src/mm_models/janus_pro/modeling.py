@@ -93,7 +93,8 @@ class MMJanusProModel(MultimodalModel):
 
     def __init__(self, config: JanusConfigBase) -> None:
         super().__init__(config)
-        self.spec, decoder = config.spec(), config.get_text_config().decoder_spec()
+        self.spec = config.spec()
+        decoder = config.get_text_config().decoder_spec()
         self.language_model = Decoder(decoder)
         self.vision_model = SiglipTower(self.spec.vit)
         self.connector = Aligner(self.spec.vit.width, decoder.width, self.spec.aligner_depth)
@@ -128,7 +129,8 @@ class MMJanusProModel(MultimodalModel):
         return encode_by_purpose(images, {Purpose.LOOK: patches, Purpose.TARGET: codes})
 
     def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
-        embeds, targets = tokens.embeds, None
+        embeds = tokens.embeds
+        targets = None
         if seen := of_purpose(images, Purpose.LOOK):
             embeds = fill_slots(embeds, slots_of(tokens.image_index, images, Purpose.LOOK), self.connect(seen))
         if answers := of_purpose(images, Purpose.TARGET):

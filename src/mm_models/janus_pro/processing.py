@@ -132,7 +132,8 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
         return [Token(BOI), placeholders, Token(EOI)]
 
     def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
-        side, bicubic = geometry.height, Image.Resampling.BICUBIC
+        side = geometry.height
+        bicubic = Image.Resampling.BICUBIC
         if geometry.purpose == Purpose.TARGET:  # cropped, or the model would learn to draw the padding
             width, height = cover_square(image.size, side)
             corner = (round((width - side) / 2), round((height - side) / 2))

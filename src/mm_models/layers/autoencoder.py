@@ -157,7 +157,8 @@ class ConvDecoder(nn.Module):
 def frozen_precision(device: torch.device) -> Iterator[None]:
     """No gradients, no autocast, and no TF32: with a shorter mantissa the nearest code changes."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    usual, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    usual = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield

@@ -59,13 +59,15 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Embeddings (batch, length, width) to final states. `observe` is shown each layer's input."""
         assert step.positions is not None
-        device, step = step.positions.device, replace(step, rotation=self.spec.rotary(step.positions))
+        device = step.positions.device
+        step = replace(step, rotation=self.spec.rotary(step.positions))
         for layer in self.layers:
             if observe is not None:
                 observe(hidden)
             hidden = layer(hidden, step)
             if hidden.device != device:  # moved once here, the layers there share one plan of the attention
-                device, step = hidden.device, step.to(hidden.device)
+                device = hidden.device
+                step = step.to(device)
         return self.final_norm(hidden, step) if normalize else hidden
 
     def final_norm(self, hidden: Tensor, step: Step) -> Tensor:

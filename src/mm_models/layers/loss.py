@@ -10,14 +10,14 @@ IGNORED = -100
 LOGITS_PER_CHUNK = 2**26  # 256 MB in float32
 
 
-def summed_cross_entropy(head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, classes: int) -> Tensor:
+def summed_cross_entropy(head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     """The sum over states (tokens, width) and targets (tokens,). The backward pass computes each chunk again."""
 
     def chunk_loss(states: Tensor, targets: Tensor) -> Tensor:
         logits = head(states).float()
         return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")
 
-    size = max(1, LOGITS_PER_CHUNK // classes)
+    size = max(1, LOGITS_PER_CHUNK // vocab_size)
     if len(states) <= size:
         return chunk_loss(states, targets)
     chunks = zip(states.split(size), targets.split(size), strict=True)

@@ -99,7 +99,8 @@ def list_runs(start: Tensor, stop: Tensor, opens_run: Tensor) -> list[Run]:
 def run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: list[Run]) -> Tensor:
     outputs = []
     for row, first, end, start, stop in runs:
-        queries, seen = query[row, None, :, first:end], (row, None, slice(None), slice(start, stop))
+        queries = query[row, None, :, first:end]
+        seen = (row, None, slice(None), slice(start, stop))
         outputs.append(fused(queries, key[seen], value[seen]) if start < stop else torch.zeros_like(queries))
     joined = torch.cat([output[0].transpose(0, 1) for output in outputs])  # (batch * queries, heads, head_dim)
     return joined.unflatten(0, (len(query), -1)).transpose(1, 2)

@@ -67,9 +67,11 @@ class SiglipTower(nn.Module):
         lengths = [views.shape[1] for views in embedded for _ in views]
         hidden = torch.cat([views.flatten(0, 1) for views in embedded])
         if len(set(lengths)) == 1:
-            hidden, step = hidden.unflatten(0, (len(lengths), -1)), Step(backend)
+            hidden = hidden.unflatten(0, (len(lengths), -1))
+            step = Step(backend)
         else:
-            hidden, step = hidden[None], Step(backend, Visibility.packed(torch.tensor(lengths, device=hidden.device)))
+            hidden = hidden[None]
+            step = Step(backend, Visibility.packed(torch.tensor(lengths, device=hidden.device)))
         for layer in self.layers:
             hidden = layer(hidden, step)
         features = self.post_layernorm(hidden).flatten(0, 1).split([views.shape[:2].numel() for views in embedded])

@@ -26,9 +26,9 @@ LAYOUT = CheckpointLayout(
 )
 
 
-def tile_grids(most_tiles: int) -> list[tuple[int, int]]:
+def tile_grids(max_tiles: int) -> list[tuple[int, int]]:
     """Every (rows, columns), in the order of the tile tables' rows 1, 2, ..."""
-    return [(rows, columns) for rows in range(1, most_tiles + 1) for columns in range(1, most_tiles // rows + 1)]
+    return [(rows, columns) for rows in range(1, max_tiles + 1) for columns in range(1, max_tiles // rows + 1)]
 
 
 class MllamaTextSection(DecoderConfig):

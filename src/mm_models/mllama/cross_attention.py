@@ -40,7 +40,8 @@ def visible_spans(key_counts: Tensor, opens_sequence: Tensor | None = None) -> t
     Image tokens with nothing between them form a group. A token sees the latest group of its own sequence, as far as
     that has come.
     """
-    stop, is_image = key_counts.cumsum(1), key_counts > 0
+    stop = key_counts.cumsum(1)
+    is_image = key_counts > 0
     forgets = is_image & ~F.pad(is_image[:, :-1], (1, 0))
     if opens_sequence is not None:
         forgets = forgets | opens_sequence
@@ -94,7 +95,8 @@ def sees_images(step: Step) -> Tensor | None:  # (batch, length, 1)
 class CrossAttentionBlock(GradientCheckpointingLayer):
     def __init__(self, spec: DecoderSpec, cache_index: int) -> None:
         super().__init__()
-        self.cross_attn, self.mlp = spec.head_normed_attention(cache_index, CrossAttention), spec.mlp()
+        self.cross_attn = spec.head_normed_attention(cache_index, CrossAttention)
+        self.mlp = spec.mlp()
         self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
         self.cross_attn_attn_gate, self.cross_attn_mlp_gate = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
 

@@ -29,7 +29,8 @@ class MMMllamaModel(MultimodalModel):
 
     def __init__(self, config: MMMllamaConfig) -> None:
         super().__init__(config)
-        spec, vision = config.text_config.decoder_spec(), config.vision_config
+        spec = config.text_config.decoder_spec()
+        vision = config.vision_config
         # The KV cache has the self-attention layers. The keys of pictures are part of each request's state.
         self_index, cross_index = count(), count()
         layers = [

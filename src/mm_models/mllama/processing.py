@@ -67,7 +67,8 @@ class MMMllamaProcessor(MultimodalProcessor[MllamaSettings]):
 
     def plan_image(self, size: tuple[int, int], purpose: Purpose) -> ImageGeometry:
         """The details are the rows and columns of tiles: the tightest grid that holds the picture, or the roomiest."""
-        (width, height), tile = size, self.settings.tile_size
+        width, height = size
+        tile = self.settings.tile_size
         grids = tile_grids(self.settings.max_image_tiles)
         scales = {(rows, columns): min(columns * tile / width, rows * tile / height) for rows, columns in grids}
         best = min((scale for scale in scales.values() if scale >= 1), default=max(scales.values()))
@@ -78,7 +79,8 @@ class MMMllamaProcessor(MultimodalProcessor[MllamaSettings]):
         return [Token(IMAGE)]
 
     def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
-        (rows, columns), tile = geometry.details, geometry.height
+        rows, columns = geometry.details
+        tile = geometry.height
         canvas = Image.new("RGB", (columns * tile, rows * tile))
         canvas.paste(image.resize(size_on_canvas(image.size, canvas.size, tile), Image.Resampling.BILINEAR))
         tiles = rearrange(to_tensor(canvas), "c (row y) (column x) -> (row column) c y x", y=tile, x=tile)

@@ -47,7 +47,8 @@ class TileEmbedding(nn.Module):
     def __init__(self, grids: int, slots: int, width: int) -> None:
         super().__init__()
         self.slots = slots
-        self.embedding, self.gate = nn.Embedding(grids + 1, slots * width), nn.Parameter(torch.zeros(1))
+        self.embedding = nn.Embedding(grids + 1, slots * width)
+        self.gate = nn.Parameter(torch.zeros(1))
 
     def forward(self, grid_id: Tensor) -> Tensor:  # (slots, 1, width)
         return self.gate.tanh() * self.embedding(grid_id).view(self.slots, 1, -1)
@@ -58,7 +59,8 @@ class TilePositionEmbedding(nn.Module):
 
     def __init__(self, grids: int, slots: int, tokens: int, width: int) -> None:
         super().__init__()
-        self.embedding, self.gate = nn.Parameter(torch.zeros(tokens, width)), nn.Parameter(torch.zeros(1))
+        self.embedding = nn.Parameter(torch.zeros(tokens, width))
+        self.gate = nn.Parameter(torch.zeros(1))
         self.tile_embedding = nn.Embedding(grids + 1, slots * tokens * width)
 
     def forward(self, grid_id: Tensor) -> Tensor:  # (slots, tokens, width)
@@ -78,8 +80,10 @@ class DistinctTokens(NamedTuple):
 class TiledTower(nn.Module):
     def __init__(self, config: MllamaVisionSection) -> None:
         super().__init__()
-        spec, self.slots = config.vit_spec(), config.max_num_tiles
-        self.grids, self.kept_layers = tile_grids(self.slots), set(config.intermediate_layers_indices)
+        spec = config.vit_spec()
+        self.slots = config.max_num_tiles
+        self.grids = tile_grids(self.slots)
+        self.kept_layers = set(config.intermediate_layers_indices)
         tokens = spec.grid_side**2 + 1
         self.patch_embedding = spec.patch_embedding(bias=False)
         self.class_embedding = nn.Parameter(torch.zeros(spec.width))
@@ -96,7 +100,8 @@ class TiledTower(nn.Module):
         """For each picture, the features (image tokens, channels) of its tiles."""
         embedded = [self.embed(image) for image in images]
         step, in_image = pack(embedded, backend)
-        hidden, kept = torch.cat([tokens.states for tokens in embedded])[None], []
+        hidden = torch.cat([tokens.states for tokens in embedded])[None]
+        kept = []
         for index, layer in enumerate(self.layers):
             if index in self.kept_layers:
                 kept.append(hidden[0, in_image])
@@ -110,7 +115,8 @@ class TiledTower(nn.Module):
 
     def embed(self, image: PreparedImage) -> DistinctTokens:
         patches = embed_patches(self.patch_embedding, image.pixels)  # (filled tiles, patches, width)
-        filled, (rows, columns) = len(patches), image.geometry.details
+        filled = len(patches)
+        rows, columns = image.geometry.details
         grid_id = torch.tensor([self.grids.index((rows, columns)) + 1], device=patches.device)
         modules = (
             self.pre_tile_positional_embedding,
@@ -138,7 +144,8 @@ class TiledTower(nn.Module):
 
 def pack(images: Sequence[DistinctTokens], backend: str) -> tuple[Step, Tensor]:
     """The step for pictures that lie end to end in one row, and which of its tokens belong to a picture."""
-    in_image, starts, stops, first = [], [], [], 0
+    in_image, starts, stops = [], [], []
+    first = 0
     for tokens in images:
         keys = int(tokens.copies.sum())
         in_image.append(torch.arange(len(tokens.copies), device=tokens.copies.device) < tokens.image_tokens)

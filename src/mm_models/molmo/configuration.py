@@ -148,7 +148,8 @@ def molmo_layout(config: MMMolmoConfig) -> CheckpointLayout:
         **under(LAYERS, EXPERT_BLOCK if config.has_experts else DENSE_BLOCK),
         **VISION,
     }
-    spec, patch = config.decoder_spec(), config.vision_backbone.image_patch_size
+    spec = config.decoder_spec()
+    patch = config.vision_backbone.image_patch_size
     heads = spec.attention
     rows = {"q": heads.heads * heads.head_dim, **dict.fromkeys("kv", heads.key_heads * heads.head_dim)}
     tables = {"embedding": config.embedding_size, "new_embedding": config.additional_vocab_size}

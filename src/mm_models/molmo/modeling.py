@@ -27,9 +27,8 @@ def decoder_layer(config: MMMolmoConfig, spec: DecoderSpec, index: int) -> nn.Mo
     heads = spec.attention
     widths = [count * heads.head_dim for count in (heads.heads, heads.key_heads)] if config.attention_layer_norm else []
     attention = Attention(heads, index, *(AcrossHeadsRMSNorm(width, spec.norm_eps) for width in widths))
-    return spec.block(
-        attention, Experts(spec, config.moe_num_experts, config.moe_top_k) if config.has_experts else None
-    )
+    experts = Experts(spec, config.moe_num_experts, config.moe_top_k) if config.has_experts else None
+    return spec.block(attention, experts)
 
 
 class MMMolmoModel(MultimodalModel):
@@ -38,7 +37,8 @@ class MMMolmoModel(MultimodalModel):
 
     def __init__(self, config: MMMolmoConfig) -> None:
         super().__init__(config)
-        spec, vit = config.decoder_spec(), config.vision_backbone.vit_spec()
+        spec = config.decoder_spec()
+        vit = config.vision_backbone.vit_spec()
         self.language_model = Decoder(spec, [decoder_layer(config, spec, index) for index in range(spec.depth)])
         self.vision_model = ClipTower(vit, config.feature_blocks)
         self.connector = PoolingConnector(vit, vit.width * len(config.vit_layers), spec.mlp_width, spec.width)

@@ -111,18 +111,19 @@ class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
         patch, side = settings.image_patch_size, settings.patches_a_side
         tiling = Tiling.plan(size, patch, side, settings.overlap_margins, settings.max_crops)
         tiles = tiling.rows * tiling.columns
-        return ImageGeometry(
-            tiles + (tiles > 1), patch * side, patch * side, purpose, tiling
-        )  # one tile is its own overview
+        views = tiles + (tiles > 1)  # one tile is its own overview
+        return ImageGeometry(views, patch * side, patch * side, purpose, tiling)
 
     def image_tokens(self, geometry: ImageGeometry) -> list[Text | Token]:
-        tiling, tokens = Tiling(*geometry.details), []
+        tiling = Tiling(*geometry.details)
+        tokens: list[Text | Token] = []
         for rows, columns in ((tiling.side // 2, tiling.side // 2), tiling.stitched_shape):
             tokens += [Token(GRID_START), *[Token(PATCH, count=columns), Token(ROW_END)] * rows, Token(GRID_END)]
-        return list(tokens)
+        return tokens
 
     def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
-        tiling, levels = Tiling(*geometry.details), to_tensor(image)[None]
+        tiling = Tiling(*geometry.details)
+        levels = to_tensor(image)[None]
 
         def on_canvas(canvas: tuple[int, int]) -> Tensor:
             # In floats: rounding to 8 bits, as Pillow would, already moves the logits.
@@ -130,8 +131,6 @@ class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
             return self.settings.normalise(centred(resized[0].clamp(0, 255), canvas))
 
         overview = on_canvas((geometry.height, geometry.width))[None]
-        return (
-            torch.cat([overview, tiling.cut(on_canvas(tiling.canvas), tiling.patch)])
-            if geometry.views > 1
-            else overview
-        )
+        if geometry.views == 1:
+            return overview
+        return torch.cat([overview, tiling.cut(on_canvas(tiling.canvas), tiling.patch)])

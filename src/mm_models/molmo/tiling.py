@@ -24,10 +24,10 @@ class Tiling(NamedTuple):
     margin_after: int
 
     @classmethod
-    def plan(cls, size: tuple[int, int], patch: int, side: int, margins: tuple[int, ...], most: int) -> "Tiling":
+    def plan(cls, size: tuple[int, int], patch: int, side: int, margins: tuple[int, ...], max_crops: int) -> "Tiling":
         """The tightest grid that holds the picture, or the roomiest. The authors' float32 decides close calls."""
         margin, stride = sum(margins) * patch, (side - sum(margins)) * patch
-        grids = [(rows, columns) for rows in range(1, most + 1) for columns in range(1, most // rows + 1)]
+        grids = [(rows, columns) for rows in range(1, max_crops + 1) for columns in range(1, max_crops // rows + 1)]
         grids.sort(key=lambda grid: (grid[0] * grid[1], grid[0]))
         with np.errstate(divide="ignore"):
             scales = (np.array(grids, np.float32) * stride / (np.array(size[::-1], np.float32) - margin)).min(1)

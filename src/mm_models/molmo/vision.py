@@ -31,7 +31,9 @@ class ClipTower(nn.Module):
         """(crops, 3, height, width) to (crops, patches, joined channels)."""
         patches = embed_patches(self.patch_embedding, crops)
         hidden = torch.cat([self.class_embedding.expand(len(patches), 1, -1), patches], dim=1)
-        hidden, step, outputs = self.pre_ln(hidden + self.positional_embedding), Step(backend), {}
+        hidden = self.pre_ln(hidden + self.positional_embedding)
+        step = Step(backend)
+        outputs = {}
         for index in range(max(self.feature_blocks) + 1):
             hidden = self.layers[index](hidden, step)
             if index in self.feature_blocks:

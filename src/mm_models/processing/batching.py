@@ -1,7 +1,7 @@
 """Encoded rows to one batch: the tokenizer's keywords, truncation and padding."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -105,11 +105,6 @@ def without_harmless(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, list | tuple) and all(map(is_empty, value)))
-
-
-def pop_batch_options(keywords: dict[str, Any]) -> BatchOptions:
-    names = [field.name for field in fields(BatchOptions) if field.name in keywords]
-    return BatchOptions(**{name: keywords.pop(name) for name in names})
 
 
 # What a picture counts as, in characters, when deciding how much of a prompt to read.

@@ -71,9 +71,8 @@ def unpack_images(pixel_values: Tensor | None, image_sizes: Tensor | None) -> li
         for views, height, width, purpose, *details in geometries:
             if views:
                 pixels = pixel_values[row, first : first + views, :, :height, :width]
-                images.append(
-                    PreparedImage(row, pixels, ImageGeometry(views, height, width, Purpose(purpose), tuple(details)))
-                )
+                geometry = ImageGeometry(views, height, width, Purpose(purpose), tuple(details))
+                images.append(PreparedImage(row, pixels, geometry))
                 first += views
     return images
 

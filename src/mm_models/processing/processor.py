@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Self
@@ -15,7 +15,7 @@ from ..checkpoints.source import HUB_OPTIONS, Source
 from ..errors import InputError, cannot_draw
 from ..integrations.huggingface_hub import explaining_push
 from ..integrations.transformers_processing import is_from_pipeline
-from .batching import BatchOptions, flattened, pop_batch_options, stack_rows, without_harmless
+from .batching import BatchOptions, flattened, stack_rows, without_harmless
 from .image_batch import PreparedImage, Purpose, pack_images
 from .images import ImageSource, read_picture
 from .messages import as_list, checked_text, empty_places, read_conversation, share_out, with_images
@@ -136,7 +136,8 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         """None asks for nothing, so any keyword may have that value."""
         given = {k: v for k, v in flattened(keywords).items() if v is not None or k in self.settings.names()}
         given.pop("add_special_tokens", None)
-        options = pop_batch_options(given)
+        names = [field.name for field in fields(BatchOptions) if field.name in given]
+        options = BatchOptions(**{name: given.pop(name) for name in names})
         return self.changed(given), options
 
     def apply_chat_template(
@@ -248,9 +249,9 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         ]
         inputs = stack_rows(rows, options, self.tokenizer.pad_token_id, self.tokenizer.padding_side)
         inputs |= pack_images(images, len(rows))
-        return BatchFeature(
-            {name: value.numpy() for name, value in inputs.items()} if options.return_tensors == "np" else inputs
-        )
+        if options.return_tensors == "np":
+            inputs = {name: value.numpy() for name, value in inputs.items()}
+        return BatchFeature(inputs)
 
     def prepare_images(self, images: ImageSource | Sequence[ImageSource]) -> BatchFeature:
         """The inputs of `model.encode_images`: each picture as it would be prepared as a training target."""

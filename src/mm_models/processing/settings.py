@@ -96,8 +96,11 @@ class ProcessorFiles:
 
     @classmethod
     def read(cls, source: Source) -> "ProcessorFiles":
-        contents = {name: source.json(name) for name in PUBLISHED_FILES}
-        return cls({name: without(content, *NOT_KEPT) for name, content in contents.items() if content})
+        published = {}
+        for name in PUBLISHED_FILES:
+            if content := source.json(name):
+                published[name] = {key: value for key, value in content.items() if key not in NOT_KEPT}
+        return cls(published)
 
     @property
     def image_keys(self) -> dict[str, Any]:
@@ -135,10 +138,6 @@ class ProcessorFiles:
         for name, content in contents.items():
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         return [folder / name for name in contents]
-
-
-def without(content: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {name: value for name, value in content.items() if name not in keys}
 
 
 def read_own_settings(source: Source) -> dict[str, Any] | None:

@@ -20,7 +20,7 @@ from ..processing.settings import Nested, Settings
 from .configuration import MMSmolVLMConfig
 
 AROUND_TILE, OVERVIEW, END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
-LARGEST_EDGE = 4096
+MAX_EDGE = 4096
 TEMPLATE = """\
 {{- '<|im_start|>' -}}
 {%- for turn in chat.turns -%}
@@ -94,7 +94,8 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
 
     def scaled(self, size: tuple[int, int]) -> tuple[int, int]:
         """The size with its long side at `longest_edge`, and the other one even."""
-        long, aspect = min(self.settings.longest_edge or max(size), LARGEST_EDGE), size[0] / size[1]
+        long = min(self.settings.longest_edge or max(size), MAX_EDGE)
+        aspect = size[0] / size[1]
         while not self.settings.enlarge and long // 2 >= max(*size, self.settings.tile_size):
             long //= 2
         short = int(long / aspect if aspect >= 1 else long * aspect)
@@ -116,7 +117,9 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
         return Token(name) if self.has_token(name) else Text(name)
 
     def image_pixels(self, image: Image.Image, geometry: ImageGeometry) -> Tensor:
-        (rows, columns), tile, resample = geometry.details, geometry.height, self.settings.resample
+        rows, columns = geometry.details
+        tile = geometry.height
+        resample = self.settings.resample
         canvas = image.resize(self.scaled(image.size), resample).resize((columns * tile, rows * tile), resample)
         views = rearrange(to_tensor(canvas), "c (row y) (column x) -> (row column) c y x", y=tile, x=tile)
         if geometry.views > 1:
