@@ -32,6 +32,19 @@ def test_every_form_gives_its_prompt_and_its_columns(folder):
     assert [(row.number, row.columns) for row in read_prompts(file, task="caption")] == list(enumerate(ROWS, 1))
 
 
+@pytest.mark.parametrize("options", [{"choices": ["pear", "fig"]}, {"A": "pear", "B": "fig"}])
+def test_a_given_prompt_is_asked_with_the_rows_options(folder, options):
+    row = {"image": folder / "pear.jpg", **options}
+    asked = [[("user", PEAR, "Which?\nA. pear\nB. fig\nAnswer with the option's letter.")]]
+    assert prompts([row], "Which?") == asked
+
+    # They may as well belong only to the question that is replaced.
+    row["question"] = "What is it not?"
+    assert 'columns={"question": None}' in prompts([row], "Which?")[0]
+    assert prompts([row], "Which?", columns={"question": None}) == asked
+    assert prompts([row], "Which?", columns=dict.fromkeys(options)) == [[("user", PEAR, "Which?")]]
+
+
 def test_answers_are_neither_needed_nor_checked(folder):
     rows = [qa(answer=None), qa(answer=["a", "b"]), chat("<image>What?", "", images=["pear.jpg"], label=False)]
     assert prompts(write_rows(folder / "rows.jsonl", rows)) == [ASKED[:1]] * 3

@@ -56,6 +56,10 @@ def with_input(fields: RowFields, name: str) -> str:
     lines = [fields.text(name)]
     if fields.has("input") and (folded(fields.column(name)) == "instruction" or "input" in fields.reading.mapped):
         lines.append(fields.text("input"))
+    return with_choices(lines, fields)
+
+
+def with_choices(lines: list[str], fields: RowFields) -> str:
     if choices := fields.choices():
         fields.asked_choices = choices
         hint = [fields.text("hint")] if fields.has("hint") else []

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import InputError, printable
-from .chats import Turn
+from .chats import Turn, with_choices
 from .fields import RowFields, check_unused, columns_by_field
 from .forms import Sample, finished, read_samples
 from .options import PROMPTS, Reading, folded
@@ -143,13 +143,20 @@ def read_prompts(
 
 
 def asked(fields: RowFields, prompt: str) -> list[Sample]:
-    if fields.has("image") or not fields.filled.keys() & {"messages", "conversations", *PROMPTS, "text"}:
+    own = next(filter(fields.has, ("messages", "conversations", *PROMPTS)), None)
+    if own and fields.choices():
+        raise FieldError(
+            fields.column(own),
+            "`prompt` would replace it, but the row's options may belong to it. To ask `prompt` with them, pass "
+            f'columns={{"{fields.column(own)}": None}}. To ask it alone, map their columns to None.',
+        )
+    if fields.has("image") or not (own or fields.has("text")):
         found = fields.some_images("image")
     else:
         found = list(images(read_samples(fields)[0].turns))
     if not found:
         raise FieldError("", "The row has no picture to ask `prompt` about.")
-    return [Sample(finished([Turn("user", [*found, prompt])], fields, "image"))]
+    return [Sample(finished([Turn("user", [*found, with_choices([prompt], fields)])], fields, "image"))]
 
 
 def as_message(turn: Turn) -> dict[str, Any]:
