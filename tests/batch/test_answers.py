@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mm_models import Chat, Engine, load_conversations
+from mm_models import Chat, Engine, load_conversations, run_batch
 from mm_models.batch.outputs import WRITERS, harmless, kind_of
 from mm_models.errors import InputError
 from tests.batch.helpers import PICTURES, Echo, column, counts, files, table
@@ -270,3 +271,8 @@ def test_choices_reach_the_model_and_the_table(batch, alone):
     batch([{"image": "photos/a.png", "question": "Which?", "choices": ["pear", "fig"]}], "out.jsonl")
     asked = "Which?\nA. pear\nB. fig\nAnswer with the option's letter."
     assert column("out.jsonl") == [alone(WIDE, asked)] and column("out.jsonl", "choices") == [["pear", "fig"]]
+
+
+def test_every_keyword_has_its_entry_under_args():
+    entries = inspect.getdoc(run_batch).partition("Args:")[2]
+    assert [name for name in inspect.signature(run_batch).parameters if f"\n    {name}: " not in entries] == []

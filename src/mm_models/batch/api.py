@@ -66,14 +66,12 @@ def run_batch(
 ) -> BatchResult:
     """Answer or draw for every picture, page or row. After an interruption, the same call resumes.
 
-    `split`, `image_root`, `columns` and `encoding` are those of `load_conversations`; `revision`, `device`, `dtype`,
-    `bits` and `longest_edge` those of `load`; `max_batch_size`, `max_num_batched_tokens` and `kv_memory` the engine's.
-
     Args:
         data: What `load_conversations` takes, a picture or a folder of them, a PDF, or a text file of prompts.
         output: A `.jsonl`, `.csv` or `.parquet` file; `".txt"` for captions beside pictures; a folder to draw into.
         model: A name, a folder or a loaded `(model, processor)`. By default SmolVLM, to draw Janus-Pro, to edit BAGEL.
-        prompt: Asked of each row's pictures, in place of the row's own prompt.
+        revision: The model's branch, tag or commit on the Hub.
+        prompt: Asked of each row's pictures, in place of the row's own prompt. The row's options follow it.
         system: A system message for every row.
         json_schema: A schema that every answer follows: a dict, a pydantic class, JSON text or its file.
         overwrite: Start again, and replace what is there. An unfinished run with the same settings still resumes.
@@ -81,13 +79,24 @@ def run_batch(
         max_new_tokens: The limit of an answer. A rerun with a higher one redoes the rows that were cut.
         temperature: 0 is greedy. By default the checkpoint decides.
         seed: The first row's. Each further row takes the next.
+        longest_edge: The most pixels along a picture's long side, as in `load`.
         pictures: Take a folder's pictures, even if it holds data files.
+        split: The split, or the sheet of a workbook, to read.
+        image_root: Where relative picture paths start, as in `load_conversations`.
+        columns: Our column names mapped to yours, such as `{"image": "photo"}`.
+        encoding: Of text files that are not Unicode, such as `"cp1252"`.
         size: Of drawings, as `"WIDTHxHEIGHT"` or one number.
         guidance: The scale of classifier-free guidance.
         image_guidance: The scale of guidance by the picture that is edited.
         steps: Of BAGEL's flow.
         step_cache: Extrapolate most of those steps.
         vq_decoder: For Meta's Chameleon: `vqgan.ckpt`, or Anole.
+        device: Where the model runs, as in `load`.
+        dtype: The precision of its weights, as in `load`.
+        bits: 4 or 8, to quantise them.
+        max_batch_size: The rows that the engine works on at a time.
+        max_num_batched_tokens: The tokens in one step of the engine.
+        kv_memory: The bytes of the engine's KV cache.
         ray: A running Ray cluster's `"HOST:PORT"`, or `"auto"`.
         workers: On that cluster. By default one for each GPU, or else for each machine.
 
@@ -105,7 +114,11 @@ def run_batch(
     answering = given(json_schema=plain_schema(json_schema), max_new_tokens=max_new_tokens, temperature=temperature)
     drawing = given(guidance_scale=guidance, image_guidance_scale=image_guidance, num_inference_steps=steps)
     loading = {"device": device, "dtype": dtype, "bits": bits}
-    limits = given(max_batch_size=max_batch_size, max_num_batched_tokens=max_num_batched_tokens, kv_memory=kv_memory)
+    limits = {
+        "max_batch_size": max_batch_size,
+        "max_num_batched_tokens": max_num_batched_tokens,
+        "kv_memory": kv_memory,
+    }
     if draws:
         unfit = given(**answering, system=system, longest_edge=longest_edge)
         refuse(unfit, f"is for answers, but {output} is a folder to draw into")

@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 from ..errors import InputError
 from ..processing.pages import Page
-from .rows import Outcome, Row, digest, picture_name, with_pictures
+from .rows import BatchRow, Outcome, digest, picture_name, with_pictures
 
 VERSION = 2  # version 1 left SQLite's user_version at 0
 SCHEMA = """
@@ -100,7 +100,7 @@ class Ledger:
         self.settings["columns"] = {ours: theirs or None for ours, _, theirs in renames} or None
         self.settings.get("json_schema", {}).pop("x-guidance", None)
 
-    def adopt_v1_answer(self, row: Row) -> Entry:
+    def adopt_v1_answer(self, row: BatchRow) -> Entry:
         asked = with_pictures(row.messages, lambda source: [v1_stamp(source, self.folder)])
         copies = digest([asked, row.file and row.file.name]) + "-*"  # equal rows were numbered
         if old := self.first("SELECT * FROM v1_answers WHERE key GLOB ? ORDER BY rowid", copies):
@@ -120,7 +120,7 @@ class Ledger:
         self.sql("INSERT INTO run VALUES (?, 0)", json.dumps(settings))
         self.sql("UPDATE rows SET position = NULL, error = NULL")
 
-    def claim(self, row: Row, position: int, home: Path) -> Entry | None:
+    def claim(self, row: BatchRow, position: int, home: Path) -> Entry | None:
         """The row's entry, which is made if it is new. None for an absent document whose pages were answered."""
         key = digest(with_pictures(row.messages, lambda source: [picture_name(source, home)]))
         if row.stamp is None and self.first("SELECT 1 FROM rows WHERE key = ? AND page > 0 AND answer NOT NULL", key):
@@ -155,21 +155,21 @@ class Ledger:
         order = self.sql("SELECT number FROM rows WHERE is_listed ORDER BY position IS NULL, position, number")
         return (self.entry(number) for (number,) in order)
 
-    def add_pending(self, row: Row) -> None:
+    def add_pending(self, row: BatchRow) -> None:
         self.sql("INSERT INTO pending VALUES (?, ?)", row.number, pickle.dumps(row))
 
-    def pending_rows(self) -> Iterator[Row]:
+    def pending_rows(self) -> Iterator[BatchRow]:
         return (pickle.loads(row) for (row,) in self.sql("SELECT row FROM pending"))
 
     def is_pending(self, number: int) -> bool:
         return bool(self.first("SELECT 1 FROM pending WHERE number = ?", number))
 
-    def take_pending(self, number: int) -> Row:
+    def take_pending(self, number: int) -> BatchRow:
         (row,) = self.first("SELECT row FROM pending WHERE number = ?", number)
         self.sql("DELETE FROM pending WHERE number = ?", number)
         return pickle.loads(row)
 
-    def record(self, row: Row, outcome: Outcome) -> None:
+    def record(self, row: BatchRow, outcome: Outcome) -> None:
         """A failure never takes the place of an answer."""
         self.sql("UPDATE rows SET error = ? WHERE number = ?", outcome.error, row.number)
         change = "UPDATE rows SET stamp = ?, answer = ?, finish_reason = ?, token_limit = ? WHERE number = ?"

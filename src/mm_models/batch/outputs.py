@@ -21,7 +21,7 @@ from ..data.sources import ledger_of
 from ..errors import InputError
 from ..processing.pages import Page
 from .ledger import Entry
-from .rows import Row
+from .rows import BatchRow
 
 Cells = Mapping[str, Any]  # values of the types that JSON has
 Columns = Mapping[str, set[str]]  # in order, each with the kinds of its values
@@ -50,7 +50,7 @@ class Table:
     def exists(self) -> bool:
         return self.path.exists()
 
-    def file_for(self, row: Row) -> Path | None:
+    def file_for(self, row: BatchRow) -> Path | None:
         return None
 
     def own_cells(self, entry: Entry) -> Cells:
@@ -89,7 +89,7 @@ class Drawings(Table):
     def exists(self) -> bool:
         return any(not entry.name.startswith(".") for entry in self.place.iterdir())
 
-    def file_for(self, row: Row) -> Path:
+    def file_for(self, row: BatchRow) -> Path:
         return self.place / f"{row.number:06}.png"
 
     def own_cells(self, entry: Entry) -> Cells:
@@ -110,7 +110,7 @@ class Captions(Table):
     def exists(self) -> bool:
         return True
 
-    def file_for(self, row: Row) -> Path:
+    def file_for(self, row: BatchRow) -> Path:
         (source,) = row.pictures
         picture = Path(os.fsdecode(source.file if isinstance(source, Page) else source))
         if row.page:

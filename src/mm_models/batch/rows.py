@@ -21,7 +21,7 @@ Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     where: str
     cells: dict[str, Any]  # the input's, with `image` as the output names it
     messages: Messages
@@ -78,10 +78,10 @@ def stamp_of(pictures: list[Any]) -> str | None:
     return digest([(status.st_size, status.st_mtime_ns) for status in statuses])
 
 
-def rows_of(prompts: Iterable[PromptRow], home: Path, system: str | None) -> Iterator[Row]:
+def rows_of(prompts: Iterable[PromptRow], home: Path, system: str | None) -> Iterator[BatchRow]:
     """`home` is where the names of pictures start, for data that has no `image` column to name them."""
     for prompt in prompts:
-        row = Row(prompt.where, cells_of(prompt, home), prompt.messages or [], prompt.error)
+        row = BatchRow(prompt.where, cells_of(prompt, home), prompt.messages or [], prompt.error)
         row = replace(row, stamp=stamp_of(row.pictures))
         yield from by_page(with_system(row, system))
 
@@ -97,7 +97,7 @@ def cells_of(prompt: PromptRow, home: Path) -> dict[str, Any]:
     return {"image": image, **cells}
 
 
-def with_system(row: Row, system: str | None) -> Row:
+def with_system(row: BatchRow, system: str | None) -> BatchRow:
     if not system or row.error:
         return row
     if row.messages[0]["role"] == "system":
@@ -105,7 +105,7 @@ def with_system(row: Row, system: str | None) -> Row:
     return replace(row, messages=[{"role": "system", "content": [{"type": "text", "text": system}]}, *row.messages])
 
 
-def by_page(row: Row) -> Iterator[Row]:
+def by_page(row: BatchRow) -> Iterator[BatchRow]:
     """A document beside other pictures is not split: all its pages join them in the message."""
     if row.error or len(row.pictures) != 1:
         yield row
@@ -118,6 +118,6 @@ def by_page(row: Row) -> Iterator[Row]:
     yield from [page_of(row, page) for page in pages] or [row]
 
 
-def page_of(row: Row, page: Page) -> Row:
+def page_of(row: BatchRow, page: Page) -> BatchRow:
     messages = with_pictures(row.messages, lambda _: [page])
     return replace(row, where=f"{row.where}, page {page.number}", messages=messages, page=page.number)

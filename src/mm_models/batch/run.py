@@ -21,10 +21,10 @@ from ..generation.png_record import save_png
 from ..hub.loading import Checkpoint, ModelSource, unwrapped
 from .ledger import Entry, Ledger
 from .outputs import Captions, Drawings, Table, replacing
-from .rows import Outcome, Row
+from .rows import BatchRow, Outcome
 
 logger = logging.getLogger(__name__)
-Work = Callable[[Iterable[Row], int], Generator[tuple[int, Outcome], None, None]]  # given the rows, and their number
+Work = Callable[[Iterable[BatchRow], int], Generator[tuple[int, Outcome], None, None]]  # given the rows and their count
 
 MAX_ERRORS_LOGGED = 10  # where a table has them all
 SAMPLED_VALUES = 4096  # of each of a loaded model's tensors
@@ -103,7 +103,7 @@ class Run:
         if self.output.path.exists() and not self.overwrite and not self.ledger.wrote(self.output.path):
             raise InputError(f"{self.output.path} exists. Choose another `output`, or pass `overwrite`.")
 
-    def plan(self, rows: Iterable[Row], home: Path) -> int:
+    def plan(self, rows: Iterable[BatchRow], home: Path) -> int:
         """Enters every row in the ledger, and returns how many need work."""
         ledger, output = self.ledger, self.output
         position = pending = faulty = 0
@@ -133,7 +133,7 @@ class Run:
         self.result.removed = ledger.choose_listed(keep_removed=not (was_deleted or isinstance(output, Captions)))
         return pending
 
-    def needs_work(self, row: Row, entry: Entry) -> bool:
+    def needs_work(self, row: BatchRow, entry: Entry) -> bool:
         if entry["answer"] is None or (row.file and not row.file.exists()):
             return True
         if row.stamp is None:  # the pictures are absent, which is no reason to give up their answer
@@ -141,14 +141,14 @@ class Run:
         may_be_cut = entry["finish_reason"] != "stop"  # version 1 did not record it
         return row.stamp != entry["stamp"] or (may_be_cut and entry["token_limit"] < self.token_limit)
 
-    def may_save(self, row: Row) -> bool:
+    def may_save(self, row: BatchRow) -> bool:
         if self.overwrite or not (row.file and row.file.exists()):
             return True
         if isinstance(self.output, Drawings):
             self.record(row, Outcome(error=f"The row has changed since {row.file.name} was made. Move that file."))
         return False  # a caption that is there already is the answer
 
-    def perform(self, rows: Iterable[Row], home: Path, work: Work) -> BatchResult:
+    def perform(self, rows: Iterable[BatchRow], home: Path, work: Work) -> BatchResult:
         ledger, result = self.ledger, self.result
         pending = self.plan(rows, home)
         total = ledger.count("is_listed")
@@ -188,7 +188,7 @@ class Run:
                     bar.update()
                 yield self.ledger.entry(entry["number"])
 
-    def save(self, row: Row, outcome: Outcome) -> None:
+    def save(self, row: BatchRow, outcome: Outcome) -> None:
         if outcome.error:
             self.record(row, outcome)
         elif self.may_save(row):  # someone may have written its file meanwhile
@@ -205,7 +205,7 @@ class Run:
                         draft.write_bytes(f"{outcome.answer}\n".encode())
             self.result.new += 1
 
-    def record(self, row: Row, outcome: Outcome) -> None:
+    def record(self, row: BatchRow, outcome: Outcome) -> None:
         if outcome.error:
             outcome = outcome._replace(error=printable(" ".join(outcome.error.split())))
             line = f"{printable(row.where)}: {outcome.error}"

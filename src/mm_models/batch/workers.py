@@ -15,7 +15,7 @@ from ..generation.drawing_request import DrawingRequest
 from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
 from ..processing.pages import read_pages
-from .rows import Outcome, Row, with_pictures
+from .rows import BatchRow, Outcome, with_pictures
 
 # What one row can cause. Anything else ends the run.
 ROW_FAULTS = (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError)
@@ -51,7 +51,7 @@ class AnswerJob:
             raise
         return engine
 
-    def submit(self, engine: Engine, row: Row) -> Submitted:
+    def submit(self, engine: Engine, row: BatchRow) -> Submitted:
         messages = with_pictures(row.messages, read_pages)
         return engine.submit(messages, seed=self.seed + row.number - 1, **self.options), self.outcome
 
@@ -90,7 +90,7 @@ class DrawJob:
         model = self.with_decoder(self.checkpoint.inference_model(**self.loading))
         return Engine(model, self.checkpoint.processor(), **self.limits)
 
-    def submit(self, engine: Engine, row: Row) -> Submitted:
+    def submit(self, engine: Engine, row: BatchRow) -> Submitted:
         *others, last = row.messages[0]["content"]
         if len(row.messages) > 1 or "text" not in last or len(others) != len(row.pictures):
             raise InputError("A row to draw has one message: any pictures to edit, and then one text.")
@@ -109,7 +109,7 @@ class Worker:
         self.job = job
         self.engine = job.start()
 
-    def __call__(self, rows: Iterable[Row]) -> Iterator[tuple[int, Outcome]]:
+    def __call__(self, rows: Iterable[BatchRow]) -> Iterator[tuple[int, Outcome]]:
         """Each row's number and outcome as soon as it ends, so that no answer waits unsaved behind a long one."""
         running: dict[Future[Any], tuple[int, Callable[[Any], Outcome]]] = {}
 
@@ -133,7 +133,7 @@ class Worker:
             yield from finished(None)
 
 
-def in_this_process(job: AnswerJob | DrawJob, rows: Iterable[Row], count: int) -> Generator[Any, None, None]:
+def in_this_process(job: AnswerJob | DrawJob, rows: Iterable[BatchRow], count: int) -> Generator[Any, None, None]:
     worker = Worker(job)
     try:
         yield from worker(rows)
