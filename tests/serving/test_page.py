@@ -6,6 +6,7 @@ import re
 import stat
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gradio as gr
@@ -188,7 +189,8 @@ def test_each_page_has_a_private_bounded_folder_that_goes_with_it(checkpoint, tm
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path))
     monkeypatch.setattr(page_files, "MAX_FOLDER_BYTES", 3 * page_files.MIN_FILE_BYTES)
     WIDE.save(foreign := tmp_path / "of-another-app.png")
-    with Server(checkpoint("smolvlm"), page=True) as server, Server(checkpoint("smolvlm"), page=True) as other:
+    start = partial(Server, checkpoint("smolvlm"), page=True, max_body_mib=1)
+    with start() as server, start() as other:
         assert str(tmp_path) == gr.Image(render=False).GRADIO_CACHE  # the program's own apps are as they were
         first = server.upload(b"first")
         folder = Path(first).parents[1]
@@ -199,6 +201,13 @@ def test_each_page_has_a_private_bounded_folder_that_goes_with_it(checkpoint, tm
         later = {Path(server.upload(b"%d" % number)) for number in range(3)}
         until(lambda: not Path(first).parent.exists())
         assert set(folder.glob("*/*")) == later
+        head = b'--x\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n'
+        for _ in range(2):  # Gradio keeps what came of an upload that was cut off
+            body = iter([head, *[b"a" * 2**16] * 17])
+            assert (
+                server.fetch("/gradio_api/upload", body, {"Content-Type": "multipart/form-data; boundary=x"})[0] == 413
+            )
+        until(lambda: len(list(folder.glob("tmp*"))) < 2)
     assert list(tmp_path.iterdir()) == [foreign]
 
 

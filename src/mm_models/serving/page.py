@@ -117,8 +117,8 @@ def chat_tab(service: Service, folder: PageFolder) -> None:
             turns = [*map(earlier_turn, shown or []), typed_turn(typed)]
             messages = [{"role": "system", "content": system}] if system else []
             messages += api_messages(turns)
-            fields = {"temperature": temperature or None, "max_tokens": max_tokens or None, "think": think}
-            fields |= {"messages": messages, "stream": True}
+            settings = {"temperature": temperature or None, "max_tokens": max_tokens or None, "think": think}
+            fields = {"messages": messages, "stream": True, **settings}
             request = await visit.admit(partial(ChatRequest.read, fields, strict=False), folder.read)
             updates = await start_chat(visit, request)  # a refusal leaves the message in its box
             yield gr.update(value=None, submit_btn=False, stop_btn=True), turns

@@ -62,13 +62,13 @@ class PageFolder:
     def trim(self) -> None:
         """Deletes the least recently used files, down to the limit."""
         with self.trimming, suppress(FileNotFoundError):  # Gradio deletes those of a day ago
-            files = {file: file.stat() for file in self.path.glob("*/*")}
+            files = {file: file.stat() for file in self.path.rglob("*") if file.is_file()}  # cut-off uploads too
             total = 0
             for file in sorted(files, key=lambda file: files[file].st_mtime_ns, reverse=True):
                 total += max(files[file].st_size, MIN_FILE_BYTES)
                 if total > MAX_FOLDER_BYTES:
                     file.unlink()
-                    with suppress(OSError):  # the same content may be there under another name
+                    if file.parent != self.path and not any(file.parent.iterdir()):
                         file.parent.rmdir()
 
 
@@ -93,9 +93,11 @@ class PageGuard:
         except Refusal as refusal:
             await refusal.response()(scope, receive, send)
             return
-        await self.app(scope, receive, send)
-        if route == UPLOAD:
-            await run_in_threadpool(self.folder.trim)
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            if route == UPLOAD:
+                await run_in_threadpool(self.folder.trim)
 
     def check_event(self, body: bytes) -> None:
         try:

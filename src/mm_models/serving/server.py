@@ -25,7 +25,8 @@ def run_server(host: str, port: int, on_start: Callable[[str, str], None], **key
     if rank_count() > (size := keywords.get("tensor_parallel", 1)):
         raise InputError(f"Of {rank_count()} processes, only {size} would work. Raise `tensor_parallel`.")
     if not is_main_rank():
-        engine = create_app(**keywords | {"page": False, "point": False}).state.service.engine
+        keywords.update(page=False, point=False)
+        engine = create_app(**keywords).state.service.engine
         on_stop(signal.SIG_IGN)  # launchers signal every rank, but the first needs this one until it has finished
         engine.close()
         return
