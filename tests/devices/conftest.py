@@ -8,7 +8,8 @@ install()
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.filterwarnings("error:The slower plain layers"))
+        # Or a fused step that fails its check would pass every test. A test's own marks come later, and win.
+        item.add_marker(pytest.mark.filterwarnings("error:The slower plain layers"), append=False)
 
 
 @pytest.fixture(autouse=True)

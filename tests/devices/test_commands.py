@@ -48,17 +48,18 @@ def no_workspaces(monkeypatch):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_ask_needs_no_network_and_answers_as_the_cpu_does(run, checkpoint, tiny, name):
     wanted = Chat(*tiny(name)).ask("What?", WIDE, max_new_tokens=4, do_sample=False)
-    options = ("--model", checkpoint(name), "--dtype", "float32", "--compile", *SHORT)
+    options = ("--model", checkpoint(name), "--dtype", "float32", *SHORT)
     assert run("ask", "What?", "photo.png", *options)[:2] == (0, wanted + "\n")
-    assert ledger.captures == 1
+    assert ledger.captures == (2 if name == "mllama" else 1) and ledger.replays == ledger.captures + 4
 
 
-@pytest.mark.filterwarnings("ignore:The model was trained at")
-@pytest.mark.parametrize(("name", "options"), [("janus_pro", ("--compile",)), ("bagel", ("--steps", 2))])
+@pytest.mark.filterwarnings("ignore:The model was trained at", "always:The slower plain layers")
+@pytest.mark.parametrize(("name", "options"), [("janus_pro", ()), ("bagel", ("--steps", 2))])
 def test_an_old_gpu_draws_in_float16(run, checkpoint, tmp_path, name, options):
     with hardware.changed(capability=T4):
         assert Checkpoint.find(checkpoint(name)).model().dtype == torch.float16
-        assert run("draw", "a pear", "--model", checkpoint(name), "--size", 32, "--output", "a.png", *options)[0] == 0
+        code, _, said = run("draw", "a pear", "--model", checkpoint(name), "--size", 32, "--output", "a.png", *options)
+    assert code == 0 and "plain layers" in said
     assert (tmp_path / "a.png").exists() and ledger.attention
 
 

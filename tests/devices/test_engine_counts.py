@@ -74,8 +74,8 @@ def test_a_seed_costs_one_launch(on_gpu):
 
 @pytest.mark.parametrize("requests", [8, 64, 256])
 def test_attention_reads_little_more_than_the_keys_it_needs(on_gpu, requests):
-    conversations = [[user("x" * (60 + 97 * n % 400) + str(n))] for n in range(requests)]
-    with Engine(*on_gpu("smolvlm"), requests, kv_memory=2**27) as engine:
+    conversations = [[user(str(n) + "x" * (60 + 97 * n % 400))] for n in range(requests)]
+    with Engine(*on_gpu("smolvlm"), requests, max_num_batched_tokens=2**17, kv_memory=2**27) as engine:
         assert all(1 <= keys <= 1.2 for *_, keys in full_steps(engine, conversations, tokens=6))
 
 

@@ -108,6 +108,14 @@ def test_optimize_keeps_its_graphs_between_calls_until_the_model_changes(on_gpu,
     assert [captures(9), captures(9)] == [1, 0]
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cuda")], ids=["inference", "autocast"])
+def test_a_callers_mode_leaves_no_mark_on_the_kept_graphs(on_gpu, tiny, mode):
+    model, processor = on_gpu("smolvlm")
+    with mode():
+        generate(optimize(model), processor)
+    assert_close(generate(model, processor).logits, generate(tiny("smolvlm")[0], processor).logits, **CLOSE)
+
+
 def test_a_cache_that_the_caller_keeps_is_not_overwritten(on_gpu):
     model, processor = on_gpu("smolvlm")
     output = generate(optimize(model), processor, TEXT_ONLY)

@@ -103,6 +103,18 @@ def test_a_cancelled_or_failed_drawing_leaves_the_rest(load, name):
             future.result()
 
 
+def test_many_pictures_of_a_flow_pass_within_the_token_budget(load):
+    model, processor = load("bagel")
+    options, lengths = quick("bagel", num_images_per_prompt=4), []
+    wanted = drawn_alone(model, processor, TEXT_ONLY, 0, **options)
+    model.model.language_model.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+    drawn_alone(model, processor, TEXT_ONLY, 0, **options | {"num_inference_steps": 1})
+    at_once = lengths[-1]
+    with Engine(model, processor, max_num_batched_tokens=at_once // 8) as engine:
+        assert_same(engine.draw(TEXT_ONLY, seed=0, **options).result(), wanted)
+    assert max(lengths[-24:]) == at_once // 4
+
+
 def test_a_model_that_cannot_draw_says_so_at_once(tiny):
     with Engine(*tiny("smolvlm")) as engine, pytest.raises(ValueError, match="draw"):
         engine.draw(TEXT_ONLY)

@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from threading import Event
 
@@ -8,10 +10,11 @@ from peft import get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from mm_models import Engine, lora_config
+from mm_models import Chat, Engine, lora_config
 from mm_models.engine.limits import OTHER_DEFAULTS
-from mm_models.engine.page_pool import PAGE_SIZE
+from mm_models.engine.page_pool import PAGE_SIZE, pages_for
 from mm_models.engine.prompt import read_prompt
+from mm_models.integrations.transformers_generation import CACHE_NAME
 from tests.checkpoints import FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import messages_of
 from tests.conversations import ENCODE, MIXED, ONE_PICTURE, SMALL, TALL, TEXT_ONLY, WIDE, assistant, user
@@ -279,6 +282,8 @@ def test_map_is_lazy_ordered_and_raises_in_turn(load):
         {"seed": 1.5},
         {"presence_penalty": float("nan")},
         {"adapter": "absent"},
+        {"logprobs": True},
+        {"top_k": True},
     ],
     ids=str,
 )
@@ -297,3 +302,43 @@ def test_an_adapted_model_is_served_and_given_back_as_it_was(load):
     assert [(name, id(weight), weight.requires_grad) for name, weight in model.named_parameters()] == before
     assert_close(list(model.parameters()), values, atol=0, rtol=0)
     assert all(module.training for module in model.modules())
+
+
+def test_a_failing_callback_ends_only_its_request_and_keeps_no_memory(load):
+    model, processor = load("smolvlm")
+    wanted = alone(model, processor, TEXT_ONLY, **lengthy(9))
+    with Engine(model, processor) as engine, paused(engine):
+        pool = weakref.ref(engine.core.runner.pool)
+        failed = [engine.submit(TEXT_ONLY, on_text=lambda _: 1 / 0, **lengthy(count)) for count in (9, 1500)]
+        failed.append(engine.submit(TEXT_ONLY, logits_processor=[lambda *_: 1 / 0]))
+        good = engine.submit(TEXT_ONLY, **lengthy(9))
+    assert good.result().token_ids == wanted
+    assert [type(answer.exception()) for answer in failed] == [ZeroDivisionError] * 3
+    gc.collect()
+    assert pool() is None
+
+
+def test_image_keys_fill_their_pages_and_count_against_kv_memory(load):
+    model, processor = load("mllama")
+    with Engine(model, processor) as engine:
+        pool, page_bytes = engine.core.scheduler.pool, engine.core.runner.page_bytes
+        engine.submit(ONE_PICTURE, **lengthy(1)).result()
+        image_pages = len(pool.cached) - pages_for(len(read_prompt(processor, ONE_PICTURE).ids))
+    cache = model(**processor.apply_chat_template(ONE_PICTURE, **ENCODE), use_cache=True)[CACHE_NAME]
+    needed = sum(tensor.nbytes for tensor in cache.layers[-1].per_row.values())
+    assert needed <= image_pages * page_bytes < 1.5 * needed + page_bytes
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"])
+def test_a_callers_mode_leaves_no_mark(load, mode):
+    model, processor = load("smolvlm")
+    wanted = alone(model, processor, ONE_PICTURE, **lengthy(5))
+    chat = Chat(model, processor, **lengthy(5))
+    with mode():
+        chat.ask("Hello.")
+        engine = Engine(model, processor)
+    with engine:
+        assert engine.submit(ONE_PICTURE, **lengthy(5)).result().token_ids == wanted
+    chat.reset()
+    chat.ask("What is this?", WIDE)
+    assert chat.last_answer.token_ids == wanted

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple, Self
 
 import torch
@@ -210,10 +210,13 @@ class Denoising:
         branches = [len(canvas.guidance.needed(canvas.contexts, self.times[0])) for canvas in canvases]
         self.tokens = sum(n * canvas.latents[..., 0].numel() for n, canvas in zip(branches, canvases, strict=True))
 
-    def advance(self, others: Sequence[Self] = ()) -> None:
+    def advance(self, others: Sequence[Self] = (), max_tokens: int | None = None) -> None:
         flows = [self, *others]
         timed = [(canvas, flow.times[flow.done]) for flow in flows for canvas in flow.canvases]
-        predicted = iter(velocities(self.decode_blocks, timed))
+        passes = 1 if max_tokens is None else -(-sum(flow.tokens for flow in flows) // max_tokens)
+        count = -(-len(timed) // passes)
+        parts = [velocities(self.decode_blocks, timed[first : first + count]) for first in range(0, len(timed), count)]
+        predicted = chain.from_iterable(parts)
         for flow in flows:
             duration = flow.times[flow.done] - flow.times[flow.done + 1]
             for canvas in flow.canvases:

@@ -104,7 +104,7 @@ class Chat:
 
     def pieces(self, request: TextRequest) -> Iterator[str]:
         core, self.core = self.core, None  # one that is interrupted in the middle of a step is not used again
-        if core is None or core.has_model_changed(thoroughly=True):
+        if core is None or core.has_model_changed(has_arrivals=True):
             model = unwrapped(self.model)
             core = EngineCore(model, Limits(1, MAX_PIECE), Adapters(model, {}), grows=True)
         core.add(handle := Handle(), request)

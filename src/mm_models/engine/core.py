@@ -1,6 +1,7 @@
 """The engine without its thread: requests go in, and each `step` advances all of them."""
 
 import secrets
+import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from ..generation.drawing import DrawingSteps, Flow
 from ..generation.guided import GuidedCodes
 from ..integrations.deepspeed import shard_count, shard_group
 from .adapters import Adapters
+from .decoding_step import plain_inference
 from .encoder import ImageEncoder
 from .limits import Limits
 from .model_state import ModelState
@@ -45,23 +47,24 @@ class Drawing:
 
 
 class EngineCore:
-    @torch.no_grad()
     def __init__(self, model: MultimodalForCausalLM, limits: Limits, adapters: Adapters, grows: bool = False) -> None:
-        """If it `grows`, the pool starts small and doubles, which captures the graphs again."""
+        """One that `grows` takes only text. Its pool starts small and doubles, which captures the graphs again."""
         self.model, self.adapters, self.grows = model, adapters, grows
         self.group = ranks_of(model)
         sizes = limits.on(model.device)
-        rows = sizes.max_batch_size * getattr(model, "max_guidance_branches", 1)
-        self.runner = ModelRunner(model, adapters, rows)
-        pages = cached_pages = FIRST_PAGES
-        if not grows:
-            pages, cached_pages = limits.pages(model, self.runner.like.device, self.runner.page_bytes, rows)
-        chosen = (pages, cached_pages, limits.cache_bytes(model), secrets.randbits(63))
-        pages, cached_pages, cache_bytes, seed = from_first_rank(chosen, self.group)
-        self.runner.allocate(pages)
+        rows = sizes.max_batch_size * (1 if grows else getattr(model, "max_guidance_branches", 1))
+        with plain_inference(model.device):
+            self.runner = ModelRunner(model, adapters, rows)
+            pages = cached_pages = FIRST_PAGES
+            if not grows:
+                self.runner.allocate(0)  # it joins the weights, which changes what is free
+                pages, cached_pages = limits.pages(model, self.runner.like.device, self.runner.page_bytes, rows)
+            chosen = (pages, cached_pages, limits.cache_bytes(model), secrets.randbits(63))
+            pages, cached_pages, cache_bytes, seed = from_first_rank(chosen, self.group)
+            self.runner.allocate(pages)
+            self.sampler = BatchSampler(model, seed)
         self.scheduler: Scheduler[TokenRequest] = Scheduler(PagePool(pages, cached_pages), *sizes[:2])
         self.encoder = ImageEncoder(model.model, sizes.max_encoder_pixels, cache_bytes)
-        self.sampler = BatchSampler(model, seed)
         self.state = ModelState(model)
         self.overlaps = model.device.type != "cpu"  # the host then reads a step's tokens while the next one runs
         self.sampled: Sampled | None = None
@@ -78,10 +81,15 @@ class EngineCore:
         texts = sum(isinstance(request, TextRequest) for request in queued)
         return texts + len(self.waiting_drawings) + sum(own in queued for d in drawings for own in d.pictures[:1])
 
-    def has_model_changed(self, thoroughly: bool) -> bool:
-        if thoroughly:
+    def has_model_changed(self, has_arrivals: bool) -> bool:
+        """The longer checks are for new requests, and the longest is for when no step would have to wait for it."""
+        if has_arrivals and not self.jobs:
             return self.state.has_changed() or self.runner.decoding_step.have_weights_moved()
-        return self.state.has_switched()
+        return self.state.has_switched() or (has_arrivals and self.state.was_written())
+
+    def release(self) -> None:
+        """The traceback of a failed request may keep this object alive, but must not keep the device's memory."""
+        del self.runner, self.encoder
 
     def check_fits(self, request: TokenRequest) -> None:
         if not self.grows and request.max_pages > (pages := self.scheduler.pool.num_pages):
@@ -131,16 +139,21 @@ class EngineCore:
         try:
             yield
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # their tensors would live as long as the future
             for owner in owners:
                 if handle := (self.handles.get(owner) if isinstance(owner, TokenRequest) else owner):
                     self.end(handle, error=error)
 
-    @torch.no_grad()
     def step(self) -> None:
-        self.begin_drawings()
-        if self.grows:
-            self.grow()
-        batch = self.scheduler.schedule()
+        with plain_inference(self.model.device):
+            self.begin_drawings()
+            if self.grows:
+                self.grow()
+            self.run(self.scheduler.schedule())
+            self.continue_drawings()
+
+    def run(self, batch: dict[TokenRequest, ScheduledWork]) -> None:
+        """The last step's tokens may still be pending. They are read as late as possible: before this one samples."""
         if any(work.pieces or work.image_keys for work in batch.values()):
             self.read_tokens()  # they are ready, and should not wait for the prefill
         self.prefill(batch)
@@ -153,7 +166,6 @@ class EngineCore:
         if wanted or not self.overlaps or any(drawing.flow for drawing in self.drawings.values()):
             self.read_tokens()  # no decoding step comes next, so there is nothing to overlap with
         self.encode([(request, image) for request, image in wanted if not request.is_over])
-        self.continue_drawings()
 
     def live(self, batch: dict[TokenRequest, ScheduledWork]) -> list[tuple[TokenRequest, ScheduledWork]]:
         return [(request, work) for request, work in batch.items() if not request.is_over]
@@ -231,12 +243,11 @@ class EngineCore:
         for adapter, together in partition(flowing, lambda item: item[1].adapter).items():
             with self.failing([handle for handle, _ in together]), self.adapters.active(adapter):
                 first, *others = [drawing.flow for _, drawing in together if drawing.flow]
-                first.advance(others)
+                first.advance(others, self.scheduler.max_num_batched_tokens)
         for handle, drawing in list(self.drawings.items()):
             done, total = drawing.progress
             if drawing.flow:
-                with self.failing([handle]):
-                    handle.tell(done, total)
+                handle.tell(done, total)
             if done == total and handle in self.drawings:
                 self.resume(handle, drawing)
 

@@ -1,7 +1,8 @@
 """The one decoding step, which `Engine`, `Chat` and `optimize` share."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from threading import Lock
 from typing import Any
@@ -25,6 +26,14 @@ from .paged_cache import DecodeCache, KVPool, PagedAttention, plain_paged_attent
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
 WARM_UP_RUNS = 2
 CAPTURING = Lock()  # a process can capture only one graph at a time
+
+
+@contextmanager
+def plain_inference(device: torch.device) -> Iterator[None]:
+    """Pools, programs and graphs outlive a call, so its autocast and its inference mode must leave no mark on them."""
+    kind = "cpu" if device.type == "meta" else device.type
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+        yield
 
 
 class DecodingStep:

@@ -213,12 +213,17 @@ class Engine:
         return len(self.queue.arrived) + (0 if (core := self.core) is None else core.waiting)
 
     def start_core(self) -> None:
-        self.core = None  # its pool goes before the next is made
+        self.stop_core()  # its pool goes before the next is made
         self.model.eval()
         # Libraries that train on several ranks keep their own views of the weights, and offloading moves them.
         if not has_process_group() and all(weight.is_cpu for weight in self.model.parameters()):
             self.packed += pack_linears(self.model)
         self.core = EngineCore(self.model, self.limits, self.adapters)
+
+    def stop_core(self) -> None:
+        core, self.core = self.core, None
+        if core is not None:
+            core.release()
 
     def work(self) -> None:
         if self.model.device.type == "cuda":
@@ -246,7 +251,8 @@ class Engine:
             else:
                 self.core.add(handle, request or TextRequest(self.model, self.processor, *order))
         for handle in arrivals.cancelled:
-            handle.future.cancel()
+            if handle.error is None:
+                handle.future.cancel()
             self.core.end(handle)
         self.core.step()
         return bool(self.core.jobs) or not arrivals.closing
@@ -259,7 +265,7 @@ class Engine:
         """
         self.queue.close(abandon=cancel)
         self.thread.join()
-        self.core = None
+        self.stop_core()
         self.restore_model()
 
     def restore_model(self) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..integrations.torch import times_written
 from ..kernels.cpu.packed_linear import PackedLinear
@@ -14,13 +14,20 @@ class ModelState:
         self.adapted = [module for module in model.modules() if hasattr(module, "merged_adapters")]
         self.switches = switches_of(self.adapted)
         self.weights = weights_of(model)
+        self.marks = marks_of(self.weights)
+        self.adapter_names = list(getattr(model, "peft_config", ()))
 
     def has_switched(self) -> bool:
         """Quick enough for every step: peft switches all of a model's layers together, so one tells."""
-        return switches_of(self.adapted[:1]) != self.switches[:1]
+        names = list(getattr(self.model, "peft_config", ()))
+        return names != self.adapter_names or switches_of(self.adapted[:1]) != self.switches[:1]
+
+    def was_written(self) -> bool:
+        return marks_of(self.weights) != self.marks
 
     def has_changed(self) -> bool:
-        return switches_of(self.adapted) != self.switches or weights_of(self.model) != self.weights
+        """In any way. It walks the whole model."""
+        return switches_of(self.adapted) != self.switches or marks_of(weights_of(self.model)) != self.marks
 
 
 def switches_of(layers: list[Any]) -> list[str]:
@@ -30,9 +37,12 @@ def switches_of(layers: list[Any]) -> list[str]:
     ]
 
 
-def weights_of(model: nn.Module) -> dict[int, tuple[object, ...]]:
-    """Packing and joining layers move their values, but change none of this."""
+def weights_of(model: nn.Module) -> list[Tensor]:
+    """Without the offloaded ones, which come and go."""
     set_aside = [module.set_aside[0] for module in model.modules() if isinstance(module, PackedLinear)]
-    # Offloaded ones come and go.
-    weights = [weight for weight in (*model.parameters(), *set_aside) if not weight.is_meta]
+    return [weight for weight in (*model.parameters(), *set_aside) if not weight.is_meta]
+
+
+def marks_of(weights: list[Tensor]) -> dict[int, tuple[object, ...]]:
+    """Packing and joining layers move their values, but change none of this."""
     return {id(weight): (times_written(weight), weight.dtype, weight.device) for weight in weights}

@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..kernels.cpu.packed_linear import pack_linears
 from ..layers.decoder import Decoder
 from ..layers.step import Step
-from .decoding_step import DecodingStep, can_capture, can_fuse, is_native
+from .decoding_step import DecodingStep, can_capture, can_fuse, is_native, plain_inference
 from .fast_layers import DecodeBatch
 from .model_state import ModelState
 from .paged_cache import KVPool, PageTable
@@ -101,11 +101,16 @@ class OptimizedDecoder:
     ) -> Tensor:
         cache = step.cache
         watched = torch.is_grad_enabled() or observe is not None or step.attentions is not None or not normalize
-        if watched or hidden.shape[1] > 1 or self.decoder.training or not self.speeds_up(cache):
+        is_unusual = watched or self.decoder.training or torch.is_autocast_enabled(hidden.device.type)
+        if is_unusual or hidden.shape[1] > 1 or not self.speeds_up(cache):
             if isinstance(cache, DynamicCache):
                 self.lent.pop(cache, None)  # the model may have changed since its last turn
             return type(self.decoder).forward(self.decoder, hidden, step, observe, normalize)
         assert isinstance(cache, DynamicCache)
+        with plain_inference(hidden.device):
+            return self.decode(hidden, step, cache)
+
+    def decode(self, hidden: Tensor, step: Step, cache: DynamicCache) -> Tensor:
         layers, past = kv_layers_of(cache), cache.get_seq_length()
         if cache not in self.lent or not self.lent[cache][0].serves(layers[0].keys):
             self.lent[cache] = self.lend(layers)
@@ -123,6 +128,8 @@ class OptimizedDecoder:
         if any(type(layer) is not DynamicLayer for layer in kv_layers_of(cache)):
             return False
         keys = cache.layers[0].keys
+        if keys.dtype != self.decoder.norm.weight.dtype:  # it was filled under autocast
+            return False
         return cache in self.lent or is_native(self.decoder, keys) or can_fuse(self.decoder, keys)
 
     def lend(self, layers: list[DynamicLayer]) -> tuple[RowBuffers, Tensor]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.model import MultimodalModel
 from ..layers.attend import attend
 from ..layers.step import Step
 from ..layers.visibility import Visibility
@@ -17,11 +18,9 @@ class KVPool:
     Image keys have fewer layers, so each cross-attention layer takes a page's room in `stacked` self-attention layers.
     """
 
-    def __init__(self, like: Tensor, layers: int, pages: int, page_size: int, cross_attention_layers: int = 0) -> None:
+    def __init__(self, like: Tensor, layers: int, pages: int, page_size: int, stacked: int = 1) -> None:
         _, num_kv_heads, _, head_dim = like.shape
-        self.page_size = page_size
-        self.stacked = max(layers // max(cross_attention_layers, 1), 1)
-        layers = max(layers, cross_attention_layers)
+        self.page_size, self.stacked = page_size, stacked
         # Never cleared: a CPU gives memory only to pages that are written, and attention reads no unwritten key.
         self.memory = like.new_empty(2, layers, pages, num_kv_heads, page_size, head_dim)
 
@@ -130,6 +129,11 @@ class PrefillCache:
             else:
                 outputs.append(torch.zeros_like(own.transpose(1, 2).flatten(2)))
         return torch.cat(outputs, dim=1).to(query.device)
+
+
+def stacked_layers(model: MultimodalModel) -> int:
+    cross = model.cross_attention_layers
+    return max((len(model.language_model.layers) - cross) // cross, 1) if cross else 1
 
 
 def locate(pages: Tensor, start: int, stop: int, page_size: int) -> tuple[Tensor, Tensor]:

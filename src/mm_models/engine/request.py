@@ -16,6 +16,8 @@ from ..generation.structured import JsonConstraint, check_answer
 from ..integrations.transformers_generation import is_plain_sampling
 from ..processing.messages import as_list
 from ..processing.processor import MultimodalProcessor
+from .page_pool import PAGE_SIZE
+from .paged_cache import stacked_layers
 from .prompt import Prompt
 from .sequence import ImageSpan, Sequence, SequenceGroup
 
@@ -77,7 +79,8 @@ class SamplingParams(NamedTuple):
     def of(cls, settings: Any, **own: Any) -> "SamplingParams":
         names = ["repetition_penalty", *(["temperature", "top_k", "top_p", "min_p"] if settings.do_sample else [])]
         given = {name: value for name in names if (value := getattr(settings, name, None)) is not None}
-        return cls(bool(settings.do_sample), **given, **own)
+        numbers: dict[str, Any] = {name: (int if name == "top_k" else float)(value) for name, value in given.items()}
+        return cls(bool(settings.do_sample), **numbers, **own)
 
     @property
     def penalises(self) -> bool:
@@ -130,8 +133,9 @@ class TextRequest(TokenRequest):
     ) -> None:
         options = checked_options(model, len(prompt.ids), options)
         positions, keys = model.model.image_positions, model.model.image_key_count
+        per_page = PAGE_SIZE * stacked_layers(model.model)
         images = [
-            ImageSpan(start, stop, image.key, positions(stop - start), keys(image.geometry), image)
+            ImageSpan(start, stop, image.key, positions(stop - start), keys(image.geometry), per_page, image)
             for start, stop, image in prompt.images
         ]
         super().__init__([Sequence(prompt.ids, images, adapter)], options["max_new_tokens"], adapter)
@@ -182,8 +186,9 @@ def checked_options(model: MultimodalForCausalLM, prompt_length: int, given: dic
         raise InputError(f"The engine has no option {min(unknown)}; model.generate may. The engine's are: {known}.")
     options.setdefault("max_new_tokens", model.generation_config.max_new_tokens or ANSWER_TOKENS)
     vocab_size = model.config.get_text_config().vocab_size
-    if not (isinstance(count := options.get("logprobs", 0), int) and 0 <= count < vocab_size):
-        raise InputError(f"logprobs must be a whole number from 0 to {vocab_size - 1}, not {count!r}.")
+    for name, high in (("logprobs", vocab_size), ("top_k", 2**63)):  # a bad one would fail the whole batch's sampler
+        if not (type(count := options.get(name, 0)) is int and 0 <= count < high):
+            raise InputError(f"{name} must be a whole number from 0 to {high - 1}, not {count!r}.")
     if (room := model.config.context_length - prompt_length) < 1:
         raise InputError(f"The prompt's {prompt_length} tokens leave no room in the model's context.")
     return options | {"max_new_tokens": min(options["max_new_tokens"], room)}

@@ -1,5 +1,6 @@
 """How requests get from callers' threads to the engine's, and from the first rank of a sharded model to the others."""
 
+import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from ..errors import InputError
+
 HEARTBEAT = 5.0  # seconds; ranks that wait for a broadcast would otherwise time out
 MAX_UNCLAIMED = 1024
 
@@ -15,8 +18,9 @@ MAX_UNCLAIMED = 1024
 class Handle:
     """The caller's side of a request. Its future stays pending to the end, so that it can be cancelled."""
 
-    def __init__(self, number: int = 0) -> None:
-        self.number = number
+    def __init__(self, number: int = 0, give_up: Callable[[int], None] = lambda _: None) -> None:
+        self.number, self.give_up = number, give_up
+        self.error: Exception | None = None  # of the listener
         self.future: Future[Any] = Future()
         self.lock = RLock()
         self.listener: Callable[..., None] | None = None
@@ -26,19 +30,23 @@ class Handle:
         with self.lock:
             self.listener = listener or (lambda *_: None)
             while self.unheard:
-                self.listener(*self.unheard.pop(0))
+                self.tell(*self.unheard.pop(0))
 
     def tell(self, *news: Any) -> None:
         with self.lock:
             if self.listener is None:
                 self.unheard.append(news)
-            else:
-                self.listener(*news)
+            elif self.error is None:
+                try:
+                    self.listener(*news)
+                except Exception as error:  # only this rank knows of it, so the request ends as a cancelled one does
+                    self.error = error
+                    self.give_up(self.number)
 
     def close(self, result: Any = None, error: BaseException | None = None) -> None:
         if not self.future.set_running_or_notify_cancel():
             return
-        if error is None:
+        if (error := error or self.error) is None:
             self.future.set_result(result)
         else:
             self.future.set_exception(error)
@@ -73,11 +81,16 @@ class RequestQueue:
         self.closing = self.abandoning = False
 
     def post(self, order: Any, job: Any, listener: Callable[..., None] | None) -> Future[Any]:
+        if self.group is not None:
+            try:
+                pickle.dumps(order)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise InputError(f"A sharded model's ranks are sent each request, so it must pickle: {error}") from None
         with self.changed:
             if self.closing:
                 raise RuntimeError("This engine is closed.")
             number = next(self.numbers)
-            handle = self.paired(number) if self.follows else Handle(number)
+            handle = self.paired(number) if self.follows else Handle(number, self.give_up)
             handle.listen(listener)
             if not self.follows:
                 handle.future.add_done_callback(lambda future: self.note_end(number, future))
@@ -85,6 +98,10 @@ class RequestQueue:
                 self.arrived.append(Arrival(handle, order, job))
                 self.changed.notify()
         return handle.future
+
+    def give_up(self, number: int) -> None:
+        with self.changed:
+            self.cancelled.append(number)
 
     def note_end(self, number: int, future: Future[Any]) -> None:
         with self.changed:

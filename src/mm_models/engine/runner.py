@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,7 @@ from .adapters import EMBEDDING, Adapters
 from .decoding_step import DecodingStep
 from .fast_layers import DecodeBatch
 from .page_pool import PAGE_SIZE, SPARE_PAGE, pages_for
-from .paged_cache import KVPool, PageTable, PrefillCache, Span, locate, store
+from .paged_cache import KVPool, PageTable, PrefillCache, Span, locate, stacked_layers, store
 from .request import CodeRequest, TokenRequest
 from .scheduler import Piece
 from .sequence import PENDING, ImageSpan, Sequence
@@ -49,12 +50,13 @@ class ModelRunner:
         cache = DynamicCache()
         with adapters.active(None):
             self.base(upload([[0]], self.device), cache=cache, prompt_checked=True)
-        self.like, self.num_layers = cache.layers[0].keys, len(kv_layers_of(cache))
-        self.page_bytes = 2 * max(self.num_layers, self.base.cross_attention_layers) * PAGE_SIZE * self.like.nbytes
+        self.like = cache.layers[0].keys
+        self.num_layers = max(len(kv_layers_of(cache)), self.base.cross_attention_layers)
+        self.page_bytes = 2 * self.num_layers * PAGE_SIZE * self.like.nbytes
 
     def allocate(self, num_pages: int) -> None:
-        """Make or enlarge the pool, check the fused step, and capture all the graphs."""
-        pool = KVPool(self.like, self.num_layers, 1 + num_pages, PAGE_SIZE, self.base.cross_attention_layers)
+        """Make or enlarge the pool, and check the fused step. Unless the pool is empty, capture all the graphs."""
+        pool = KVPool(self.like, self.num_layers, 1 + num_pages, PAGE_SIZE, stacked_layers(self.base))
         if hasattr(self, "pool"):
             pool.memory[:, :, : self.pool.memory.shape[2]] = self.pool.memory
         self.pool = pool
@@ -66,11 +68,11 @@ class ModelRunner:
         trial = Sequence(range(PAGE_SIZE + 1))
         trial.pages = [SPARE_PAGE]
         self.prefill([(TokenRequest([trial], 1, None), Piece(trial, 0, PAGE_SIZE))])
-        for rows in reversed(self.graph_sizes):  # the smaller ones then fit into the memory of the largest
-            for has_images in [True, False] if self.base.cross_attention_layers else [False]:
+        variants = [True, False] if self.base.cross_attention_layers else [False]
+        self.decoding_step.check_fused_layers(self.trial_batch(2, has_images=variants[0]))
+        if num_pages and self.decoding_step.is_captured:
+            for rows, has_images in product(reversed(self.graph_sizes), variants):  # the largest's memory serves all
                 self.decoding_step(self.trial_batch(rows, has_images))
-            if not self.decoding_step.is_captured:
-                break
 
     def trial_batch(self, rows: int, has_images: bool) -> DecodeBatch:
         """Equal rows that see the spare page several times, with tables of the greatest width."""
@@ -151,7 +153,7 @@ class ModelRunner:
         )
         ids, is_code, positions, adapter_index = upload(fields, self.device).T[..., None]  # each (size, 1)
         if pending is not None:
-            ids = torch.where(ids < 0, pending[(-1 - ids).clamp(min=0)], ids)
+            ids = torch.where(ids < 0, pending[(~ids).clamp(min=0)], ids)
 
         counts = [sum(len(request.sequences) for request in part) for part in parts.values()]
         inputs = zip(parts, ids[: len(rows)].split(counts), is_code[: len(rows)].split(counts), strict=True)
@@ -174,7 +176,7 @@ class ModelRunner:
 
     def row_fields(self, request: TokenRequest, sequence: Sequence) -> tuple[int, int, int, int]:
         last, index = sequence.token_ids[-1], len(sequence.token_ids) - 1
-        token = -1 - request.row if last == PENDING else last
+        token = ~request.row if last == PENDING else last  # a negative id points into the pending tokens
         is_new = index >= sequence.prompt_length
         return token, is_new, sequence.position_of(index), self.adapters.index[request.adapter]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from .page_pool import pages_for
+from .page_pool import PAGE_SIZE, pages_for
 
 PENDING = -1  # a token that the device has sampled, or soon will, and that the host has not read
 
@@ -19,6 +19,7 @@ class ImageSpan:
     key: bytes  # equal for equal pictures
     positions: int  # how many it takes
     key_count: int = 0  # for cross-attention
+    keys_per_page: int = PAGE_SIZE
     source: Any = None
     features: Any = None  # from the encoder, for as long as they are needed
 
@@ -109,6 +110,6 @@ def group_images(images: list[ImageSpan], root: bytes) -> list[ImageGroup]:
     groups = []
     for run in runs:
         name = chained(root, b"image keys" + b"".join(image.key for image in run))
-        pages = pages_for(sum(image.key_count for image in run))
+        pages = -(-sum(image.key_count for image in run) // run[0].keys_per_page)
         groups.append(ImageGroup(run, [chained(name, page.to_bytes(4)) for page in range(pages)]))
     return groups

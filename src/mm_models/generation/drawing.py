@@ -48,8 +48,8 @@ class Flow(Work, Protocol):
     total: int
     tokens: int  # of one pass, at most
 
-    def advance(self, others: Sequence[Self]) -> None:
-        """One step of this flow and of the others, in one pass."""
+    def advance(self, others: Sequence[Self], max_tokens: int) -> None:
+        """One step of this flow and of the others, in passes of about `max_tokens` or of one picture."""
 
 
 # Yields work and is sent its result, or yields None where others may take a turn.

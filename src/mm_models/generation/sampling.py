@@ -45,8 +45,8 @@ class Sampler:
             raise InputError(f"temperature must be positive, not {self.temperature}. For none, pass do_sample=False.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
-        if self.top_k is not None and self.top_k < 0:
-            raise InputError(f"top_k must not be negative, but is {self.top_k}.")
+        if self.top_k is not None and not (type(self.top_k) is int and self.top_k >= 0):
+            raise InputError(f"top_k must be a whole number that is not negative, but is {self.top_k!r}.")
 
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
         """A logits processor whose argmax is a sample (the Gumbel trick), so no step waits for the device."""

@@ -38,7 +38,7 @@ class Experts(nn.Module):
             if len(choice):
                 token = choice // self.top_k
                 output = expert(tokens[token]) * weights.flatten()[choice, None]
-                total = total.index_add(0, token, output.to(total.dtype))
+                total.index_add_(0, token, output.to(total.dtype))
         return total
 
     def all_at_once(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
