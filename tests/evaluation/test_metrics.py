@@ -201,3 +201,8 @@ def test_any_callable_is_a_metric_under_its_own_name():
     metrics = named_metrics([partial(longer, than=1), lambda answer, expected: answer == expected])
     judgements = judge("ab", example("b"), metrics)
     assert {name: own.score for name, own in judgements.items()} == {"longer": 1, "<lambda>": 0}
+
+
+def test_json_is_no_right_answer_where_text_is_expected():
+    judgement = judged("json", "{}", "Paris")
+    assert judgement.tallies == {"valid_json": (1, 1)} and not judgement.is_right

@@ -171,3 +171,11 @@ def test_the_usage_example_runs(kind, load, tmp_path, monkeypatch, capsys):
     WIDE.save("photo.jpg")
     run_example(card)
     assert capsys.readouterr().out.strip() and mm_models.read_picture("drawn.png").size == (64, 64)
+
+
+def test_the_names_of_the_rows_fields_in_an_older_card_are_not_shared(adapter):
+    figures = {"exact match": "50.0%", "field accuracy": "75.0%", "field 'Zelda Quirk'": "0.0%"}
+    card = write_card(adapter, adapter, results={"before": figures, "after": figures})
+    card.write_text(card.read_text().replace("  format: 2\n", ""))
+    assert "Zelda" not in public_card(adapter) and "75.0%" in public_card(adapter)
+    assert History.read(Source.of(adapter)).results["after"].keys() == {"exact match", "field accuracy"}

@@ -54,3 +54,9 @@ def test_what_is_no_pair_is_refused(tiny):
     for wrong in (model, (processor, model), (model.model, processor), (model, processor.tokenizer), None):
         with pytest.raises(InputError):
             Checkpoint.find(wrong)
+
+
+def test_a_folder_may_be_named_from_the_home_folder(checkpoint, monkeypatch):
+    folder = checkpoint("smolvlm")
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert mm_models.load(f"~/{folder.name}", device="cpu")[0].name_or_path == str(folder)

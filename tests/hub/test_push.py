@@ -182,3 +182,15 @@ def test_finetune_pushes_the_adapter_with_its_card_and_no_checkpoint(hub, checkp
     assert "exact" in card.text and str(tmp_path) not in files["README.md"].decode()
     assert not [name for name in files if name.startswith("checkpoint-")]
     torch.testing.assert_close(logits(*by_name("tester/mine")), logits(*by_name(tmp_path / "out")))
+
+
+def test_an_adapter_is_not_pushed_beside_a_model_that_it_was_not_trained_on(hub, checkpoint, tmp_path):
+    hub.publish("tester/base", checkpoint("smolvlm"), private=True)
+    other = hub.publish("tester/other", checkpoint("smolvlm"), private=True)
+    model, _ = by_name("tester/base")
+    get_peft_model(model, mm_models.lora_config(model)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"holds a whole model.*another name"):
+        mm_models.push_to_hub(tmp_path, "tester/other")
+    assert not other.commits
+    mm_models.push_to_hub(tmp_path, "tester/base")
+    assert "adapter_config.json" in hub.repositories["tester/base"].files

@@ -192,6 +192,7 @@ def test_drawing_is_not_learnt_from_preferences_or_text_rewards(rewards, finetun
     [
         ({"epoch": 3}, "epoch"),
         ({"rank": 0}, "`rank` must be"),
+        ({"private": False}, "Name one with `push`"),
         ({"held_out": 0.1}, "`held_out` must be a whole number"),
         ({"arguments": {"learning_rte": 1}}, "Did you mean learning_rate"),
         ({"arguments": {"push_to_hub": True}}, "pass `push`"),

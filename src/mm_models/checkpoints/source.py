@@ -35,7 +35,8 @@ class Source:
         """`keywords` are those of a `from_pretrained` call; the ones that say where to look are kept."""
         given = keywords or {}
         options = {key: given[key] for key in HUB_OPTIONS if given.get(key) is not None}
-        source = cls(os.fspath(name), options, Path(name))
+        name = os.path.expanduser(name)
+        source = cls(name, options, Path(name))
         if source.folder.exists():
             return source
         with explaining_download(source.name):

@@ -107,6 +107,9 @@ def judge_characters(answer: str, example: Example) -> Judgement:
 def judge_json(answer: str, example: Example) -> Judgement:
     given, expected = read_fields(answer), read_fields(example.expected or "")
     tallies = {"valid_json": Tally(int(given is not None))}
+    score = json_score(answer, example.expected or "")
+    if expected is None and example.expected is not None:  # plain text, so only the answer's form can be judged
+        return Judgement(score, tallies, None)
     if expected is not None:
         right = expected.keys() - wrong_fields(given or {}, expected)
         tallies[FIELD_ACCURACY] = Tally(len(right), len(expected))
@@ -114,7 +117,6 @@ def judge_json(answer: str, example: Example) -> Judgement:
         right_counts = Counter(field_name(path, indices=False) for path in right)
         for name, count in Counter(field_name(path, indices=False) for path in expected).items():
             tallies[f"{FIELD_ACCURACY}.{name}"] = Tally(right_counts[name], count)
-    score = json_score(answer, example.expected or "")
     return Judgement(score, tallies | {"json": Tally(score)}, score == 1)
 
 

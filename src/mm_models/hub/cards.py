@@ -19,7 +19,7 @@ from .remote_code import ENTRY
 CARD_FILE = "README.md"
 SAMPLES_FILE = "samples.png"
 HISTORY_KEY = "mm_models"  # in the metadata, from where an export reads it back
-FORMAT_VERSION = 2  # cards without a number quoted a row unasked, and may hold paths
+FORMAT_VERSION = 2  # cards without a number quoted a row and its JSON keys unasked, and may hold paths
 RECORDED = ("base_model", "datasets", "training", "results", "held_out", "example")
 LICENCE_KEYS = ("license", "license_name", "license_link")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -66,7 +66,9 @@ class History:
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "History":
         fields = {key: record[key] for key in RECORDED if key in record}
-        return replace(cls(""), **(fields if "format" in record else without_paths(fields) | {"example": {}}))
+        if "format" not in record:
+            fields = without_field_figures(without_paths(fields)) | {"example": {}}
+        return replace(cls(""), **fields)
 
     def record(self) -> dict[str, Any]:
         return {"format": FORMAT_VERSION, **{key: getattr(self, key) for key in RECORDED}}
@@ -265,6 +267,15 @@ def without_paths(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(without_paths, value))
     return FOLDERS.sub("", value) if isinstance(value, str) else value
+
+
+def without_field_figures(record: dict[str, Any]) -> dict[str, Any]:
+    """The figure of a single JSON field is named by the rows' key, as in "field total"."""
+    return {
+        name: without_field_figures(value) if isinstance(value, dict) else value
+        for name, value in record.items()
+        if not name.startswith("field ") or name == "field accuracy"
+    }
 
 
 def plain(value: Any) -> Any:

@@ -22,7 +22,7 @@ from ..processing.processor import MultimodalProcessor
 from .cards import History, save_card
 from .families import BUILT_IN, Family
 from .loading import Checkpoint, can_draw, unwrapped
-from .push import MANIFEST, check_push, public_config, push_to_hub
+from .push import MANIFEST, check_push_options, public_config, push_to_hub
 from .remote_code import ENTRY, config_keys, entry_source, flatten, reference
 
 
@@ -72,10 +72,7 @@ def export_checkpoint(
 ) -> str | None:
     """Export from files, on the CPU and in their precision. Returns the address of the repository `push`."""
     check_destination(folder, overwrite)
-    if push is not None:
-        check_push(push, private=private)
-    elif private is not None:
-        raise InputError("`private` says who sees the repository. Name one with `push`.")
+    check_push_options(push, private)
     checkpoint = Checkpoint.find(model, revision)
     for source in (checkpoint.source, checkpoint.source.base()):
         if source.folder.resolve().is_relative_to(folder.resolve()):

@@ -12,6 +12,7 @@ from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from ..checkpoints.source import Source
 from ..errors import InputError
 from ..integrations.huggingface_hub import LOG_IN, explaining_push
 from .cards import CARD_FILE, CHECKPOINT_LINE, public_card, public_name
@@ -66,7 +67,14 @@ def push_to_hub(
     api = HfApi(token=token)
     with explaining_push(repo_id):
         address = api.create_repo(repo_id, private=private is not False, exist_ok=True)
-        earlier = filter_repo_objects(api.list_repo_files(repo_id), allow_patterns=REPLACED_BY_A_MODEL)
+        present = api.list_repo_files(repo_id)
+        base = Source.of(folder).json("adapter_config.json").get("base_model_name_or_path")
+        if not is_model and "config.json" in present and base != repo_id:
+            raise InputError(
+                f"{repo_id} holds a whole model, on which this adapter would be loaded in place of its own base. "
+                "Push it under another name."
+            )
+        earlier = filter_repo_objects(present, allow_patterns=REPLACED_BY_A_MODEL)
         operations: list[CommitOperation] = [
             *(CommitOperationAdd(name, content) for name, content in files.items()),
             *(CommitOperationDelete(name) for name in earlier if is_model and name not in files),
@@ -102,6 +110,14 @@ def public_config(file: Path) -> bytes:
         if (config := json.loads(content, object_hook=public)) != json.loads(content):
             return (json.dumps(config, indent=2) + "\n").encode()
     return content
+
+
+def check_push_options(push: str | None, private: bool | None) -> None:
+    """For a job that can end in a push."""
+    if push is not None:
+        check_push(push, private=private)
+    elif private is not None:
+        raise InputError("`private` says who sees the repository. Name one with `push`.")
 
 
 def check_push(repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:

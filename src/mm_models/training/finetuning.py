@@ -12,7 +12,7 @@ from ..data.load import DataSource, load_conversations
 from ..errors import require_extra
 from ..hub.defaults import DEFAULT_MODEL
 from ..hub.loading import ModelSource
-from ..hub.push import check_push, push_to_hub
+from ..hub.push import check_push_options, push_to_hub
 from .recipe import Recipe
 
 
@@ -136,8 +136,7 @@ def finetune(
 
     inspect.signature(load_conversations).bind(data, **data_options)  # refuses a misspelt keyword
     recipe = Recipe.of(given)
-    if push is not None:
-        check_push(push, private=private)  # now, not after hours of training
+    check_push_options(push, private)  # now, not after hours of training
     folder = Path(output).expanduser()
     summary = run_finetuning(recipe, folder, resume, overwrite)
     url = push_to_hub(folder, push, private=private) if push is not None and is_main_rank() else None
