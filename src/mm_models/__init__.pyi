@@ -15,6 +15,7 @@ from .core.config import DecoderConfig as DecoderConfig
 from .core.config import MultimodalConfig as MultimodalConfig
 from .core.model import MultimodalModel as MultimodalModel
 from .core.ranks import is_main_rank as is_main_rank
+from .data.collator import ConversationCollator as ConversationCollator
 from .data.load import load_conversations as load_conversations
 from .engine.chat import Chat as Chat
 from .engine.engine import Engine as Engine
@@ -63,7 +64,6 @@ from .smolvlm.configuration import MMSmolVLMConfig as MMSmolVLMConfig
 from .smolvlm.modeling import MMSmolVLMForCausalLM as MMSmolVLMForCausalLM
 from .smolvlm.modeling import MMSmolVLMModel as MMSmolVLMModel
 from .smolvlm.processing import MMSmolVLMProcessor as MMSmolVLMProcessor
-from .training.collator import ConversationCollator as ConversationCollator
 from .training.features import cache_features as cache_features
 from .training.finetuning import FinetuneResult as FinetuneResult
 from .training.finetuning import finetune as finetune

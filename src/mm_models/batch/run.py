@@ -17,8 +17,9 @@ import torch
 from tqdm.auto import tqdm
 
 from ..errors import InputError, printable
+from ..generation.answers import unwrapped
 from ..generation.png_record import save_png
-from ..hub.loading import Checkpoint, ModelSource, unwrapped
+from ..hub.loading import Checkpoint, ModelSource
 from .ledger import Entry, Ledger
 from .outputs import Captions, Drawings, Table, replacing
 from .rows import BatchRow, Outcome

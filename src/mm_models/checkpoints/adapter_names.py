@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..errors import CheckpointError
 from ..integrations.peft import is_target, setting_for
 from ..layers.stored import StoredOnly
 from .adapters import Adapter, check_adapter_keys
-from .layout import CheckpointLayout, TensorConversion
+from .layout import CheckpointLayout
 
 LAYER_TENSOR = re.compile(r"(?P<module>.+?)\.(?P<tail>(lora_|base_layer\.).+)")
 # Where the adapted model sat in the published one: it was all of it, its base model, or its language model.
@@ -59,18 +59,12 @@ class LoraLayer:
             for index, part in enumerate(parts)
         }
 
-    def as_convolution(self, conversion: TensorConversion) -> "LoraLayer":
-        """For a linear layer over patches. A has the weight's columns, so it is reshaped like the weight."""
+    def reshaped(self, convert: Callable[[Tensor], Sequence[Tensor]], to_convolution: bool) -> "LoraLayer":
+        """Between a linear layer over patches and a convolution. A has the weight's columns, so it converts alike."""
         self.require_plain()
-        shapes = {B: (-1, self.rank, 1, 1), MAGNITUDE: (1, -1, 1, 1)}
-        changed = {tail: conversion.load(self.tensors[tail])[0] for tail in self.tensors.keys() & {A, BASE_WEIGHT}}
-        changed |= {tail: self.tensors[tail].reshape(shapes[tail]) for tail in self.tensors.keys() & shapes.keys()}
-        return replace(self, tensors=self.tensors | changed)
-
-    def as_linear(self, conversion: TensorConversion) -> "LoraLayer":
-        self.require_plain()
-        shapes = {B: (-1, self.rank), MAGNITUDE: (-1,)}
-        changed = {tail: conversion.save(self.tensors[tail])[0] for tail in self.tensors.keys() & {A, BASE_WEIGHT}}
+        kernel = (1, 1) if to_convolution else ()
+        shapes = {B: (-1, self.rank, *kernel), MAGNITUDE: (1, -1, 1, 1) if to_convolution else (-1,)}
+        changed = {tail: convert(self.tensors[tail])[0] for tail in self.tensors.keys() & {A, BASE_WEIGHT}}
         changed |= {tail: self.tensors[tail].reshape(shapes[tail]) for tail in self.tensors.keys() & shapes.keys()}
         return replace(self, tensors=self.tensors | changed)
 
@@ -130,7 +124,7 @@ def with_our_names(adapter: Adapter, model: nn.Module, layout: CheckpointLayout)
             require_plain_start(config)
             layers |= layer.split(parts)
         elif found := layout.conversion_from(f"{name}.weight"):
-            layers[name] = layer.as_convolution(found[1])
+            layers[name] = layer.reshaped(found[1].load, to_convolution=True)
         elif not isinstance(modules.get(name), StoredOnly):  # nothing is computed from those
             layers[name] = layer
     # A module that the config selects by each of its names was adapted, if this is the model it was trained on.
@@ -149,13 +143,14 @@ def with_published_names(adapter: Adapter, layout: CheckpointLayout) -> Adapter:
     """For an adapter of one of our full models."""
     if reason := unusual(adapter.config):
         raise untranslatable(reason)
-    ours, layers = layers_of(adapter), {}
+    ours = layers_of(adapter)
+    layers = {}
     for name, layer in ours.items():
         if (fused := layout.fused_module(name)) != name:
             require_plain_start(adapter.config)
             layers[fused] = fuse(layout.parts(fused), ours)
         elif found := layout.conversion_to(f"{name}.weight"):
-            layers[name] = layer.as_linear(found[1])
+            layers[name] = layer.reshaped(found[1].save, to_convolution=False)
         else:
             layers[name] = layer
     published = rebuilt(adapter, {layout.class_name(name): layer for name, layer in layers.items()}, layout.restored)
@@ -181,7 +176,8 @@ def owner_of(tensor_name: str) -> str:
 
 
 def layers_of(adapter: Adapter) -> dict[str, LoraLayer]:
-    config, layers = adapter.config, {}
+    config = adapter.config
+    layers = {}
     for name, tensor in adapter.tensors.items():
         if match := LAYER_TENSOR.fullmatch(name):
             module = match["module"]

@@ -15,7 +15,8 @@ from ..integrations.peft import config_from
 from .source import Source
 from .weight_files import follow_umask, read_tensors
 
-CONFIG_FILE, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 WRAPPER = "base_model.model."  # precedes each name in the files
 # Such as "lora_A.default", which captures the adapter's name.
 ADAPTER_TENSOR = re.compile(r"\.lora_\w+\.([^.]+)")
@@ -68,7 +69,8 @@ def check_after_loading(model: nn.Module, keys: Any) -> None:
                 groups.setdefault(match[1], []).append(name)
         return groups
 
-    wanted, missing = by_adapter(name for name, _ in model.named_parameters()), by_adapter(keys.missing_keys)
+    wanted = by_adapter(name for name, _ in model.named_parameters())
+    missing = by_adapter(keys.missing_keys)
     partly_missing = [
         name for adapter, names in missing.items() if len(names) < len(wanted.get(adapter, ())) for name in names
     ]

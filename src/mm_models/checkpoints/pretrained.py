@@ -26,7 +26,7 @@ from .quantized import for_quantizer, with_our_skips
 from .source import HUB_OPTIONS, Source
 from .weight_files import DAMAGE, check_weight_files, follow_umask, read_tensors
 
-FAULTS_SHOWN = 8
+MAX_FAULTS_SHOWN = 8
 TEXT_HEAD = r"(^|\.)lm_head\.weight$"
 # Configs have attributes of these names too, but as keywords they say how to load.
 LOADING_KEYWORDS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
@@ -100,7 +100,8 @@ class Pretrained(LoadingHooks, ModelHooks):
         cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *arguments: Any, **keywords: Any
     ) -> Self:
         """As in transformers, except that a missing or misshapen tensor raises `CheckpointError`."""
-        name, source = pretrained_model_name_or_path, None
+        name = pretrained_model_name_or_path
+        source = None
         if name is not None:
             name, keywords = pinned(Source.of(name, keywords), keywords)
             source = Source.of(name, keywords)
@@ -246,6 +247,6 @@ class Pretrained(LoadingHooks, ModelHooks):
             ),
         ]
         if faults:
-            more = f"; and {len(faults) - FAULTS_SHOWN} more" if len(faults) > FAULTS_SHOWN else ""
-            listed = "; ".join(faults[:FAULTS_SHOWN])
+            more = f"; and {len(faults) - MAX_FAULTS_SHOWN} more" if len(faults) > MAX_FAULTS_SHOWN else ""
+            listed = "; ".join(faults[:MAX_FAULTS_SHOWN])
             raise CheckpointError(f"The weights of {self.name_or_path} do not fit its config: {listed}{more}.")

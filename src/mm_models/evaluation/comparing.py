@@ -100,7 +100,8 @@ def paired_points(
     if boxes:
         hits = [[is_inside(point, box) for point in parse_points(answer, PERCENT)] for box in boxes]
     else:
-        points, reach = parse_points(answer, size), radius / 100 * max(size)
+        points = parse_points(answer, size)
+        reach = radius / 100 * max(size)
         hits = [[math.dist(point[:2], goal[:2]) <= reach for point in points] for goal in parse_points(expected, size)]
     table = np.array(hits, dtype=int, ndmin=2)  # (targets, points)
     # Each point may take one target, and each target one point. Nearest first would not find the most pairs.

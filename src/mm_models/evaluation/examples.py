@@ -1,7 +1,7 @@
 """A row of a data set as a question and the answer that is expected."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 NUMBER = "number"  # the column that counts rows from 1, as error messages do
-FAULTS_SHOWN = 5
-ROWS_PER_STEP, TOKENS_PER_BATCH = 4, 2048
+MAX_FAULTS_SHOWN = 5
 QUIET_SECONDS = 1  # a pass over the rows that ends sooner shows no bar
 
 Messages = list[dict[str, Any]]
@@ -80,13 +79,8 @@ def text_of(messages: Messages) -> str:
 @dataclass(frozen=True)
 class Rows:
     data: "Dataset"  # with the column NUMBER
-    longest: int  # in tokens
+    max_tokens: int  # of any row
     draws: bool  # whether any answer is a picture
-
-
-def batch_size_for(tokens: int) -> int:
-    """Activations take most of the memory, so long rows are taken fewer at a time."""
-    return next(size for size in (ROWS_PER_STEP, 2, 1) if size == 1 or size * tokens <= TOKENS_PER_BATCH)
 
 
 def checked_rows(
@@ -97,25 +91,25 @@ def checked_rows(
     check: Callable[[Example], None] = lambda _: None,
 ) -> Rows:
     """The result of `load_conversations`, or an error that names the rows which this model or `check` cannot take."""
-    data, options = data.add_column(NUMBER, range(1, len(data) + 1)), BatchOptions(max_length=max_length)
-    longest, draws, faults = 0, False, []
-    for example in map(Example.of, with_bar(data, "Checking rows")):
+    data = data.add_column(NUMBER, range(1, len(data) + 1))
+    options = BatchOptions(max_length=max_length)
+    max_tokens = 0
+    draws = False
+    faults = []
+    rows = tqdm(data, desc="Checking rows", unit="row", leave=False, delay=QUIET_SECONDS, disable=not is_main_rank())
+    for example in map(Example.of, rows):
         try:
             check(example)
             for answer in [example.reference, example.rejected] if example.rejected else [example.reference]:
                 conversation = read_conversation(example.prompt + answer)
                 pieces = processor.write(conversation, Request(add_generation_prompt=not answer))
-                longest = max(longest, len(processor.fitted_row(pieces, example.number, options).ids))
+                max_tokens = max(max_tokens, len(processor.fitted_row(pieces, example.number, options).ids))
                 draws |= has_image_answer(conversation)
         except InputError as error:
             where = f"Row {example.number}"
             faults.append(str(error) if str(error).startswith(where) else f"{where}: {error}")
-            if len(faults) == FAULTS_SHOWN:
+            if len(faults) == MAX_FAULTS_SHOWN:
                 break
     if faults:
         raise InputError("\n".join([f"{name} does not suit this use of {processor.family}.", *faults]))
-    return Rows(data, longest, draws)
-
-
-def with_bar(data: "Dataset", activity: str) -> Iterable[Mapping[str, Any]]:
-    return tqdm(data, desc=activity, unit="row", leave=False, delay=QUIET_SECONDS, disable=not is_main_rank())
+    return Rows(data, max_tokens, draws)

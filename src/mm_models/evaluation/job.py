@@ -9,8 +9,9 @@ from typing import Any
 from ..data.load import read_data
 from ..errors import InputError, require_extra
 from ..hub.defaults import DEFAULT_MODEL
+from ..hub.estimate import batch_size_for
 from ..hub.loading import Checkpoint, ModelSource
-from .examples import Example, batch_size_for, checked_rows
+from .examples import Example, checked_rows
 from .metrics import check_each_applies, named_metrics, needed_answers
 from .predictions import Predictor
 from .report import Report, check_report_path
@@ -84,7 +85,7 @@ def evaluate(
     for checkpoint, processor, fit in zip(checkpoints, processors, checked, strict=True):
         load = checkpoint.model if checkpoint.loaded else checkpoint.inference_model  # as for `ask` and batch runs
         loaded = load(device, dtype, bits, draws=fit.draws)
-        predictor = Predictor(loaded, processor, batch_size or batch_size_for(fit.longest), max_length, True)
+        predictor = Predictor(loaded, processor, batch_size or batch_size_for(fit.max_tokens), max_length, True)
         predictions = predictor.predict(examples, max_new_tokens)
         evaluations.append(Evaluation.of(checkpoint.name or "the model", predictions, examples, chosen))
         drawn.append(predictor.drawings(examples, drawings))

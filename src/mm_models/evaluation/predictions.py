@@ -17,19 +17,18 @@ from transformers.utils.logging import tqdm
 
 from ..core.model import MultimodalModel
 from ..core.text_generation import listed
+from ..data.collator import ConversationCollator, Processor
 from ..engine.engine import Engine
 from ..errors import InputError
 from ..generation.answers import ANSWER_TOKENS, MODEL_INPUTS, decode_answers
 from ..generation.drawing_request import DrawingRequest
 from ..layers.loss import IGNORED
 from ..processing.image_batch import PreparedImage
-from ..processing.processor import MultimodalProcessor
 from .examples import Example, Messages
 from .metrics import BUILT_IN, Metric
 
 Item = TypeVar("Item")
 Model = Any  # one of ours, or a peft model around it
-Processor = MultimodalProcessor[Any]
 
 SPARE_TOKENS = 32
 OPEN_ANSWER_TOKENS = 256
@@ -90,16 +89,7 @@ class Predictor:
 
     def summed_loss(self, conversations: Sequence[Messages]) -> tuple[float, int]:
         """And the number of labelled tokens."""
-        batch = self.processor.apply_chat_template(
-            conversations,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-            return_assistant_tokens_mask=True,
-            max_length=self.max_length,
-            padding_side="right",
-        )
-        batch["labels"] = batch["input_ids"].masked_fill(~batch.pop("assistant_masks").bool(), IGNORED)
+        batch = ConversationCollator(self.processor, self.max_length)([{"messages": row} for row in conversations])
         batch = {name: tensor.to(self.model.device) for name, tensor in batch.items()}
         loss = self.model(**batch, logits_to_keep=1, num_items_in_batch=1).loss
         return loss.item(), int((batch["labels"] != IGNORED).sum())
@@ -190,7 +180,7 @@ def remembering_features(model: nn.Module) -> Iterator[None]:
     def remembered(images: Sequence[PreparedImage]) -> list[Tensor]:
         nonlocal room
         device = images[0].pixels.device
-        keyed = [[(picture_key(view), view) for view in views_of(image)] for image in images]
+        keyed = [[(digest(view.geometry, view.pixels), view) for view in views_of(image)] for image in images]
         views = dict(chain.from_iterable(keyed))
         features = {key: known[key].to(device) for key in views if key in known}
         if new := [key for key in views if key not in known]:
@@ -209,9 +199,15 @@ def remembering_features(model: nn.Module) -> Iterator[None]:
         del base.compute_image_features  # the class's method shows again
 
 
-def picture_key(image: PreparedImage) -> str:
-    pixels = image.pixels.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-    return repr(image.geometry) + hashlib.sha256(pixels.data).hexdigest()
+def digest(*values: object) -> str:
+    hashed = hashlib.sha256()
+    for value in values:
+        if isinstance(value, Tensor):
+            hashed.update(f"{value.dtype}{tuple(value.shape)}".encode())
+            hashed.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        else:
+            hashed.update(repr(value).encode())
+    return hashed.hexdigest()
 
 
 def is_partitioned(weight: Tensor) -> bool:

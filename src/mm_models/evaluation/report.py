@@ -22,7 +22,7 @@ from .examples import Example, Messages
 from .metrics import Judgement
 from .scores import Evaluation, label, row_records
 
-ROWS_SHOWN = 200
+MAX_ROWS_SHOWN = 200
 THUMBNAIL = (320, 320)
 SCORES_SUFFIX = ".scores.json"  # folders of data skip such files
 # Every rule names the class, since a notebook's page is not ours alone.
@@ -100,9 +100,10 @@ class Report:
 
     def _repr_html_(self) -> str:
         """The model's worst rows come first."""
-        names, drawings = self.model_names(), self.drawings or [{}] * len(self.evaluations)
+        names = self.model_names()
+        drawings = self.drawings or [{}] * len(self.evaluations)
         order = sorted(range(len(self.examples)), key=lambda index: rank(self.evaluations[-1].judgements[index]))
-        shown = dict.fromkeys([*order[:ROWS_SHOWN], *(index for drawn in drawings for index in drawn)])
+        shown = dict.fromkeys([*order[:MAX_ROWS_SHOWN], *(index for drawn in drawings for index in drawn)])
         figures = [evaluation.figures() for evaluation in self.evaluations]
         summary = [
             table_row([label(figure), *(own.get(figure, "") for own in figures)])
@@ -186,7 +187,8 @@ def answer_tags(answer: str, example: Example, judgements: Mapping[str, Judgemen
 
 def field_tags(given: Fields, expected: Fields) -> str:
     """A line for each field. Those that are wrong, missing or not asked for are marked."""
-    wrong, lines = wrong_fields(given, expected), []
+    wrong = wrong_fields(given, expected)
+    lines = []
     for path in expected | given:
         line = escape(f"{field_name(path)}: {value_text(given[path]) if path in given else 'missing'}")
         lines.append(f"<mark>{line}</mark>" if path in wrong else line)
@@ -217,7 +219,8 @@ def paragraph(text: str) -> str:
 
 
 def image_tag(image: Image.Image) -> str:
-    small, file = image.copy(), BytesIO()
+    small = image.copy()
     small.thumbnail(THUMBNAIL)
+    file = BytesIO()
     small.save(file, "JPEG", quality=90)
     return f'<img alt="" src="data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}">'

@@ -8,7 +8,7 @@ from .examples import Example
 from .metrics import FIELD_ACCURACY, SHARES, Judgement, Metric, Tally, judge
 from .predictions import Predictions
 
-FIELDS_PRINTED = 20
+MAX_FIELDS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Evaluation:
     def __str__(self) -> str:
         figures = self.figures()
         lines = [", ".join(f"{label(name)} {text}" for name, text in figures.items() if not is_field(name))]
-        lines += [f"  {label(name)}: {text}" for name, text in figures.items() if is_field(name)][:FIELDS_PRINTED]
+        lines += [f"  {label(name)}: {text}" for name, text in figures.items() if is_field(name)][:MAX_FIELDS_SHOWN]
         if self.cut_answers:
             lines.append(f"  Answers cut at their limit: {self.cut_answers}. `max_new_tokens` sets another.")
         return "\n".join(lines)

@@ -30,7 +30,7 @@ def unwrapped(wrapped: nn.Module) -> MultimodalForCausalLM:
     for module in wrapped.modules():
         if isinstance(module, MultimodalForCausalLM):
             return module
-    raise TypeError(f"{type(wrapped).__name__} is not a full model of mm_models. Load it with AutoModelForCausalLM.")
+    raise InputError(f"{type(wrapped).__name__} is not a full model of mm_models. Load it with mm_models.load.")
 
 
 def read_options(given: dict[str, Any]) -> dict[str, Any]:

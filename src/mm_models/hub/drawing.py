@@ -65,7 +65,8 @@ def draw_recorded(
     request: DrawingRequest, record: DrawingRecord, device: str | None, ranks: int
 ) -> list[DrawingOutput]:
     checkpoint = Checkpoint.find(record.model)
-    processor, skeleton = checkpoint.processor(), checkpoint.skeleton()
+    processor = checkpoint.processor()
+    skeleton = checkpoint.skeleton()
     if record.vq_decoder:
         if not hasattr(skeleton, "attach_vq_decoder"):
             raise InputError(f"{processor.family} has its own decoder; `vq_decoder` is for Chameleon.")

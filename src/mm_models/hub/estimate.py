@@ -16,11 +16,12 @@ PYTHON = 500 * 10**6  # the process with its libraries, before it loads a model
 TRAINING_LIBRARIES = 200 * 10**6
 HEAP_OVERHEAD = 1.5  # training on a CPU leaves holes between the activations that it keeps. Fitted to measurements
 BYTES_PER_WEIGHT = {8: 1.0, 4: 0.5 + 4 / 64}  # 4 bits come with a float32 scale for every 64
-# As `finetune` chooses by itself.
-RANK = 16
-RECOMPUTING_FROM = 10**9  # weights
-TOKENS_PER_BATCH = 2048
 ROW_TEXT_TOKENS = 64
+# The defaults of `finetune`, on which its memory depends.
+RANK = 16
+CHECKPOINTING_FROM = 10**9  # parameters
+ROWS_PER_STEP = 4
+MAX_BATCH_TOKENS = 2048
 
 
 class Job(StrEnum):
@@ -75,11 +76,12 @@ class Estimate:
         return total
 
     def working(self, job: Job, precision: Precision) -> int:
-        base, width = self.skeleton.model, precision.dtype.itemsize
+        base = self.skeleton.model
+        width = precision.dtype.itemsize
         if job in (Job.ANSWER, Job.DRAW):
             return (answering_memory if job == Job.ANSWER else drawing_memory)(base, width)
         length = base.workload.photo_tokens + ROW_TEXT_TOKENS
-        rows = next(rows for rows in (4, 2, 1) if rows == 1 or rows * length <= TOKENS_PER_BATCH)
+        rows = batch_size_for(length)
         logits = 3 * rows * ROW_TEXT_TOKENS * self.skeleton.lm_head.out_features * 4
         activations = self.kept_for_backward(base.language_model, rows * length) * width + logits
         if self.on_cpu:
@@ -94,7 +96,7 @@ class Estimate:
     def kept_for_backward(self, stack: nn.Module, tokens: int) -> int:
         """A large model keeps only each block's input, and computes the rest again, one block at a time."""
         blocks = [module for module in stack.modules() if hasattr(module, "gradient_checkpointing")]
-        if self.numbers < RECOMPUTING_FROM or not blocks:
+        if self.numbers < CHECKPOINTING_FROM or not blocks:
             return tokens * len(blocks) * saved_numbers(stack)
         return tokens * (len(blocks) * linears(blocks[0])[0].in_features + 2 * saved_numbers(stack))
 
@@ -116,6 +118,11 @@ class Estimate:
     def autoencoder_weights(self) -> int:
         """They stay in float32."""
         return sum(weight.numel() for weight in getattr(self.skeleton.model, "autoencoder", nn.Module()).parameters())
+
+
+def batch_size_for(tokens: int) -> int:
+    """Activations take most of the memory, so long rows are taken fewer at a time."""
+    return next(size for size in (ROWS_PER_STEP, 2, 1) if size == 1 or size * tokens <= MAX_BATCH_TOKENS)
 
 
 def linears(module: nn.Module) -> list[nn.Linear]:

@@ -17,11 +17,12 @@ from ..checkpoints.adapters import Adapter
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
+from ..generation.answers import unwrapped
 from ..integrations.deepspeed import import_only_when_used
 from ..processing.processor import MultimodalProcessor
 from .cards import History, save_card
 from .families import BUILT_IN, Family
-from .loading import Checkpoint, can_draw, unwrapped
+from .loading import Checkpoint, can_draw
 from .push import MANIFEST, check_push_options, public_config, push_to_hub
 from .remote_code import ENTRY, config_keys, entry_source, flatten, reference
 
@@ -80,7 +81,8 @@ def export_checkpoint(
     if format == "peft":
         write_adapter(checkpoint, folder)
     else:
-        family, processor = exportable(checkpoint.family), checkpoint.processor()
+        family = exportable(checkpoint.family)
+        processor = checkpoint.processor()
         dtype = next(iter(checkpoint.source.base().stored_dtypes()), "auto")
         loaded = checkpoint.from_pretrained(config=checkpoint.config(dtype=None), dtype=dtype)
         write_model(merged(loaded, reuse_weights=True), processor, family, History.read(checkpoint.source), folder)

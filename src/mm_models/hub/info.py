@@ -38,7 +38,7 @@ class Description:
         yield f"Can: {', '.join(self.abilities())}"
         state = f"{gibibytes(missing)} of it not yet here" if missing else "already here"
         yield f"Download: {gibibytes(total)}, {state}" if total else "Download: no weights were found"
-        yield f"This machine: {whole.room}\n"
+        yield f"This machine: {whole.memory}\n"
         yield from self.memory_table(mapped=total if whole.estimate.on_cpu else 0)
 
     def abilities(self) -> Iterator[str]:

@@ -16,11 +16,12 @@ from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
 from ..engine.optimize import optimize
 from ..errors import InputError, require_extra
+from ..generation.answers import unwrapped
 from ..kernels.cpu.build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
 from .estimate import Estimate, Job, Precision
 from .families import FAMILIES, Family, add_installed_families, family_of, family_of_type
-from .machine import Fit, Room, best_device, emulates_bfloat16
+from .machine import Fit, FreeMemory, best_device, emulates_bfloat16
 
 SHARE_FOR_WEIGHTS = 0.7  # of the free memory
 
@@ -95,14 +96,15 @@ class Checkpoint:
             raise InputError(
                 f"`model` is a Hub name, a folder or a loaded (model, processor), not this {type(pair).__name__}."
             )
-        model, processor = unwrapped(pair[0]), pair[1]
+        wrapped, processor = pair
+        model = unwrapped(wrapped)
         family = family_of_type(model.config.model_type)
         if family is None:
             raise InputError(f"{type(model).__name__} belongs to no family. Call mm_models.register_family first.")
         if not isinstance(processor, family.processor):
             needed = family.processor.__name__
             raise InputError(f"{type(model).__name__} needs {needed}, not {type(processor).__name__}.")
-        return cls(model.name_or_path, family, loaded=(pair[0], processor))
+        return cls(model.name_or_path, family, loaded=(wrapped, processor))
 
     @property
     def source(self) -> Source:
@@ -137,7 +139,8 @@ class Checkpoint:
             config = copy.deepcopy(unwrapped(self.loaded[0]).config)
             config.update(changes)
             return config
-        base, config_class = self.source.base(), self.family.model.config_class
+        base = self.source.base()
+        config_class = self.family.model.config_class
         return config_class.from_pretrained(base.name, **base.options, **(config_class.read_checkpoint(base) | changes))
 
     def needed_config(self, draws: bool) -> MultimodalConfig:
@@ -201,7 +204,7 @@ class Checkpoint:
 
     def fit(self, config: MultimodalConfig, device: str) -> Fit:
         on_cpu = device == "cpu" or (device == "auto" and best_device() == "cpu")
-        return Fit(Estimate(self.skeleton(config), on_cpu), Room.on(device))
+        return Fit(Estimate(self.skeleton(config), on_cpu), FreeMemory.on(device))
 
     def best_dtype(self, config: MultimodalConfig, device: str, bits: int | None) -> torch.dtype:
         """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
@@ -215,14 +218,6 @@ def refuse_for_loaded(**options: Any) -> None:
     for name, value in options.items():
         if value is not None:
             raise InputError(f"`{name}` cannot apply to a model that is loaded already. Give it to mm_models.load.")
-
-
-def unwrapped(wrapped: nn.Module) -> MultimodalForCausalLM:
-    """The model inside peft's, torch's or accelerate's wrappers."""
-    for module in wrapped.modules():
-        if isinstance(module, MultimodalForCausalLM):
-            return module
-    raise InputError(f"{type(wrapped).__name__} is not a full model of mm_models. Load it with mm_models.load.")
 
 
 def quantization(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:

@@ -17,24 +17,21 @@ from .estimate import Estimate, Job, Precision
 LONG_DOWNLOAD = 2 * 2**30  # bytes
 
 
-class Room(NamedTuple):
+class FreeMemory(NamedTuple):
     """In bytes. Only `device="auto"` spreads a model, and so has more than one part."""
 
     name: str
     parts: list[int]
 
     @classmethod
-    def on(cls, device: str) -> "Room":
+    def on(cls, device: str) -> "FreeMemory":
         if device == "auto" and torch.cuda.is_available():
-            return cls.of_gpus(list(range(torch.cuda.device_count())))
-        if device.startswith("cuda"):
-            return cls.of_gpus([torch.device(device).index or 0])
-        # Apple's GPU shares the host's memory.
-        return cls("the CPU" if device in ("cpu", "auto") else device, [psutil.virtual_memory().available])
-
-    @classmethod
-    def of_gpus(cls, indices: list[int]) -> "Room":
-        return cls(" + ".join(map(torch.cuda.get_device_name, indices)), list(map(free_on_gpu, indices)))
+            gpus = list(range(torch.cuda.device_count()))
+        elif device.startswith("cuda"):
+            gpus = [torch.device(device).index or 0]
+        else:  # Apple's GPU shares the host's memory
+            return cls("the CPU" if device in ("cpu", "auto") else device, [psutil.virtual_memory().available])
+        return cls(" + ".join(map(torch.cuda.get_device_name, gpus)), list(map(free_on_gpu, gpus)))
 
     def __str__(self) -> str:
         return f"{self.name} with {' + '.join(map(gibibytes, self.parts))} free"
@@ -59,7 +56,7 @@ class Download(NamedTuple):
 @dataclass(frozen=True)
 class Fit:
     estimate: Estimate
-    room: Room
+    memory: FreeMemory
 
     def precisions(self, job: Job) -> list[Precision]:
         """Those that the job can take, the most exact first."""
@@ -71,7 +68,7 @@ class Fit:
         return plain if job == Job.FULL else [*plain, Precision(half, 8), Precision(half, 4)]
 
     def fits_one_device(self, job: Job, precision: Precision) -> bool:
-        return self.estimate.peak(job, precision) <= self.room.parts[0]
+        return self.estimate.peak(job, precision) <= self.memory.parts[0]
 
     def fits(self, job: Job, precision: Precision) -> bool:
         """Answering and drawing may spread the weights. Each device then needs its own working memory."""
@@ -79,7 +76,7 @@ class Fit:
             return self.fits_one_device(job, precision)
         weights = self.estimate.weights(precision)
         working = self.estimate.peak(job, precision) - weights
-        return weights <= sum(max(free - working, 0) for free in self.room.parts)
+        return weights <= sum(max(free - working, 0) for free in self.memory.parts)
 
     def remedy(self, job: Job) -> str:
         for precision in self.precisions(job):
@@ -92,11 +89,12 @@ class Fit:
     def warn(self, source: Source, job: Job, precision: Precision) -> None:
         """Before the weights are fetched, while there is still time to stop."""
         missing = Download.of(source).missing
-        fits, disk = self.fits(job, precision), free_in_the_cache()
+        fits = self.fits(job, precision)
+        disk = free_in_the_cache()
         if fits and missing < min(LONG_DOWNLOAD, disk):
             return
         needed = gibibytes(self.estimate.peak(job, precision))
-        sentences = [f"To {job}, {source.name} needs about {needed} in {precision}, on {self.room}."]
+        sentences = [f"To {job}, {source.name} needs about {needed} in {precision}, on {self.memory}."]
         if not fits:
             sentences.append(f"That does not fit, so expect it to be very slow or to fail. {self.remedy(job)}")
         if missing:

@@ -19,8 +19,8 @@ from ..integrations.transformers_auto import (
     announce_to_server,
     choose_processors,
     refuse_our_inputs,
-    seat_classes,
-    seat_pipelines,
+    register_classes,
+    register_pipelines,
 )
 from ..integrations.trl import adapt_trl
 from ..processing.processor import MultimodalProcessor
@@ -50,7 +50,7 @@ def register() -> None:
     for family in FAMILIES:
         models = {AutoModel: family.model.base_class} | dict.fromkeys(FULL_MODEL_CLASSES, family.model)
         for config in family.configs:
-            seat_classes(patches, config, family.processor, models)
+            register_classes(patches, config, family.processor, models)
             announce_to_server(patches, config.model_type, family.model)
             refuse_our_inputs(patches, config.model_type, str(config.architecture))
     choose_processors(patches, load_processor)
@@ -59,7 +59,7 @@ def register() -> None:
         task: common | {"impl": pipeline, "default": {"model": (model, "main")}}
         for task, (pipeline, model) in PIPELINES.items()
     }
-    seat_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
+    register_pipelines(patches, entries | {"image-text-to-text": {"impl": ChatPipeline}})
     adapt_trl(patches, MultimodalProcessor)
     patches.after_import("accelerate.accelerator", lambda module: adapt_fsdp(patches, MultimodalModel, module))
 

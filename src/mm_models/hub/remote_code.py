@@ -6,7 +6,6 @@ through one entry module: with several, transformers would load several unequal 
 
 import json
 import re
-from collections.abc import Iterable
 from importlib.resources import files
 from importlib.util import resolve_name
 from typing import Any
@@ -73,8 +72,8 @@ def entry_source(family: Family, config: type, draws: bool) -> str:
     """Its imports are written as if it lay at the package's root."""
     subclassed = {"base": family.model.base_class, "model": family.model, "processor": family.processor}
     imports = [
-        *import_lines([config, ExportedProcessor, *pipelines_of(family, draws).values()]),
-        *import_lines(subclassed.values(), alias_prefix="Library"),
+        *map(import_line, [config, ExportedProcessor, *pipelines_of(family, draws).values()]),
+        *(f"{import_line(ours)} as Library{ours.__name__}" for ours in subclassed.values()),
     ]
     return TEMPLATE.format(
         family=family.processor.family,
@@ -85,12 +84,8 @@ def entry_source(family: Family, config: type, draws: bool) -> str:
     )
 
 
-def import_lines(classes: Iterable[type], alias_prefix: str = "") -> list[str]:
-    return [
-        f"from {ours.__module__.removeprefix(PACKAGE)} import {ours.__name__}"
-        + (f" as {alias_prefix}{ours.__name__}" if alias_prefix else "")
-        for ours in classes
-    ]
+def import_line(ours: type) -> str:
+    return f"from {ours.__module__.removeprefix(PACKAGE)} import {ours.__name__}"
 
 
 def flatten(entry: str, source: str) -> dict[str, str]:

@@ -52,8 +52,10 @@ def split_quantized(layer: Mapping[str, Tensor], rows: Sequence[int]) -> list[di
     if SCALES_8BIT in layer:
         pieces = zip(layer["weight"].split(list(rows)), layer[SCALES_8BIT].split(list(rows)), strict=True)
         return [{"weight": weight, SCALES_8BIT: scales} for weight, scales in pieces]
-    state, packed = state_4bit(layer), layer["weight"]
-    columns, scales = state.shape[1], state.absmax  # one scale for each block of the flattened weight
+    state = state_4bit(layer)
+    packed = layer["weight"]
+    columns = state.shape[1]
+    scales = state.absmax  # one scale for each block of the flattened weight
     if sum(rows) != state.shape[0] or any(count * columns % state.blocksize for count in rows):
         raise CheckpointError(
             f"A fused 4-bit weight of shape {list(state.shape)} cannot be cut into {list(rows)} rows between its "
@@ -68,14 +70,10 @@ def split_quantized(layer: Mapping[str, Tensor], rows: Sequence[int]) -> list[di
         part = functional().QuantState(
             absmax, torch.Size((count, columns)), state.code, state.blocksize, state.quant_type, state.dtype
         )
-        described = {f"weight.{key}": tensor for key, tensor in part.as_dict(packed=True).items()}
+        tensors = {"weight": weight.view(packed.dtype)[:, None]}
+        tensors |= {f"weight.{key}": tensor for key, tensor in part.as_dict(packed=True).items()}
         # Copies, because safetensors refuses to save tensors that share memory.
-        parts.append(
-            {
-                tail: tensor.clone()
-                for tail, tensor in {"weight": weight.view(packed.dtype)[:, None], **described}.items()
-            }
-        )
+        parts.append({tail: tensor.clone() for tail, tensor in tensors.items()})
     return parts
 
 

@@ -73,12 +73,9 @@ def gather_until_the_step(modules: Iterable[nn.Module], running: nn.Module) -> N
             weight.all_gather()  # type: ignore[attr-defined]
         if module is not running:
             for hooks in (module._forward_pre_hooks, module._forward_hooks):
-                for key in [key for key, hook in hooks.items() if is_deepspeeds(hook)]:
-                    del hooks[key]
-
-
-def is_deepspeeds(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("deepspeed.")
+                for key, hook in list(hooks.items()):
+                    if getattr(hook, "__module__", "").startswith("deepspeed."):
+                        del hooks[key]
 
 
 def hide_weight(adapted: nn.Module) -> None:

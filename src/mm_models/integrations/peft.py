@@ -55,7 +55,8 @@ def translating(load: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(load)
     def call(*arguments: Any, **keywords: Any) -> Any:
         bound = signature.bind(*arguments, **keywords)
-        given, hub_options = bound.arguments, bound.arguments.get("kwargs", {})
+        given = bound.arguments
+        hub_options = given.get("kwargs", {})
         model = given["model"] if "model" in given else given["self"].get_base_model()
         translate = getattr(model, "translated_adapter", None)
         if translate is None or given.get("key_mapping"):

@@ -16,7 +16,8 @@ class Vocabulary:
     """A tokenizer as it was at one moment."""
 
     def __init__(self, backend: Tokenizer, added: dict[int, AddedToken]) -> None:
-        self.backend, self.state = backend, state_of(backend, added)
+        self.backend = backend
+        self.state = state_of(backend, added)
         self.plain = Tokenizer(backend.model)  # shares the model, so this costs next to nothing
         for stage in ("normalizer", "pre_tokenizer"):
             if getattr(backend, stage) is not None:

@@ -22,7 +22,7 @@ class ProcessorPipeline(Pipeline):
     _load_tokenizer = _load_image_processor = _load_feature_extractor = _load_video_processor = False
 
 
-def seat_classes(patches: Patches, config: Any, processor: type, models: Mapping[Any, type]) -> None:
+def register_classes(patches: Patches, config: Any, processor: type, models: Mapping[Any, type]) -> None:
     """`models` has a class for each Auto class."""
     patches.set_items(CONFIG_MAPPING._extra_content, {config.model_type: config})
     patches.set_items(PROCESSOR_MAPPING._extra_content, {config: processor})
@@ -79,7 +79,7 @@ def refuse_our_inputs(patches: Patches, model_type: str, architecture: str) -> N
         patches.after_import(f"transformers.models.{model_type}.modeling_{model_type}", guard)
 
 
-def seat_pipelines(patches: Patches, entries: Mapping[str, Mapping[str, Any]]) -> None:
+def register_pipelines(patches: Patches, entries: Mapping[str, Mapping[str, Any]]) -> None:
     """Each entry adds a task, or changes some keys of one that exists."""
     tasks = PIPELINE_REGISTRY.supported_tasks
     patches.set_items(tasks, {task: {**tasks.get(task, {}), **entry} for task, entry in entries.items()})

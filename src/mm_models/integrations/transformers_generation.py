@@ -44,8 +44,8 @@ class WideScores(LogitsProcessor):
         self.processor, self.width = processor, width
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        classes = scores.shape[-1]
-        return self.processor(input_ids, F.pad(scores, (0, max(0, self.width - classes))))[:, :classes]
+        vocab_size = scores.shape[-1]
+        return self.processor(input_ids, F.pad(scores, (0, max(0, self.width - vocab_size))))[:, :vocab_size]
 
 
 class NoSampledPlaceholders(LogitsProcessor):
@@ -88,7 +88,8 @@ class HookedGenerationMixin(GenerationMixin):
         """Prompt lookup scores what it copies from the prompt, which may be an image id beyond the head."""
         generator = super()._get_candidate_generator(*arguments, **keywords)
         if isinstance(generator, PromptLookupCandidateGenerator):
-            score, width = generator.logits_processor, self.model.language_model.spec.embedding_rows
+            score = generator.logits_processor
+            width = self.model.language_model.spec.embedding_rows
             generator.logits_processor = lambda ids, scores: F.pad(
                 score(ids, scores), (0, width - scores.shape[-1]), value=-math.inf
             )

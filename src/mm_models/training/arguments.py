@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ..errors import InputError, require_extra
+from ..hub.estimate import CHECKPOINTING_FROM
 from ..integrations.transformers_trainer import under_current_names, use_one_device
 from .objectives import Objective
 from .recipe import Recipe, defaults_of
@@ -18,7 +19,6 @@ from .recipe import Recipe, defaults_of
 EPOCHS = 3
 MIN_STEPS = 30
 SHORT_RUN_STEPS = 100
-CHECKPOINTING_FROM = 10**9  # parameters
 MAX_WORKERS = 4
 
 

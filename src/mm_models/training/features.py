@@ -1,6 +1,5 @@
 """The features of frozen towers, computed once and kept on disk."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from ..core.config import MultimodalConfig
 from ..core.model import MultimodalModel
-from ..evaluation.predictions import is_partitioned
+from ..evaluation.predictions import digest, is_partitioned
 from ..integrations.torch import times_written
 from ..processing.image_batch import Encode, PreparedImage, Purpose
 
@@ -51,7 +50,7 @@ class FeatureStore:
         # Features are large, and checkpoints need room too. Those of earlier runs count toward their half.
         stored = sum(file.stat().st_size for file in folder.glob("*/*.safetensors"))
         self.reserve = (shutil.disk_usage(folder).free + stored) // 2
-        # For each tower: a glance at its weights, and their hash.
+        # For each tower: a fingerprint of its weights, and their hash.
         self.digests: dict[str, tuple[list[object], str]] = {}
 
     def __call__(self, images: Sequence[PreparedImage], encode: Encode) -> list[Tensor]:
@@ -75,7 +74,7 @@ class FeatureStore:
         if tower is None or not is_frozen(tower):
             self.digests.pop(name, None)
             return None
-        seen = glance(tower)
+        seen = fingerprint(tower)
         if name not in self.digests or self.digests[name][0] != seen:
             self.digests[name] = seen, digest(self.config, *tower.state_dict().values())
         return self.digests[name][1]
@@ -122,7 +121,7 @@ def is_frozen(tower: nn.Module) -> bool:
     )
 
 
-def glance(tower: nn.Module) -> list[object]:
+def fingerprint(tower: nn.Module) -> list[object]:
     """A cheap sign of changed weights. Writes through `.data`, as when LoRA is merged, show only in the values."""
     tensors = [*tower.parameters(), *tower.buffers()]
     versions = [(t.data_ptr(), t.dtype, times_written(t)) for t in tensors]
@@ -132,14 +131,3 @@ def glance(tower: nn.Module) -> list[object]:
 def sampled_digest(tensors: Iterable[Tensor]) -> str:
     samples = [t.detach().flatten()[:: max(1, t.numel() // VALUES_SAMPLED)] for t in tensors]
     return digest(torch.cat([sample.to(samples[0].device, torch.float32) for sample in samples]) if samples else None)
-
-
-def digest(*values: object) -> str:
-    hashed = hashlib.sha256()
-    for value in values:
-        if isinstance(value, Tensor):
-            hashed.update(f"{value.dtype}{tuple(value.shape)}".encode())
-            hashed.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        else:
-            hashed.update(repr(value).encode())
-    return hashed.hexdigest()

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError, cannot_draw, require_extra
+from ..hub.estimate import RANK
 from ..integrations.peft import peft
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 SHARED_PARTS = {"language": "model.language_model", "vision": "model.vision_model", "connector": "model.connector"}
 PARTS = (*SHARED_PARTS, "drawing")
-RANK = 16
 
 
 def part_of(model: MultimodalForCausalLM, name: str) -> str | None:

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedTokenizerFast, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
+from ..data.collator import ConversationCollator, Processor, Row
 from ..errors import InputError
-from ..evaluation.examples import NUMBER, ROWS_PER_STEP, Example, batch_size_for
+from ..evaluation.examples import NUMBER, Example
+from ..hub.estimate import ROWS_PER_STEP, batch_size_for
 from ..layers.loss import IGNORED
 from ..processing.messages import read_conversation
 from ..processing.prompt_format import has_image_answer
-from .collator import ConversationCollator, Processor, Row
 from .recipe import Recipe, defaults_of
 
 HELD_OUT = "held_out"  # a column that only the evaluation rows have
@@ -140,7 +141,7 @@ class TrlObjective(Objective):
             raise InputError("It has no prompt.")
 
     def completed(self, arguments: dict[str, Any], steps: int) -> dict[str, Any]:
-        return {"gradient_checkpointing": False} | arguments
+        return {"gradient_checkpointing": False, "eval_on_start": arguments["eval_strategy"] != "no"} | arguments
 
 
 class Preferences(TrlObjective):
@@ -166,8 +167,7 @@ class Preferences(TrlObjective):
             raise InputError("It has no rejected answer.")
 
     def completed(self, arguments: dict[str, Any], steps: int) -> dict[str, Any]:
-        own = {"max_length": None, "pad_to_multiple_of": None, "eval_on_start": arguments["eval_strategy"] != "no"}
-        return super().completed(own | arguments, steps)
+        return super().completed({"max_length": None, "pad_to_multiple_of": None} | arguments, steps)
 
     def trainer(self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None) -> Trainer:
         from trl import DPOTrainer

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -145,12 +145,6 @@ class RunFolder:
     def last_whole_checkpoint(self) -> Path | None:
         return next(filter(is_whole, reversed(self.checkpoints())), None)
 
-    def remove_broken_checkpoints(self) -> None:
-        """`Trainer` would count them among the newest, and delete whole ones in their place."""
-        for checkpoint in self.checkpoints():
-            if not is_whole(checkpoint):
-                shutil.rmtree(checkpoint)
-
     def remove_features(self) -> None:
         """A folder of that name may hold other things too, so only the cache's own files and subfolders go."""
         for folder in (self.path / FEATURES).glob("[0-9a-f][0-9a-f]/"):
@@ -170,7 +164,9 @@ class RunFolder:
     def begin(self, summary: Mapping[str, Any], resumes: bool) -> None:
         if resumes:
             with self.writing_files():  # a run of the first release gets its list here
-                self.remove_broken_checkpoints()
+                # `Trainer` would count broken checkpoints among the newest, and delete whole ones in their place.
+                for checkpoint in filterfalse(is_whole, self.checkpoints()):
+                    shutil.rmtree(checkpoint)
         else:
             self.clear()
         self.progress.mkdir(exist_ok=True)

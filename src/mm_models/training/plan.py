@@ -14,6 +14,7 @@ from transformers import TrainingArguments
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.ranks import is_main_rank
+from ..data.collator import Processor
 from ..data.load import read_data
 from ..data.splits import split_rows
 from ..errors import InputError, cannot_draw
@@ -23,7 +24,6 @@ from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingForCausalLM
 from ..processing.messages import user_message
 from .arguments import fitted_arguments
-from .collator import Processor
 from .objectives import Objective, Preferences
 from .output import SUMMARY, RunFolder, is_finished
 from .recipe import Recipe
@@ -91,7 +91,7 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
         raise InputError("`metrics` and `max_new_tokens` are for held-out rows. Pass `held_out` or `eval_data`.")
     if recipe.metrics:
         check_each_applies(metrics, examples, "the held-out set")
-    max_tokens = max(rows.longest for rows in checked)
+    max_tokens = max(rows.max_tokens for rows in checked)
     logger.info(f"Rows: {len(training)} to train on, {len(examples)} held out. The longest has {max_tokens} tokens.")
 
     replicas = args.world_size // recipe.tensor_parallel

@@ -103,14 +103,15 @@ class Recipe:
         return self.tensor_parallel > 1 or self.zero == 3
 
 
-def read_arguments(source: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def read_arguments(given: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """From a dict or a YAML file. Which of TRL's further arguments apply is known only when the data has been read."""
-    given, where = source, "`arguments`"
-    if isinstance(source, str | os.PathLike):
+    where = "`arguments`"
+    if isinstance(given, str | os.PathLike):
+        where = str(given)
         try:
-            given, where = yaml.safe_load(Path(source).expanduser().read_bytes()) or {}, str(source)
+            given = yaml.safe_load(Path(given).expanduser().read_bytes()) or {}
         except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"{source} is not valid YAML: {error}") from None
+            raise InputError(f"{where} is not valid YAML: {error}") from None
     if not isinstance(given, Mapping):
         raise InputError(f"{where} must be a dict, or a YAML file of lines such as 'learning_rate: 1e-4'.")
     given = {**given, **overrides}

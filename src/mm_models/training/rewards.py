@@ -12,16 +12,17 @@ from datasets import Dataset
 from torch.nn import Module
 from transformers import Trainer, TrainingArguments
 
+from ..data.collator import Processor, Row
 from ..errors import InputError
-from ..evaluation.examples import Example, batch_size_for
+from ..evaluation.examples import Example
 from ..evaluation.metrics import Metric, named_metrics
 from ..evaluation.predictions import answer_limit
 from ..generation.answers import MODEL_INPUTS
+from ..hub.estimate import batch_size_for
 from ..integrations.trl import grpo_trainer
 from ..processing.images import read_picture
 from ..processing.messages import Message, read_conversation
 from ..processing.pieces import Piece, Text
-from .collator import Processor, Row
 from .objectives import StepSize, TrlObjective, marked_example
 from .recipe import Recipe
 
@@ -95,15 +96,15 @@ class Rewards(TrlObjective):
         return StepSize(batch, accumulation, prompts / given.get("num_iterations", 1))
 
     def completed(self, arguments: dict[str, Any], steps: int) -> dict[str, Any]:
-        own = {"num_generations": self.generations, "eval_on_start": arguments["eval_strategy"] != "no"}
         group = arguments.get("num_generations_eval", self.generations)
         forced = {
+            "num_generations": self.generations,
             "max_steps": steps,
             "max_completion_length": self.answer_tokens,
             "per_device_eval_batch_size": self.recipe.arguments.get("per_device_eval_batch_size", group),
             "shuffle_dataset": False,  # see `visiting_order`
         }
-        return super().completed(own | arguments | forced, steps)
+        return super().completed(arguments | forced, steps)
 
     def prediction_batch_size(self, args: TrainingArguments, max_tokens: int) -> int:
         return batch_size_for(max_tokens)  # TRL's counts the answers of a group

@@ -32,7 +32,18 @@ from .recipe import Recipe
 from .starting_point import StartingPoint
 
 # The settings that say what was trained. Of the trainer's arguments, the card has only those that the user gave.
-TOLD = ("objective", "rewards", "method", "parts", "rank", "bits", "dtype", "longest_edge", "max_length", "pack")
+CARD_SETTINGS = (
+    "objective",
+    "rewards",
+    "method",
+    "parts",
+    "rank",
+    "bits",
+    "dtype",
+    "longest_edge",
+    "max_length",
+    "pack",
+)
 MAX_QUOTED = 1000  # characters
 
 
@@ -131,7 +142,8 @@ class TrainingRun(TrainerCallback):
         self.finish()
 
     def begin(self, resumes: bool) -> None:
-        plan, trainer = self.plan, self.trainer
+        plan = self.plan
+        trainer = self.trainer
         trainer.accelerator.wait_for_everyone()  # each rank has now seen the folder as it was
         if self.writes:
             self.folder.begin(plan.summary, resumes)
@@ -205,7 +217,8 @@ class TrainingRun(TrainerCallback):
         self.results.setdefault("cut_answers", {})[when] = self.evaluations[when].cut_answers
 
     def report(self) -> None:
-        plan, output = self.plan, self.folder.path
+        plan = self.plan
+        output = self.folder.path
         with self.folder.writing_files():
             if plan.examples:
                 source = plan.summary["data"]["held_out_source"]
@@ -254,7 +267,7 @@ def write_run_card(output: Path, plan: Plan, after: Evaluation | None) -> None:
     recipe = plan.start.recipe
     data, settings, results = (plan.summary[key] for key in ("data", "settings", "results"))
     told = {
-        **{name: settings[name] for name in TOLD if settings[name]},
+        **{name: settings[name] for name in CARD_SETTINGS if settings[name]},
         "rows": data["rows"],
         **{name: results[name] for name in ("steps", "best_step") if name in results},
         "learning_rate": settings["arguments"]["learning_rate"],

@@ -13,11 +13,11 @@ from torch import nn
 from ..checkpoints.weight_files import read_tensors
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
-from ..hub.estimate import Job
+from ..hub.estimate import RANK, Job
 from ..hub.loading import Checkpoint
 from ..parallel.sharding import model_to_shard
 from .features import sampled_digest
-from .lora import RANK, chosen_parts, default_parts, lora_config, present_parts, train_only
+from .lora import chosen_parts, default_parts, lora_config, present_parts, train_only
 from .recipe import Recipe
 
 
