@@ -46,13 +46,18 @@ def evaluate(
         compare: A second model, to show beside it. They are loaded one at a time.
         metrics: `"exact_match"`, `"json"`, `"points"`, `"anls"`, `"cer"`, or functions that take `answer` and any
             of `expected`, `prompt`, `images` and `row`. By default, those that suit each row's expected answer.
-        output: An HTML file to save the report to. `overwrite` lets it replace one.
+        output: An HTML file to save the report to.
+        overwrite: Replace a report that exists.
         limit: Use only so many rows, from the first.
         drawings: How many picture answers to draw for the report.
         batch_size: The rows in one pass for the loss. By default 4, and fewer for long rows.
         max_new_tokens: By default 512, or twice the expected answer's length if that is more.
         max_length: Cut longer rows to this many tokens for the loss.
-        revision: Of `model`. This, `longest_edge`, `device`, `dtype` and `bits` are as in `load`.
+        longest_edge: Lowers pictures to this many pixels, for speed.
+        revision: A branch, tag or commit of `model` on the Hub.
+        device: As in `load`.
+        dtype: As in `load`.
+        bits: 8 or 4, to quantise the weights. This approximates.
         **data_options: The keywords of `load_conversations`, such as `split` and `columns`.
 
     Returns:

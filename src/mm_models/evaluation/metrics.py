@@ -33,7 +33,18 @@ MetricChoice = str | Callable[..., object]
 
 
 def exact_match(answer: str, expected: str) -> float:
-    """1 if the texts are equal but for case, spacing and a final full stop, or hold the same JSON. Otherwise 0."""
+    """Whether two texts are equal but for case, spacing and a final full stop, or hold the same JSON.
+
+    Args:
+        answer: The model's answer.
+        expected: The right answer.
+
+    Returns:
+        1 or 0.
+
+    Example:
+        >>> exact_match("A pear.", "a pear")
+    """
     given, wanted = read_fields(answer), read_fields(expected)
     if given is not None and wanted is not None:
         return float(not wrong_fields(given, wanted))
@@ -41,19 +52,52 @@ def exact_match(answer: str, expected: str) -> float:
 
 
 def anls(answer: str, expected: str) -> float:
-    """Normalised Levenshtein similarity in lower case, and 0 below a half, as in DocVQA's scorer."""
+    """Normalised Levenshtein similarity in lower case, as in DocVQA's scorer.
+
+    Args:
+        answer: The model's answer.
+        expected: The right answer.
+
+    Returns:
+        From 0.5 to 1, and 0 for anything less.
+
+    Example:
+        >>> anls("48218", "48213")
+    """
     first, second = (" ".join(composed(text).lower().split()) for text in (answer, expected))
     similarity = 1 - edits(first, second) / max(len(first), len(second), 1)
     return similarity if similarity >= ANLS_THRESHOLD else 0.0
 
 
 def cer(answer: str, expected: str) -> float:
-    """The character error rate: edits for each expected character, so lower is better. Case and spacing count."""
+    """The character error rate. Case and spacing count.
+
+    Args:
+        answer: The model's answer.
+        expected: The right answer.
+
+    Returns:
+        The edits for each expected character, so lower is better.
+
+    Example:
+        >>> cer("48218", "48213")
+    """
     return edits(composed(answer), composed(expected)) / max(len(composed(expected)), 1)
 
 
 def json_score(answer: str, expected: str) -> float:
-    """(1 + right fields) / (1 + right, wrong, missing and extra fields), or 0 if the answer is no JSON."""
+    """Compare two JSON objects or lists, field by field.
+
+    Args:
+        answer: The model's answer.
+        expected: The right JSON. With any other text, only whether the answer parses is judged.
+
+    Returns:
+        (1 + right fields) / (1 + right, wrong, missing and extra fields), or 0 if the answer is no JSON.
+
+    Example:
+        >>> json_score('{"total": 12, "paid": true}', '{"total": 12}')
+    """
     given, wanted = read_fields(answer), read_fields(expected)
     if given is None or wanted is None:
         return float(given is not None)
@@ -62,7 +106,20 @@ def json_score(answer: str, expected: str) -> float:
 
 
 def point_score(answer: str, expected: str, size: tuple[int, int], radius: float = RADIUS) -> float:
-    """The F1 of points in Molmo's markup on a picture of `size`. `radius` is in percent of its longer side."""
+    """Compare points in Molmo's markup.
+
+    Args:
+        answer: The model's answer.
+        expected: The right points, or "There are none."
+        size: The picture's width and height.
+        radius: How far a hit may lie from its target, in percent of the picture's longer side.
+
+    Returns:
+        The F1 of the hits. A point off the picture is a miss.
+
+    Example:
+        >>> point_score('<point x="50" y="25">', '<point x="52" y="25">', (640, 480))
+    """
     return f1(answer, *paired_points(answer, expected, size, [], radius))
 
 
