@@ -35,7 +35,7 @@ class Source:
         """`keywords` are those of a `from_pretrained` call; the ones that say where to look are kept."""
         given = keywords or {}
         options = {key: given[key] for key in HUB_OPTIONS if given.get(key) is not None}
-        name = os.path.expanduser(name)
+        name = os.path.expanduser(name)  # noqa: PTH111 (Path would also rewrite a Hub name on Windows)
         source = cls(name, options, Path(name))
         if source.folder.exists():
             return source

@@ -32,7 +32,7 @@ from .recipe import Recipe
 from .starting_point import StartingPoint
 
 # The settings that say what was trained. Of the trainer's arguments, the card has only those that the user gave.
-CARD_SETTINGS = (
+ON_CARD = (
     "objective",
     "rewards",
     "method",
@@ -267,7 +267,7 @@ def write_run_card(output: Path, plan: Plan, after: Evaluation | None) -> None:
     recipe = plan.start.recipe
     data, settings, results = (plan.summary[key] for key in ("data", "settings", "results"))
     told = {
-        **{name: settings[name] for name in CARD_SETTINGS if settings[name]},
+        **{name: settings[name] for name in ON_CARD if settings[name]},
         "rows": data["rows"],
         **{name: results[name] for name in ("steps", "best_step") if name in results},
         "learning_rate": settings["arguments"]["learning_rate"],
