@@ -19,7 +19,7 @@ done
 mkdir photos
 "$python" -c "from skimage import data, io; io.imsave('photos/1.png', data.chelsea()); io.imsave('photos/2.png', data.coffee())"
 PYTHONPATH=$work/site site/bin/mm-models batch photos --output .txt --longest-edge 512 \
-    --prompt "Describe this image in one short sentence."
+    --prompt "Which animal or drink is in this picture?"
 grep -i cat photos/1.txt
 grep -i coffee photos/2.txt
 

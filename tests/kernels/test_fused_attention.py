@@ -158,7 +158,7 @@ def test_one_compiled_graph_serves_every_length():
 
 
 def test_a_second_copy_of_the_module_leaves_both_working(tmp_path, monkeypatch):
-    kernels = Path(attention.__file__).parent
+    kernels = Path(attention.__file__).parents[1]
     shutil.copytree(kernels, tmp_path / "exported-1" / "kernels")
     shutil.copy(kernels.with_name("errors.py"), tmp_path / "exported-1")
     monkeypatch.syspath_prepend(tmp_path)
