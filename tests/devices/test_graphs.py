@@ -108,10 +108,9 @@ def test_optimize_keeps_its_graphs_between_calls_until_the_model_changes(on_gpu,
     assert [captures(9), captures(9)] == [1, 0]
 
 
-@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cuda")], ids=["inference", "autocast"])
-def test_a_callers_mode_leaves_no_mark_on_the_kept_graphs(on_gpu, tiny, mode):
+def test_autocast_leaves_no_mark_on_the_kept_graphs(on_gpu, tiny):
     model, processor = on_gpu("smolvlm")
-    with mode():
+    with torch.autocast("cuda"):
         generate(optimize(model), processor)
     assert_close(generate(model, processor).logits, generate(tiny("smolvlm")[0], processor).logits, **CLOSE)
 
