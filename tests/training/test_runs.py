@@ -155,7 +155,8 @@ def test_an_evaluation_encodes_each_picture_once_even_under_autocast(run, data, 
     )
     yaml = "max_steps: 1, bf16: true, eval_strategy: no"
     run(data, "--eval-data", near_copy(data), "--max-new-tokens", 2, "--no-feature-cache", yaml=yaml)
-    assert len(encoded) == 3 * 3  # three pictures: before, in the step, and after
+    # Evaluation hands over single tiles. Three pictures of five tiles: before, in the step, and after.
+    assert sum(image.geometry.views for image in encoded) == 3 * 5 * 3
 
 
 def test_samples_show_each_checkpoint_and_leave_the_training_as_it_was(run, interrupted, tmp_path):
