@@ -178,7 +178,9 @@ def show_answer(conversation: "Chat", text: str, images: Any) -> None:
 
 
 def say_if_cut(conversation: "Chat") -> None:
+    from ..generation.answers import unwrapped
+
     if (answer := conversation.last_answer) and answer.finish_reason == "length":
-        has_room = answer.prompt_tokens + answer.completion_tokens < conversation.model.config.context_length
+        has_room = answer.prompt_tokens + answer.completion_tokens < unwrapped(conversation.model).config.context_length
         remedy = "Raise `max_new_tokens`." if has_room else "The model's context is full: ask with less."
         logger.info(f"The answer was cut after {answer.completion_tokens} tokens. {remedy}")
