@@ -1,6 +1,6 @@
 from contextlib import ExitStack
 from pathlib import Path
-from threading import Event
+from threading import Event, current_thread, main_thread
 
 import numpy as np
 import pytest
@@ -67,7 +67,8 @@ def test_drawings_are_submitted_together(draw, tiny, monkeypatch):
         return submitted[-1]
 
     def hold(*_):
-        assert all_in.wait(PATIENCE)
+        if current_thread() is not main_thread():  # on which the engine tries the model before it takes requests
+            assert all_in.wait(PATIENCE)
 
     monkeypatch.setattr(Engine, "draw", watched)
     with ExitStack() as hooks:

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mm_models import Engine, read_picture
+from mm_models import read_picture
+from mm_models.engine.prompt import read_prompt
 from mm_models.processing.pages import page_numbers, read_pages
 from tests.batch.helpers import counts, table, write_pdf
 from tests.checkpoints import FAMILIES
@@ -33,8 +34,10 @@ def test_pages_keep_their_pixels_and_their_rotation(tmp_path):
 @pytest.mark.parametrize("name", sweep(FAMILIES, "mllama"))
 def test_ask_reads_the_chosen_pages(command, checkpoint, monkeypatch, name):
     write_pdf("scan.pdf", PAGES)
-    pages, seen, submit = read_pages("scan.pdf"), [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda *given, **options: seen.append(given[1]) or submit(*given, **options))
+    pages, seen = read_pages("scan.pdf"), []
+    monkeypatch.setattr(
+        "mm_models.engine.chat.read_prompt", lambda *given: seen.append(given[1]) or read_prompt(*given)
+    )
     result = command("ask", "What?", "scan.pdf", "--pages", "3,1", "--model", checkpoint(name), "--max-new-tokens", 3)
     assert result.code == 0
     assert [part["image"] for part in seen[0][-1]["content"] if "image" in part] == [pages[2], pages[0]]
