@@ -24,7 +24,6 @@ Fetch = Callable[[str], bytes]  # the content of the picture that a request name
 
 DOWNLOAD_SECONDS = 30  # for all of a request's pictures
 MAX_BYTES_IN_MEMORY = 2**20  # of a body, and of a request's pictures. More goes to a file without a name
-MAX_UNTRIMMED_PIXELS = 2**20
 BLOCK_BYTES = 2**26  # above 32 MiB malloc always maps a block, and gives it back when it is freed
 DECODING_THREADS = 4  # few, because malloc keeps a heap for each thread
 
@@ -53,8 +52,7 @@ class PixelBudget:
             clear_frames(error)
             raise
         finally:
-            if pixels > MAX_UNTRIMMED_PIXELS:
-                release_freed_memory()  # or the pictures' freed blocks would stay in each thread's heap
+            release_freed_memory()  # or the pictures' freed blocks would stay in each thread's heap
             with self.changed:
                 self.left += pixels
                 self.changed.notify()

@@ -20,6 +20,7 @@ from .settings import ServerSettings
 
 Asked = TypeVar("Asked", bound=ModelRequest)
 
+PREPARING_PIXELS = 10_000_000  # even a small picture is enlarged and turned to floats, which takes as much memory
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
@@ -112,7 +113,8 @@ class Visit:
                             service.prepared.release()
                             raise asyncio.CancelledError
                         self.prepared += 1
-            return await service.budget.run(self.pictures.pixels, lambda: use(self.pictures.decode()))
+            pixels = self.pictures.pixels + PREPARING_PIXELS
+            return await service.budget.run(pixels, lambda: use(self.pictures.decode()))
         finally:
             service.held_back -= self.places
 
