@@ -244,8 +244,10 @@ def to_rgb(image: Image.Image, tiff_tags: Mapping[int, object], use_profile: boo
     if use_profile and isinstance(profile, bytes):
         image = in_srgb(image, profile)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if image.mode != "RGB" or type(image) is not Image.Image:  # a copy of a photograph takes hundreds of MiB
+        image = image.convert("RGB")
     image.info.pop("icc_profile", None)  # or a second reading would convert it again
     return image
 

@@ -80,7 +80,8 @@ class Settings:
     def normalise(self, levels: Tensor) -> Tensor:
         """(..., 3, height, width) values in 0..255 as the model expects them."""
         mean, std = (torch.tensor(values).reshape(-1, 1, 1) for values in (self.image_mean, self.image_std))
-        return ((levels.double() * self.rescale_factor).float() - mean) / std
+        # In place, since a photograph's tiles take 100 MiB in float64.
+        return levels.to(torch.float64, copy=True).mul_(self.rescale_factor).float().sub_(mean).div_(std)
 
 
 IMAGE_FILE, PROMPT_FILE = PUBLISHED_FILES = ("preprocessor_config.json", "processor_config.json")
