@@ -50,7 +50,7 @@ def test_ask_needs_no_network_and_answers_as_the_cpu_does(run, checkpoint, tiny,
     wanted = Chat(*tiny(name)).ask("What?", WIDE, max_new_tokens=4, do_sample=False)
     options = ("--model", checkpoint(name), "--dtype", "float32", *SHORT)
     assert run("ask", "What?", "photo.png", *options)[:2] == (0, wanted + "\n")
-    assert ledger.captures == (2 if name == "mllama" else 1) and ledger.replays == ledger.captures + 4
+    assert ledger.captures == (2 if name == "mllama" else 1) and ledger.replays == ledger.captures + 3
 
 
 @pytest.mark.filterwarnings("ignore:The model was trained at", "always:The slower plain layers")

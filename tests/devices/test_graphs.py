@@ -39,7 +39,7 @@ def test_the_engine_answers_as_the_cpu_does_and_keeps_its_graphs(on_gpu, tiny, n
         assert [answer.token_ids for answer in engine.map(MIXED, **GREEDY)] == wanted
         ledger.clear()
         assert engine.submit(MIXED[0], **GREEDY).result().token_ids == wanted[0]
-        assert (ledger.captures, ledger.replays) == (0, 6)
+        assert (ledger.captures, ledger.replays) == (0, 6)  # the prompt is cached, so its last token is decoded too
         graphs = [own.graph for own in engine.core.runner.decoding_step.graphs.values()]
     assert len({(graph.pool, graph.stream) for graph in graphs}) == 1 < len(graphs)
 
@@ -73,7 +73,7 @@ def test_a_streamed_chat_is_the_cpus(on_gpu, tiny, name):
 
     model, processor = on_gpu(name)
     assert transcript(model) == transcript(tiny(name)[0])
-    assert ledger.replays == ledger.captures + 3 * 6 and 0 < ledger.captures <= 3
+    assert ledger.replays == ledger.captures + 3 * 5 and 0 < ledger.captures <= 3
 
 
 @pytest.mark.parametrize("name", ["bagel", "mllama", "molmo_e"])

@@ -22,7 +22,7 @@ from .model_state import ModelState
 from .page_pool import PAGE_SIZE, PagePool
 from .request import CodeRequest, TextRequest, TokenRequest
 from .request_queue import Handle, from_first_rank
-from .runner import ModelRunner, partition
+from .runner import Logits, ModelRunner, partition
 from .sampler import BatchSampler, Sampled
 from .scheduler import ScheduledWork, Scheduler
 
@@ -156,8 +156,9 @@ class EngineCore:
         """The last step's tokens may still be pending. They are read as late as possible: before this one samples."""
         if any(work.pieces or work.image_keys for work in batch.values()):
             self.read_tokens()  # they are ready, and should not wait for the prefill
-        self.prefill(batch)
-        logits = self.decode([request for request, work in self.live(batch) if work.decodes])
+        logits = self.prefill(batch)
+        answered = {request for requests, _ in logits for request in requests}
+        logits += self.decode([own for own, work in self.live(batch) if work.decodes and own not in answered])
         self.read_tokens()
         self.sample(logits)
         for request, work in self.live(batch):
@@ -170,26 +171,31 @@ class EngineCore:
     def live(self, batch: dict[TokenRequest, ScheduledWork]) -> list[tuple[TokenRequest, ScheduledWork]]:
         return [(request, work) for request, work in batch.items() if not request.is_over]
 
-    def prefill(self, batch: dict[TokenRequest, ScheduledWork]) -> None:
+    def prefill(self, batch: dict[TokenRequest, ScheduledWork]) -> Logits:
         if copies := [copy for _, work in self.live(batch) for copy in work.copies]:
             self.runner.copy_pages(copies)
         for request, work in self.live(batch):
             for sequence in work.image_keys:
                 with self.failing([request]), self.adapters.active(request.adapter):
                     self.runner.store_image_keys(sequence)
-        pieces = [(request, piece) for request, work in self.live(batch) for piece in work.pieces]
+        pieces, logits = [], []
+        for request, work in self.live(batch):
+            # An answer's last token passes with its piece, which spares a second reading of the weights.
+            more = work.decodes and isinstance(request, TextRequest)
+            pieces += [(request, piece._replace(stop=piece.stop + more)) for piece in work.pieces]
         for adapter, together in partition(pieces, lambda item: item[0].adapter).items():
             with self.failing([request for request, _ in together]), self.adapters.active(adapter):
-                self.runner.prefill(together)
+                logits += self.runner.prefill(together)
+        return logits
 
-    def decode(self, requests: list[TokenRequest]) -> list[tuple[list[TokenRequest], torch.Tensor]]:
+    def decode(self, requests: list[TokenRequest]) -> Logits:
         logits = []
         for together in partition(requests, lambda own: self.adapters.can_mix or own.adapter).values():
             with self.failing(together):
                 logits += self.runner.decode(together, self.sampled.tokens if self.sampled else None)
         return logits
 
-    def sample(self, logits: list[tuple[list[TokenRequest], torch.Tensor]]) -> None:
+    def sample(self, logits: Logits) -> None:
         """With overlap, some rows have ended since their step was launched. They are sampled too, and ignored."""
         if not all(request.is_over for requests, _ in logits for request in requests):
             with self.failing([request for requests, _ in logits for request in requests]):

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,6 +31,7 @@ from .transfers import upload
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
+Logits = list[tuple[list[TokenRequest], Tensor]]  # in parts that share a head, each (requests, classes)
 
 MAX_CAPTURED_IMAGE_PAGES = 8192  # of a row. A step with more runs without a graph
 CHECKED_PAGES = 5  # of the rows on which the fused step is checked and captured
@@ -100,16 +101,25 @@ class ModelRunner:
         for index, new in enumerate(self.base.image_keys_and_values(encoded(sequence.image_group.images))):
             store(self.pool.image_layer(index), *locate(pages, 0, len(new[0]), PAGE_SIZE), *new)
 
-    def prefill(self, pieces: list[tuple[TokenRequest, Piece]]) -> None:
-        """Pieces of one adapter, end to end in one pass. One whose family gives it a step of its own passes alone."""
-        embedded = [(piece, *self.embed(request, piece)) for request, piece in pieces]
-        for together in partition(embedded, lambda item: type(item[2]) is Step or id(item)).values():
-            own, embeds, steps = zip(*together, strict=True)
+    def prefill(self, pieces: list[tuple[TokenRequest, Piece]]) -> Logits:
+        """Pieces of one adapter, end to end in one pass. One whose family gives it a step of its own passes alone.
+
+        Those that end their sequence give logits.
+        """
+        logits = []
+        embedded = [(request, piece, *self.embed(request, piece)) for request, piece in pieces]
+        for together in partition(embedded, lambda item: type(item[3]) is Step or id(item)).values():
+            requests, own, embeds, steps = zip(*together, strict=True)
             positions = [step.positions + p.sequence.position_of(p.start) for p, step in zip(own, steps, strict=True)]
             texts, images = list(map(self.text_span, own, steps)), list(map(self.image_span, own))
             cache = PrefillCache(self.pool, self.base.backend, texts, images)
             step = replace(steps[0], visibility=None, positions=torch.cat(positions, dim=1), paged_cache=cache)
-            self.base.language_model(torch.cat(embeds, dim=1), step, normalize=False)
+            hidden = self.base.language_model(torch.cat(embeds, dim=1), step)[0]
+            ends = list(accumulate(piece.stop - piece.start for piece in own))
+            if whole := [index for index, piece in enumerate(own) if piece.stop == len(piece.sequence.token_ids)]:
+                last = hidden[upload([ends[index] - 1 for index in whole], hidden.device)]
+                logits.append(([requests[index] for index in whole], self.model.text_logits(last)))
+        return logits
 
     def embed(self, request: TokenRequest, piece: Piece) -> tuple[Tensor, Step]:
         """As if the piece were a whole prompt."""
@@ -138,8 +148,8 @@ class ModelRunner:
         pages = self.pool.image_pages(upload(piece.sequence.image_pages, device))
         return Span(pages, Visibility.spans(torch.zeros_like(stop), stop, seen[-1]))
 
-    def decode(self, requests: list[TokenRequest], pending: Tensor | None) -> list[tuple[list[TokenRequest], Tensor]]:
-        """The logits that follow each request's last token, in parts that share a head.
+    def decode(self, requests: list[TokenRequest], pending: Tensor | None) -> Logits:
+        """The logits that follow each request's last token.
 
         `pending` holds the tokens of the step before, which the host may not have read yet.
         """

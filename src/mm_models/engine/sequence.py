@@ -35,7 +35,7 @@ class ImageGroup(NamedTuple):
 
 
 class Sequence:
-    """Its last token is always decoded, and all before it are prefilled. So a prefill never needs logits."""
+    """The scheduler prefills all but its last token, and then decodes that."""
 
     def __init__(self, token_ids: Iterable[int], images: Iterable[ImageSpan] = (), adapter: str | None = None) -> None:
         self.token_ids, self.images = list(token_ids), list(images)
