@@ -52,11 +52,16 @@ def create_app(
         image_hosts: `HOST` or `HOST:PORT`, from which picture URLs are downloaded.
         page: Show the page at `/`.
         point: Offer pointing on the page, for a family other than Molmo.
-        longest_edge: As in `load`, like `device`, `dtype` and `bits`.
+        longest_edge: As in `load`.
+        device: As in `load`.
+        dtype: As in `load`.
+        bits: As in `load`.
         tensor_parallel: The ranks to split the model between. The first serves, and the others follow it.
         drawing_weights: Without them BAGEL needs half the memory.
         vq_decoder: Lets Meta's Chameleon draw: `vqgan.ckpt`, or Anole.
-        max_batch_size: As in `Engine`, like `max_num_batched_tokens` and `kv_memory`. None suits the device.
+        max_batch_size: As in `Engine`. None suits the device.
+        max_num_batched_tokens: As in `Engine`.
+        kv_memory: As in `Engine`.
         max_queue: The answers and drawings that may wait, beyond `max_batch_size`.
         max_body_mib: The size of a request, and of a download.
         max_images: The pictures in a request.

@@ -80,7 +80,7 @@ class Part(Fields):
         return self
 
 
-class Message(Fields):
+class ChatMessage(Fields):
     neutral = {"tool_calls": ([],), "annotations": ([],)}
     harmless = ("parsed",)  # OpenAI's client adds it to an answer, beside the same as text
 
@@ -154,7 +154,7 @@ class ChatRequest(ModelRequest):
         "skip_special_tokens": (True, False),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []

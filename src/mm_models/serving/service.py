@@ -143,7 +143,8 @@ class Visit:
             work, self.work = self.work, []
         for future in work:
             future.cancel()
-        for _turn in range(self.prepared):
+        while self.prepared:
+            self.prepared -= 1
             self.service.prepared.release()
         self.pictures.file.close()
 
