@@ -48,13 +48,14 @@ docs: $(VENV)/with-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# Python compiles the few modules that it imports. Compiling all of them would only slow the install.
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 $(VENV)/transformers-%: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ "transformers==$*"
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $@ "transformers==$*"
 
 $(VENV)/torch-%: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ "torch==$*"
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $@ "torch==$*"

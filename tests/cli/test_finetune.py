@@ -208,7 +208,7 @@ def unbroken(checkpoint, tmp_path_factory):
     return unbroken
 
 
-@pytest.mark.parametrize("case", sweep(KILLS, "while saving a checkpoint", "while saving the result"))
+@pytest.mark.parametrize("case", sweep(KILLS, "while saving a checkpoint"))
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(case, unbroken, tmp_path, capsys):
     kind, moment, step, resumes_from = KILLS[case]
     words, reference = unbroken(kind)

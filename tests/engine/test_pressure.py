@@ -10,7 +10,7 @@ from tests.engine.helpers import GREEDY, check_under_pressure
 from tests.sweeps import sweep
 
 
-@pytest.mark.parametrize("name", sweep([*FAMILIES, "molmo_e"], "smolvlm", "mllama"))
+@pytest.mark.parametrize("name", sweep([*FAMILIES, "molmo_e"], "mllama"))
 def test_200_mixed_requests_in_too_little_memory_each_get_their_own_answer(load, name):
     (model, processor), (plain, _) = load(name), load(name)
     processor = processor.changed({"max_crops": 1}) if name.startswith("molmo") else processor

@@ -76,7 +76,7 @@ assert not {"torch", "transformers"} & sys.modules.keys()
     assert "finetune" in run(program)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_peft_may_be_the_first_to_import_transformers(checkpoint, tmp_path):
     stock = transformers.Idefics3ForConditionalGeneration.from_pretrained(checkpoint("smolvlm"))
     get_peft_model(stock, LoraConfig(target_modules=["out_proj"], init_lora_weights=False)).save_pretrained(tmp_path)
