@@ -74,6 +74,7 @@ class ModelRunner:
         if num_pages and self.decoding_step.is_captured:
             for rows, has_images in product(reversed(self.graph_sizes), variants):  # the largest's memory serves all
                 self.decoding_step(self.trial_batch(rows, has_images))
+        self.adapters.selection.mask = None  # the trial's has its rows
 
     def trial_batch(self, rows: int, has_images: bool) -> DecodeBatch:
         """Equal rows that see the spare page several times, with tables of the greatest width."""
