@@ -1,5 +1,6 @@
 """The commands on a machine with GPUs: where they put a model, and what they say when it does not fit."""
 
+import gc
 import sys
 import warnings
 
@@ -72,6 +73,7 @@ def test_a_model_that_fits_one_gpu_is_not_spread(checkpoint):
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_automatic_map_leaves_room_to_work(checkpoint, tiny, no_workspaces, monkeypatch, count):
     """The weights alone would just fit."""
+    gc.collect()  # accelerate's hooks keep an earlier case's model in a cycle, and its memory counted
     model = tiny("bagel")[0]
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     working = weights // 5  # a tiny model's own is larger than its weights
@@ -80,7 +82,8 @@ def test_an_automatic_map_leaves_room_to_work(checkpoint, tiny, no_workspaces, m
     assert weights / 10 < working < size / 2  # more than transformers would leave by itself, and less than our cap
     with hardware.changed(count=count, memory=size):
         spread = AutoModelForCausalLM.from_pretrained(checkpoint("bagel"), dtype="float32", device_map="auto")
-        assert all(0 < allocated[index] <= size - working for index in range(count))
+        # The first of two stays empty: transformers keeps it for the largest offloaded layer.
+        assert 0 < max(allocated[index] for index in range(count)) <= size - working
     assert "cpu" in spread.hf_device_map.values()
 
 
