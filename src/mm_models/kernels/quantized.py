@@ -1,0 +1,100 @@
+"""A weight in 8 or 4 bits, and the linear layer that keeps one. Every format is read into this one."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+FP8 = torch.float8_e4m3fn
+MIDDLE_OF_4_BITS = 8
+
+
+class QuantizedWeight(NamedTuple):
+    """weight = (code - zero) * scale, with a zero and a scale for each `group_size` consecutive columns of a row.
+
+    Codes are int8 or FP8, or else uint8 with two codes of 0 to 15 each, the earlier column's in the low half.
+    """
+
+    codes: Tensor  # (outputs, inputs), or half as wide with 4 bits
+    scales: Tensor  # (outputs, groups). The last group may be short
+    group_size: int
+    zeros: Tensor | None = None  # (outputs, groups) int8. None is the middle of the codes' range
+    order: Tensor | None = None  # (inputs,): the input of each column, where GPTQ has sorted them into groups
+
+    @classmethod
+    def of(cls, weight: Tensor, bits: int, group_size: int | None = None) -> "QuantizedWeight":
+        """Rounded to the nearest code. Without a `group_size`, each row is one group."""
+        inputs = weight.shape[1]
+        group_size = group_size or inputs
+        groups = F.pad(weight.detach().float(), (0, -inputs % group_size)).unflatten(1, (-1, group_size))
+        if bits == 8:
+            scales = groups.abs().amax(-1) / 127
+        else:  # the largest weight becomes -8, so that all 16 codes serve
+            scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0] / -MIDDLE_OF_4_BITS
+        scales = scales.bfloat16()
+        codes = (groups / scales[..., None]).nan_to_num(0, 0, 0).round().flatten(1)[:, :inputs]
+        if bits == 8:
+            return cls(codes.clamp(-127, 127).to(torch.int8), scales, group_size)
+        return cls(paired((codes + MIDDLE_OF_4_BITS).clamp(0, 15)), scales, group_size)
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes.dtype == torch.uint8 else 8
+
+    @property
+    def inputs(self) -> int:
+        return self.codes.shape[1] * 8 // self.bits
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:  # (outputs, inputs)
+        def for_each_column(values: Tensor) -> Tensor:
+            return values.repeat_interleave(self.group_size, dim=1)[:, : self.inputs]
+
+        codes = (unpaired(self.codes) if self.bits == 4 else self.codes).float()
+        if self.zeros is not None:
+            codes -= for_each_column(self.zeros)
+        elif self.bits == 4:
+            codes -= MIDDLE_OF_4_BITS
+        weight = (codes * for_each_column(self.scales)).to(dtype)
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+
+def paired(codes: Tensor) -> Tensor:
+    """Codes of 0 to 15 (outputs, inputs), two to a byte."""
+    low, high = codes.to(torch.uint8).unflatten(1, (-1, 2)).unbind(-1)
+    return low | high << 4
+
+
+def unpaired(pairs: Tensor) -> Tensor:
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
+
+
+class QuantizedLinear(nn.Linear):
+    """Only its weight is quantised. It is an `nn.Linear` so that peft adapts it.
+
+    `weight` holds the codes as bytes and `scale_bytes` the scales, because `model.to(dtype)` would round either.
+    """
+
+    scale_bytes: Tensor
+    zeros: Tensor | None
+    order: Tensor | None
+
+    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = len(weight.codes), weight.inputs
+        self.code_dtype, self.scale_dtype = weight.codes.dtype, weight.scales.dtype
+        self.group_size = weight.group_size
+        self.weight = nn.Parameter(weight.codes.contiguous().view(torch.uint8), requires_grad=False)
+        self.register_parameter("bias", bias)
+        self.register_buffer("scale_bytes", weight.scales.flatten().view(torch.uint8).view(self.out_features, -1))
+        self.register_buffer("zeros", None if weight.zeros is None else weight.zeros.contiguous())
+        self.register_buffer("order", weight.order)
+
+    @property
+    def quantized(self) -> QuantizedWeight:
+        codes, scales = self.weight.view(self.code_dtype), self.scale_bytes.view(self.scale_dtype)
+        return QuantizedWeight(codes, scales, self.group_size, self.zeros, self.order)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(hidden.dtype)
+        return F.linear(hidden, self.quantized.dequantized(hidden.dtype), bias)
