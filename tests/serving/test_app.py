@@ -36,7 +36,7 @@ def test_the_engine_gets_its_options_and_closes_with_the_app(checkpoint, monkeyp
     app = mm_models.create_app(checkpoint("smolvlm"), page=False, max_batch_size=3, **options)
     with TestClient(app) as client:
         assert client.post(CHAT, json=HELLO).json()["usage"]["completion_tokens"] == 2
-    assert given == options and app.state.service.engine.max_batch_size == 3
+    assert given.items() >= options.items() and app.state.service.engine.max_batch_size == 3
     assert not app.state.service.engine.thread.is_alive()
 
 

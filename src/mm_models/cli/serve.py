@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from ..hub.defaults import DEFAULT_MODEL
-from ..serving.settings import KEY_VARIABLE, ServerSettings, require_packages
+from ..serving.settings import KEY_VARIABLE, ServerSettings, named_adapters, require_packages
 from .options import Bits, Device, Dtype, LongestEdge, Model, Revision, TensorParallel
 
 
@@ -17,6 +17,10 @@ def serve(
     model: Model = DEFAULT_MODEL,
     revision: Revision = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model.", show_default="its own")] = None,
+    adapters: Annotated[
+        list[str] | None,
+        typer.Option("--adapter", metavar="NAME=FOLDER", help="A LoRA adapter to serve beside it. May be repeated."),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback, set a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="Guards all but /health.")] = None,
@@ -45,7 +49,7 @@ def serve(
     max_tokens: Annotated[int, limit("The ceiling on an answer's tokens.")] = ServerSettings.max_tokens,
 ) -> None:
     """Serve a model through OpenAI's API, and on a page for the browser."""
-    keywords = dict(locals())
+    keywords = dict(locals(), adapters=named_adapters(adapters or []))
     require_packages(page)
     from ..serving.server import run_server
 

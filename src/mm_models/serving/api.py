@@ -96,13 +96,13 @@ async def image_edits(request: Request, visit: TheVisit) -> Response:
 
 @router.get("/v1/models")
 async def models(service: TheService) -> Response:
-    return JSONResponse({"object": "list", "data": [model_entry(service)]})
+    return JSONResponse({"object": "list", "data": [model_entry(service, name) for name in service.models]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: TheService) -> Response:
     service.require_model(name)
-    return JSONResponse(model_entry(service))
+    return JSONResponse(model_entry(service, name))
 
 
 @router.api_route("/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
@@ -123,8 +123,9 @@ async def metrics(service: TheService) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def model_entry(service: Service) -> dict[str, Any]:
-    return {"id": service.name, "object": "model", "created": STARTED, "owned_by": "mm-models"}
+def model_entry(service: Service, name: str) -> dict[str, Any]:
+    parent = service.name if service.adapter(name) else None
+    return {"id": name, "object": "model", "created": STARTED, "owned_by": "mm-models", "parent": parent}
 
 
 async def admit_json(request: Request, visit: Visit, kind: type[Asked]) -> Asked:

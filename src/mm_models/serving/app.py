@@ -1,6 +1,9 @@
 """From a model to its ASGI app."""
 
-from collections.abc import Sequence
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,12 +17,15 @@ from .settings import ServerSettings, chosen_key, require_packages
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
+logger = logging.getLogger(__name__)
+
 
 def create_app(
     model: ModelSource = DEFAULT_MODEL,
     *,
     revision: str | None = None,
     name: str | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     api_key: str | None = None,
     allow_unauthenticated: bool = False,
     image_hosts: Sequence[str] = (),
@@ -47,6 +53,7 @@ def create_app(
         model: A Hub name, a folder, an adapter's folder, or a loaded `(model, processor)`.
         revision: A branch, tag or commit of a Hub repository.
         name: What clients call the model. By default its Hub name, or its folder's last name.
+        adapters: LoRA adapters of that model, by the names that clients choose them with. All share one batch.
         api_key: Guards all but `/health`. By default it is read from `MM_MODELS_API_KEY`.
         allow_unauthenticated: Answer other machines without a key. Otherwise only this machine is answered then.
         image_hosts: `HOST` or `HOST:PORT`, from which picture URLs are downloaded.
@@ -99,19 +106,45 @@ def create_app(
     if checkpoint.loaded and not drawing_weights:
         raise InputError("`drawing_weights` cannot apply to a model that is loaded already.")
     processor = checkpoint.processor(longest_edge=longest_edge)
+    origin = Origin(public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder))
+    name = name or origin.model
+    tuned = {own: find_adapter(own, folder, checkpoint, name) for own, folder in (adapters or {}).items()}
+    if tuned and (checkpoint.is_adapter or tensor_parallel > 1):
+        raise InputError("`adapters` needs their base model as `model`, without `tensor_parallel`.")
     loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=drawing_weights)
     if vq_decoder:
         loaded.attach_vq_decoder(vq_decoder)
     engine = Engine(
-        loaded, processor, max_batch_size, max_num_batched_tokens=max_num_batched_tokens, kv_memory=kv_memory
+        loaded,
+        processor,
+        max_batch_size,
+        max_num_batched_tokens=max_num_batched_tokens,
+        kv_memory=kv_memory,
+        adapters={own: adapter.name for own, adapter in tuned.items()},
     )
-    origin = Origin(public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder))
-    app = api_app(Service(engine, name or origin.model, origin, settings))
+    origins = {own: replace(origin, model=public_name(adapter.name)) for own, adapter in tuned.items()}
+    app = api_app(Service(engine, {name: origin} | origins, settings))
     if page:
         from .page import mount_page  # Gradio takes seconds to import
 
         mount_page(app, points=point or processor.can_point)
     return app
+
+
+def find_adapter(name: str, folder: str | os.PathLike[str], base: Checkpoint, base_name: str) -> Checkpoint:
+    """Mistakes show here, before the base model's weights load."""
+    if not isinstance(name, str) or not name.strip() or name == base_name:
+        raise InputError(f"Each of `adapters` needs a name of its own, which {name!r} is not.")
+    adapter = Checkpoint.find(folder)
+    if not adapter.is_adapter:
+        raise InputError(f"{adapter.name} is a whole model, not an adapter. Serve it as `model`.")
+    trained_on = adapter.base().name
+    mismatch = f"The adapter {name!r} was trained on {trained_on}, but `model` is {base.name}."
+    if adapter.family != base.family:
+        raise InputError(mismatch)
+    if Path(trained_on).name != Path(base.name).name:  # it may still be a copy, or the same in fewer bits
+        logger.warning(mismatch)
+    return adapter
 
 
 def public_name(name: str) -> str:

@@ -116,6 +116,7 @@ def engine_options(service: Service, request: ChatRequest, choice: int) -> dict[
         "logprobs": request.top_logprobs if request.logprobs else None,
         "json_schema": request.response_format.enforced,
         "think": request.think,
+        "adapter": service.adapter(request.model),
     }
 
 
@@ -124,7 +125,8 @@ class Completion:
         self.engine = service.engine
         self.request = request
         self.updates = updates
-        self.heading = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": service.name}
+        model = request.model or service.name
+        self.heading = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
         answers = {index: answer async for index, answer in self.updates if isinstance(answer, Answer)}

@@ -40,8 +40,8 @@ async def draw(visit: Visit, request: ImageRequest) -> list[DrawnImage]:
     def submit(images: list[Image.Image]) -> tuple[DrawingRecord, list[Future[DrawingOutput]]]:
         drawing = DrawingRequest(request.prompt, images, seed, request.n, settings)
         dtype = str(service.engine.model.dtype).removeprefix("torch.")
-        record = drawing.record(**asdict(service.origin), dtype=dtype)
-        futures = drawing.submit(service.engine)
+        record = drawing.record(**asdict(service.models[request.model or service.name]), dtype=dtype)
+        futures = drawing.submit(service.engine, adapter=service.adapter(request.model))
         for future in futures:
             visit.keep(future)
         return record, futures

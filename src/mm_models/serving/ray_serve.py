@@ -12,20 +12,20 @@ from ..errors import InputError, require_extra
 from ..hub.defaults import DEFAULT_MODEL
 from ..hub.loading import Checkpoint
 from .app import create_app
-from .settings import ServerSettings, chosen_key, require_packages
+from .settings import ServerSettings, chosen_key, named_adapters, require_packages
 
 SHUTDOWN_SECONDS = 120  # for running requests
-OWN_TYPES = {"model": str, "replicas": int, "cores": int, "image_host": str}
+OWN_TYPES = {"model": str, "replicas": int, "cores": int, "image_host": str, "adapter": str}
 # A browser's session would have to stay with one replica, and Ray's dashboard shows the arguments.
-NOT_OFFERED = ("page", "point", "api_key", "tensor_parallel", "image_hosts")
+NOT_OFFERED = ("page", "point", "api_key", "tensor_parallel", "image_hosts", "adapters")
 
 
 def ray_serve_app(arguments: Mapping[str, Any]) -> Any:
     """Replicas of the server, as a Ray Serve application. The key is read from `MM_MODELS_API_KEY`.
 
     Args:
-        arguments: `replicas`, the `cores` of each, `image_host` with commas between hosts, and the keywords of
-            `create_app` other than `page`, `point`, `api_key` and `tensor_parallel`. Values may be text.
+        arguments: `replicas`, the `cores` of each, `image_host` and `adapter` (NAME=FOLDER) with commas between
+            several, and `create_app`'s keywords but `page`, `point`, `api_key` and `tensor_parallel`. Text will do.
 
     Returns:
         The application for `ray.serve.run`, or for `serve run mm_models:ray_serve_app model=NAME replicas=2`.
@@ -92,7 +92,12 @@ def read_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     keywords["max_batch_size"] = limits.max_batch_size  # Ray must know it before there is an engine
     keywords["image_hosts"] = [host for host in keywords.pop("image_host", "").split(",") if host]
     ServerSettings(**{name: keywords[name] for name in inspect.signature(ServerSettings).parameters.keys() & keywords})
-    for name in ("model", "vq_decoder"):  # a replica works in another folder
-        if keywords.get(name) and (path := Path(keywords[name]).expanduser()).exists():
-            keywords[name] = str(path.resolve())
-    return keywords
+    adapters = named_adapters([pair for pair in keywords.pop("adapter", "").split(",") if pair])
+    keywords["adapters"] = {name: absolute(folder) for name, folder in adapters.items()}
+    return keywords | {name: absolute(keywords[name]) for name in ("model", "vq_decoder") if keywords.get(name)}
+
+
+def absolute(name: str) -> str:
+    """A replica works in another folder."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Lock
@@ -34,10 +34,10 @@ class Origin:
 
 
 class Service:
-    def __init__(self, engine: Engine, name: str, origin: Origin, settings: ServerSettings) -> None:
+    def __init__(self, engine: Engine, models: Mapping[str, Origin], settings: ServerSettings) -> None:
         self.engine = engine
-        self.name = name
-        self.origin = origin
+        self.models = models  # by the names that clients choose them with: the base model, then the engine's adapters
+        self.name = next(iter(models))
         self.settings = settings
         self.lock = Lock()
         self.places = engine.max_batch_size + settings.max_queue
@@ -51,9 +51,12 @@ class Service:
         self.metrics = ServerMetrics(self)
 
     def require_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            message = f"This server has the model {self.name!r}, not {name!r}."
+        if name is not None and name not in self.models:
+            message = f"This server has the model {' and '.join(map(repr, self.models))}, not {name!r}."
             raise Refusal(message, "model", status=404, code="model_not_found")
+
+    def adapter(self, model: str | None) -> str | None:
+        return None if model == self.name else model
 
     def require_room(self, count: int = 1) -> None:
         if not self.engine.thread.is_alive():

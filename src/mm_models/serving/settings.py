@@ -52,6 +52,19 @@ def chosen_key(api_key: str | None) -> str | None:
     return (os.environ.get(KEY_VARIABLE) or None) if api_key is None else api_key
 
 
+def named_adapters(pairs: Sequence[str]) -> dict[str, str]:
+    """From the form in which a command line gives them."""
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        name, _, folder = pair.partition("=")
+        if not name or not folder:
+            raise InputError(f"Each of `adapters` looks like NAME=FOLDER, not {pair!r}.")
+        if name in adapters:
+            raise InputError(f"Two of `adapters` have the name {name!r}.")
+        adapters[name] = folder
+    return adapters
+
+
 def require_packages(page: bool) -> None:
     packages = ["fastapi", "uvicorn", "prometheus_client", "python_multipart", "llguidance"]
     require_extra("serve", "The server", *packages, *(["gradio"] if page else []))
