@@ -17,7 +17,8 @@ MARKER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # LLaVA's line break belong
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 ROLES = {"human": "user", "gpt": "assistant", "user": "user", "assistant": "assistant", "system": "system"}
 CHOICE_PROMPT = "Answer with the option's letter."
-ANY_PART_KEY = {key for keys in PART_KEYS.values() for key in keys}
+ANSWER_PARTS = ("text", "image", "image_url")  # so {"type": "document", "pages": 3} is an answer in JSON
+ANSWER_PART_KEYS = {key for kind in ANSWER_PARTS for key in PART_KEYS[kind]}
 
 
 class Turn(NamedTuple):
@@ -167,7 +168,7 @@ def is_json_answer(content: Any) -> bool:
     if not (content and is_structure(content)):
         return False
     items = content if isinstance(content, list) else [content]
-    return not any(item.get("type") in tuple(PART_KEYS) or item.keys() <= ANY_PART_KEY for item in items)
+    return not any(item.get("type") in ANSWER_PARTS or item.keys() <= ANSWER_PART_KEYS for item in items)
 
 
 def pictures_first(messages: list[Message], fields: RowFields) -> list[Message]:

@@ -49,11 +49,19 @@ def columns_by_field(columns: Iterable[str], reading: Reading) -> dict[str, list
     return found
 
 
+def with_document(columns: dict[str, list[str]], cells: Mapping[str, Any]) -> dict[str, list[str]]:
+    """A `document` or `pdf` column stands in for `image` where it holds a file. It may as well hold text."""
+    for name in () if "image" in columns else ("document", "pdf"):
+        if name in columns and looks_like_picture(cells[columns[name][0]]):
+            return {"image" if key == name else key: found for key, found in columns.items()}
+    return columns
+
+
 class RowFields:
     def __init__(self, record: Record, columns: dict[str, list[str]], reading: Reading, pictures: Pictures):
         self.record = record
         self.cells = record.cells
-        self.columns = columns
+        self.columns = columns = with_document(columns, record.cells)
         self.reading = reading
         self.pictures = pictures
         self.filled = {

@@ -17,7 +17,7 @@ from PIL import Image
 from ..errors import InputError
 from ..processing.images import as_stored, decode_data_url, local_path, read_picture
 from ..processing.messages import checked_text
-from ..processing.pages import pages_of, read_pages
+from ..processing.pages import Document, Page, as_pictures, fetched
 from .options import Reading
 
 CACHED_FILES = 256  # the rows about one picture tend to be neighbours
@@ -27,6 +27,8 @@ OTHER_SUFFIXES = (
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".rw2", ".raf", ".pef", ".srw", ".raw"),
 )
 BARE_BASE64 = ("/9j/4", "/9j/2w", "iVBORw0KGgo")  # how JPEG and PNG files start in MMBench's tables
+
+PageNumbers = tuple[int, ...] | None  # None for all
 
 
 class FoundPath(str):
@@ -57,7 +59,7 @@ def looks_like_picture(value: Any) -> bool:
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, str | os.PathLike):
         name = str(value).partition("?")[0].rstrip("\"'] ")
-        return name.startswith(("data:image/", *BARE_BASE64)) or is_image_name(name)
+        return name.startswith(("data:image/", "data:application/pdf", *BARE_BASE64)) or is_image_name(name)
     if isinstance(value, np.ndarray | torch.Tensor):  # as opposed to a list of points or boxes
         return value.ndim == 3 or (value.ndim == 2 and value.shape[1] > 4)
     return isinstance(value, bytes | Image.Image)
@@ -82,25 +84,28 @@ class Pictures:
         self.from_file = lru_cache(CACHED_FILES)(self.find)
 
     def read(self, source: Any, folder: Path) -> ImageFile:
+        source, pages = (source.file, source.pages) if isinstance(source, Document) else (source, None)
+        if isinstance(source, Image.Image) and len(as_pictures(source)) > 1:
+            return self.of_pages(as_pictures(Document(source, pages)))
         if isinstance(source, Image.Image | np.ndarray | torch.Tensor):
             source = as_png(source)
         if isinstance(source, Mapping):
             if isinstance(source.get("bytes"), bytes):
-                return self.checked(source.get("path"), source["bytes"])
+                return self.checked(source.get("path"), source["bytes"], pages)
             source = source.get("path") or source.get("url") or source
         if isinstance(source, str) and source.startswith(BARE_BASE64):
             source = decode_data_url(f"data:;base64,{source}")
         if isinstance(source, bytes):
-            return self.checked(None, source)
+            return self.checked(None, source, pages)
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Expected a picture, or its path, URL or bytes, but got {source!r:.60}.")
         is_found = isinstance(source, FoundPath)
-        return self.from_file(str(folder.absolute() / source) if is_found else os.fspath(source).strip(), folder)
+        return self.from_file(str(folder.absolute() / source) if is_found else os.fspath(source).strip(), folder, pages)
 
-    def find(self, written: str, folder: Path) -> ImageFile:
+    def find(self, written: str, folder: Path, pages: PageNumbers = None) -> ImageFile:
         """By an absolute path or a URL, so that the picture is found from any working directory."""
         if (name := local_path(checked_text(written, "the path"))) is None:
-            return self.checked(written, None)
+            return self.checked(written, None, pages)
         path = below(self.reading.roots[0] if self.roots else folder, name)
         if self.roots and not os.path.lexists(path) and self.is_within(below(folder, name), self.roots):
             path = below(folder, name)  # the root was named to allow this path, and not to move its start
@@ -112,22 +117,27 @@ class Pictures:
                 f"{real} lies outside the data's folder. If it is meant to be read, "
                 f'name its folder or one above it: image_root="{real.parent}". Several may be given.'
             )
-        return self.checked(written if written[:6].lower() == "file:/" else str(path.absolute()), None)
+        return self.checked(written if written[:6].lower() == "file:/" else str(path.absolute()), None, pages)
 
     def is_within(self, path: Path, folders: list[str]) -> bool:
         is_link = os.path.islink(path)  # noqa: PTH114 (this one never raises)
         real = os.path.realpath(path) if is_link else f"{self.real_folder(path.parent)}{os.sep}{path.name}"
         return any(real == folder or real.startswith(folder.rstrip(os.sep) + os.sep) for folder in folders)
 
-    def checked(self, path: str | None, content: bytes | None) -> ImageFile:
-        if not self.decode:
+    def checked(self, path: str | None, content: bytes | None, pages: PageNumbers = None) -> ImageFile:
+        if not (self.decode or pages):
             return ImageFile(path, content)
-        if documents := pages_of(content or path):
-            pages = tuple(self.checked(None, as_png(page)) for page in read_pages(documents[0].file))
-            return pages[0]._replace(pages=pages) if len(pages) > 1 else pages[0]
+        file = fetched(path, "picture") if content is None else {"path": path, "bytes": content}
+        pictures = as_pictures(Document(file, pages))
+        if isinstance(pictures[0], Page):
+            return self.of_pages(pictures)
         # Only decoding finds a truncated file. Saved runs hold checksums of the stored colours.
-        image = read_picture({"path": path, "bytes": content}, use_profile=False)
+        image = read_picture(file, use_profile=False)
         return ImageFile(path, content, image.size, zlib.crc32(image.tobytes()))
+
+    def of_pages(self, unread: list[Page]) -> ImageFile:
+        pages = tuple(self.checked(None, as_png(page)) for page in unread)
+        return pages[0]._replace(pages=pages) if len(pages) > 1 else pages[0]
 
 
 def below(folder: Path, name: Path) -> Path:

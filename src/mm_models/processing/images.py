@@ -5,6 +5,7 @@ import io
 import os
 import unicodedata
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -36,7 +37,7 @@ RAW_TAGS = {ExifTags.Base.DNGVersion, ExifTags.Base.DNGPrivateData}
 MAX_PIXEL_ASPECT = 5  # no fax or scanner goes beyond it, so such a dpi is a writer's mistake
 SENSOR_DEPTHS = (8, 10, 12)  # as 16 bits, these would be no brighter than level 16 of 255
 PROFILE_MODES = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}
-READ_PAGES = "Pass its pages as pictures: mm_models.read_pages(file) gives them"
+READ_PAGES = "Put it into a message as a document, or take its pages from mm_models.read_pages(file)"
 CONVERT = "Convert it to JPEG or PNG"
 
 try:
@@ -45,6 +46,14 @@ except ImportError:
     pass
 else:
     register_heif_opener()
+
+
+class LazyPicture(ABC):
+    """A picture inside a larger file. It is decoded only once its prompt has passed the limits."""
+
+    @abstractmethod
+    def picture(self) -> Image.Image:
+        """As `read_picture` gives it."""
 
 
 def read_picture(source: ImageSource, *, max_pixels: int | None = None, use_profile: bool = True) -> Image.Image:
@@ -61,6 +70,8 @@ def read_picture(source: ImageSource, *, max_pixels: int | None = None, use_prof
     Example:
         >>> read_picture("photo.jpg").size
     """
+    if isinstance(source, LazyPicture):
+        return source.picture()
     with naming(source):
         image = open_image(source, limited=max_pixels is not None)
         # A caller who went to a later page means that one. On the first, the others would be lost unnoticed.

@@ -8,6 +8,7 @@ from PIL import Image
 
 from ..errors import InputError
 from .images import ImageSource
+from .pages import as_pictures, read_document_part
 from .pieces import ImagePart
 
 ROLES = ("system", "user", "assistant")
@@ -20,6 +21,7 @@ PART_KEYS = {
     "text": ("type", "text", "index"),
     "image": ("type", *IMAGE_KEYS, "detail", "index"),
     "image_url": ("type", "image_url", "url", "detail"),
+    "document": ("type", "document", "url", "path", "pages"),
 }
 
 
@@ -55,10 +57,18 @@ def user_message(text: str, images: Iterable[ImageSource] = ()) -> dict[str, Any
 
 
 def read_conversation(messages: Any) -> Conversation:
-    """Raises ValueError for anything that would otherwise be dropped or misread. Pictures are not opened."""
+    """Raises ValueError for anything that would otherwise be dropped or misread. Pictures are not decoded."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('A conversation is a non-empty list such as [{"role": "user", "content": "Hello"}].')
-    return [read_message(message, f"message {index}", allow_tools=True) for index, message in enumerate(messages)]
+    read = [read_message(message, f"message {index}", allow_tools=True) for index, message in enumerate(messages)]
+    return list(map(with_pages, read))
+
+
+def with_pages(message: Message) -> Message:
+    parts: list[Any] = []
+    for part in message.parts:
+        parts += map(ImagePart, as_pictures(part.source)) if isinstance(part, ImagePart) else [part]
+    return replace(message, parts=tuple(parts))
 
 
 def read_message(message: Any, where: str, allow_tools: bool = False) -> Message:
@@ -93,6 +103,8 @@ def read_part(part: Any, where: str) -> str | ImagePart:
     refuse_unknown_keys(part, PART_KEYS[kind], f"the {kind} part of {where}")
     if kind == "text":
         return checked_text(part.get("text"), where)
+    if kind == "document":
+        return ImagePart(read_document_part(part, where))
     given = [key for key in IMAGE_KEYS if part.get(key) is not None]
     if len(given) > 1:
         raise InputError(f"One image part of {where} has both {given[0]!r} and {given[1]!r}.")
@@ -156,7 +168,7 @@ def with_images(conversation: Conversation, sources: Iterable[ImageSource]) -> C
     def filled(part: str | ImagePart) -> str | ImagePart:
         return ImagePart(next(remaining)) if isinstance(part, ImagePart) and part.source is None else part
 
-    return [replace(message, parts=tuple(map(filled, message.parts))) for message in conversation]
+    return [with_pages(replace(message, parts=tuple(map(filled, message.parts)))) for message in conversation]
 
 
 def split_system(conversation: Conversation) -> tuple[str | None, Conversation]:

@@ -1,81 +1,159 @@
-"""The pages of PDF and TIFF files as pictures."""
+"""Documents: the pages of PDF and TIFF files as pictures."""
 
-import math
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from threading import Lock
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
-from ..errors import InputError, require_extra
-from .images import ImageSource, as_shown, as_stored, local_path, naming, open_image, read_bytes, tiff_pages
+from ..errors import InputError
+from .images import (
+    ImageSource,
+    LazyPicture,
+    as_shown,
+    as_stored,
+    local_path,
+    naming,
+    open_image,
+    read_bytes,
+    tiff_pages,
+)
+from .pdf import open_pdf, rendered
 
-PIXELS_PER_POINT = 2  # 144 dpi
-LONGEST_EDGE = 2400  # of a page without a scan: plotters declare pages of any size
-MAX_SCAN_PIXELS = 80_000_000  # A3 at 600 dpi, and within Pillow's limit
 MAX_PAGES = 20  # of one file in one message
-SIGNATURES = {b"%PDF": "PDF", **dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "TIFF")}
+HEAD_BYTES = 64
+MAX_NAME = 4096  # characters; a data: URL has millions
+# Scripts that serve a PDF often leave a line break or a byte-order mark before it.
+SIGNATURE = re.compile(rb"(?:\xef\xbb\xbf)?\s*(%PDF)|II[*+]\0|MM\0[*+]")
 NAME = re.compile(r"(?:\.|^data:\w+/)(?:(pdf)|tiff?)(?:$|[?;])", re.IGNORECASE)
-PDFIUM = Lock()  # it must not be called from two threads at once
 
 
-class Page(NamedTuple):
+@dataclass(frozen=True)
+class Document:
+    """What a message's document part names."""
+
+    file: ImageSource
+    pages: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Page(LazyPicture):
     file: ImageSource
     number: int  # from 1
 
+    def picture(self) -> Image.Image:
+        return read_pages(self.file, [self.number])[0]
+
 
 def document_kind(source: ImageSource) -> str | None:
-    """Either "PDF" or "TIFF", for the files that can have pages."""
+    """Either "PDF" or "TIFF", for the files that can have pages. Nothing is downloaded."""
     if isinstance(source, Image.Image):
         return "TIFF" if source.format == "TIFF" and getattr(source, "is_animated", False) else None
-    if isinstance(source, bytes):
-        return SIGNATURES.get(source[:4])
-    named = isinstance(source, str | os.PathLike) and NAME.search(str(source))
-    return ("PDF" if named[1] else "TIFF") if named else None
+    if isinstance(source, Mapping):
+        source = source.get("bytes") or source.get("path")
+    name = str(source)[:MAX_NAME] if isinstance(source, str | os.PathLike) else ""
+    found = SIGNATURE.match(head_of(source)) or NAME.search(name)
+    return ("PDF" if found[1] else "TIFF") if found else None
+
+
+def head_of(source: ImageSource) -> bytes:
+    """The first bytes, where reading them takes nothing away, as it would from a pipe."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source[:HEAD_BYTES])
+    with suppress(OSError, ValueError):  # whoever reads the whole file names the fault
+        if (path := file_path(source)) and path.is_file():
+            with path.open("rb") as file:
+                return file.read(HEAD_BYTES)
+        if hasattr(source, "seekable") and source.seekable():
+            source.seek(0)
+            return source.read(HEAD_BYTES)
+    return b""
+
+
+def file_path(source: ImageSource) -> Path | None:
+    path = local_path(source) if isinstance(source, str | os.PathLike) else None
+    return path and as_stored(path)
+
+
+def fetched(source: ImageSource, kind: str = "document") -> ImageSource:
+    """A URL or a stream as its content, so that it is read once, and not for each page."""
+    with naming(source, kind):
+        is_url = isinstance(source, str) and local_path(source) is None
+        if not (is_url or hasattr(source, "read")):
+            return source
+        return {"path": source if is_url else getattr(source, "name", None), "bytes": read_bytes(source)}
+
+
+def page_count(source: ImageSource) -> int:
+    """Of a PDF, or of a TIFF that has several. Any other picture has none."""
+    if (kind := document_kind(source)) is None:
+        return 0
+    with opened(source, kind) as (_, frames):
+        return len(frames) if kind == "PDF" or len(frames) > 1 else 0
 
 
 def pages_of(source: ImageSource) -> list[Page]:
-    """The pages of a PDF, or of a TIFF that has several, not yet rendered. Any other picture has none."""
-    if (kind := document_kind(source)) is None:
-        return []
-    if kind == "PDF":
-        with open_pdf(source) as document:
-            return [Page(source, index + 1) for index in range(len(document))]
-    with naming(source):
-        count = len(tiff_pages(open_image(source)))
-    return [Page(source, index + 1) for index in range(count)] if count > 1 else []
+    return [Page(source, index + 1) for index in range(page_count(source))]
 
 
-def read_pages(source: ImageSource | Page, pages: Sequence[int] | None = None) -> list[ImageSource]:
+def as_pictures(source: ImageSource | Document) -> list[ImageSource]:
+    """What stands for it in a message, not yet rendered: a document's pages, or any other picture itself."""
+    if not isinstance(source, Document):
+        is_one_page = isinstance(source, Image.Image) and source.tell() > 0  # the caller went to that one
+        return [source] if is_one_page or not document_kind(source) else as_pictures(Document(source))
+    file = fetched(source.file)
+    count = page_count(file)
+    with naming(file, "document"):
+        numbers = chosen(range(1, max(count, 1) + 1), source.pages)
+    return [Page(file, number) for number in numbers] if count else [file]
+
+
+def read_pages(source: ImageSource, pages: Sequence[int] | None = None) -> list[ImageSource]:
     """Read the pages of a PDF or a TIFF, to put them into one message.
 
     Args:
-        source: A path, a URL, the file's bytes, or a TIFF that Pillow has opened.
+        source: A path, a URL, the file's bytes, a binary file, or a TIFF that Pillow has opened.
         pages: Their numbers, from 1. By default all, up to 20.
 
     Returns:
         A PIL image for each page. Any other picture comes back alone, and unread.
 
     Example:
-        >>> chat.ask("What is the total?", images=read_pages("invoice.pdf"))
+        >>> first, last = read_pages("invoice.pdf", [1, 3])
     """
     if isinstance(source, Page):
-        return read_pages(source.file, [source.number])
+        return [source.picture()]
     if (kind := document_kind(source)) is None:
         return [source]
-    if kind == "PDF":
-        with open_pdf(source) as document:
-            return [rendered(document[index]) for index in chosen(range(len(document)), pages)]
-    with naming(source):
-        image = open_image(source)
+    with opened(source, kind) as (document, frames):
+        if kind == "PDF":
+            return [rendered(document[index]) for index in chosen(frames, pages)]
         pictures = []
-        for frame in chosen(tiff_pages(image) or [0], pages):
-            image.seek(frame)
-            pictures.append(as_shown(image))
+        for frame in chosen(frames, pages):
+            document.seek(frame)
+            pictures.append(as_shown(document))
+        document.seek(0)  # or a caller's own image would seem to stand for its last page
         return pictures
+
+
+@contextmanager
+def opened(source: ImageSource, kind: str) -> Iterator[tuple[Any, Sequence[int]]]:
+    """The document, and the frames that are its pages. A file on the disk is not read whole."""
+    with naming(source, kind if kind == "PDF" else "picture"):
+        path = file_path(source)
+        if kind == "PDF":
+            with open_pdf(path or read_bytes(source)) as document:
+                yield document, range(len(document))
+        elif path and SIGNATURE.match(head_of(path)):
+            with Image.open(path) as image:
+                yield image, tiff_pages(image)
+        else:
+            image = open_image(source)
+            yield image, tiff_pages(image) or [0]
 
 
 def chosen(frames: Sequence[int], pages: Sequence[int] | None) -> list[int]:
@@ -90,6 +168,15 @@ def chosen(frames: Sequence[int], pages: Sequence[int] | None) -> list[int]:
     return [frames[number - 1] for number in pages]
 
 
+def read_document_part(part: Mapping[str, Any], where: str) -> Document:
+    files = [part[key] for key in ("document", "url", "path") if part.get(key) is not None]
+    if len(files) != 1:
+        raise InputError(f"A document part of {where} needs one path, URL or file's bytes as its 'document'.")
+    pages = part.get("pages")
+    written = ",".join(map(str, pages)) if isinstance(pages, list | tuple | range) else str(pages)
+    return Document(files[0], None if pages is None else tuple(page_numbers(written)))
+
+
 def page_numbers(written: str) -> list[int]:
     """From a printer's notation, such as "1,4-6"."""
     numbers: list[int] = []
@@ -102,44 +189,3 @@ def page_numbers(written: str) -> list[int]:
             raise InputError(f"`pages` may name {MAX_PAGES} at most. A batch run answers each page.")
         numbers += span
     return numbers
-
-
-@contextmanager
-def open_pdf(source: ImageSource) -> Iterator[Any]:
-    require_extra("pdf", "Reading a PDF", "pypdfium2")
-    from pypdfium2 import PdfDocument, PdfiumError
-
-    with naming(source, "PDF"):
-        path = None if isinstance(source, bytes) else local_path(source)
-        file = as_stored(path) if path else read_bytes(source)
-        try:
-            with PDFIUM, closing(PdfDocument(file)) as document:
-                document.init_forms()  # or what was typed into a form would be missing
-                yield document
-        except PdfiumError as error:
-            raise InputError(str(error)) from error
-
-
-def rendered(page: Any) -> Image.Image:
-    width, height = page.get_size()
-    usual = min(PIXELS_PER_POINT, LONGEST_EDGE / max(width, height))
-    scale = min(max(usual, scan_scale(page)), math.sqrt(MAX_SCAN_PIXELS / (width * height)))
-    # PDFium rounds the size up, which would add a pixel to a scan.
-    with closing(page), closing(page.render(scale=scale * (1 - 1e-6))) as bitmap:
-        return bitmap.to_pil().convert("RGB")
-
-
-def scan_scale(page: Any) -> float:
-    """The pixels to a point of the finest picture that is long enough to be a scan, or a strip of one."""
-    from pypdfium2 import PdfImage
-
-    scales = [0.0]
-    for image in (item for item in page.get_objects() if isinstance(item, PdfImage)):
-        matrix = image.get_matrix()
-        form = image
-        while (form := form.container) is not None:
-            matrix = matrix.multiply(form.get_matrix())
-        sides = math.hypot(matrix.a, matrix.b), math.hypot(matrix.c, matrix.d)  # in points
-        if max(sides) >= min(page.get_size()) / 3 and min(sides) > 1:
-            scales += [pixels / side for pixels, side in zip(image.get_px_size(), sides, strict=True)]
-    return max(scales)
