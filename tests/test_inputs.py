@@ -169,7 +169,7 @@ def test_an_answer_shows_a_new_special_token_and_no_published_one(load, name):
     assert processor.decode_answer([*published, *words, *published]) == " A <ripe> pear "
 
 
-def test_a_new_special_token_is_taught_in_answers_and_stays_text_in_questions(load, name):
+def test_a_new_special_token_is_that_token_in_answers_and_in_questions(load, name):
     _, processor = load(name)
     encode(processor, [user("Hi")])  # tokens may be added after the first use
     processor.tokenizer.add_special_tokens({"extra_special_tokens": ["<ripe>"]}, replace_extra_special_tokens=False)
@@ -178,7 +178,7 @@ def test_a_new_special_token_is_taught_in_answers_and_stays_text_in_questions(lo
     answer = f"A <ripe> quince{processor.image_token}"
     batch = ConversationCollator(processor)([{"messages": [user("A <ripe> quince?"), assistant(answer)]}])
     ids, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
-    assert (ids.count(special), labels.count(special), ids.count(word), labels.count(word)) == (1, 1, 2, 1)
+    assert (ids.count(special), labels.count(special), ids.count(word), labels.count(word)) == (2, 1, 2, 1)
     assert processor.decode_answer([label for label in labels if label >= 0]).strip() == answer
 
 

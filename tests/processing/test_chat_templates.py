@@ -221,7 +221,7 @@ def test_an_idefics3_model_with_its_own_tokens_needs_none_of_smolvlms(checkpoint
     processor = AutoProcessor.from_pretrained(tmp_path)
     batch = ConversationCollator(processor)([{"messages": [user("<doc>"), assistant("<doc>A<|role|>")]}])
     tokens = processor.tokenizer.convert_ids_to_tokens(batch["input_ids"][0].tolist())
-    assert [token for token in tokens if len(token) > 1] == ["<|role|>", "<|end|>", "<|role|>", "<doc>", "<|end|>"]
+    assert [token for token in tokens if len(token) > 1] == ["<|role|>", "<doc>", "<|end|>"] * 2
     assert processor.decode_answer(batch["input_ids"][0]) == "user:<doc>\nassistant:<doc>A<|role|>\n"
     assert processor(text="a")["input_ids"] == [processor.tokenizer.encode("a")]
 
@@ -249,3 +249,18 @@ class TestPublishedFiles:
         assert processor.tokenizer.apply_chat_template(messages, **options) == wanted
         assert labelled(processor, messages, tools=[WEATHER]) == '{"name": "weather", "parameters": {}}<|eot_id|>'
         assert ids(processor, ONE_PICTURE, tools=[WEATHER]).count(processor.image_token_id) == 1
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_tag_in_a_question_is_a_token_and_the_templates_own_stay_text(load, is_stored):
+    _, processor = load("smolvlm")
+    processor.tokenizer.add_tokens(["<formula>", "<turn>"], special_tokens=True)
+    formula, turn = processor.tokenizer.convert_tokens_to_ids(["<formula>", "<turn>"])
+    template = "{% for m in messages %}<turn>{{ m.content }}{% endfor %}"
+    processor.chat_template = template if is_stored else None
+    chosen = {"tokenize": True, "chat_template": None if is_stored else template}
+    (ids,) = processor.apply_chat_template([user(SMALL, "<formula> <turn><formula>")], **chosen)
+    assert (list(ids).count(formula), list(ids).count(turn)) == (2, 1)
+    (ids,) = processor.apply_chat_template([user("Read <formula> aloud")], **chosen)
+    wanted = processor.tokenizer.encode("<turn>Read <formula> aloud", add_special_tokens=False)
+    assert list(ids)[-len(wanted) :] == wanted

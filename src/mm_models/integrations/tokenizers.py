@@ -6,6 +6,7 @@ So we read texts with a second tokenizer that knows no special tokens and that n
 
 from collections import defaultdict
 from functools import cached_property
+from os.path import commonprefix
 from weakref import WeakKeyDictionary
 
 from tokenizers import AddedToken, Tokenizer
@@ -26,10 +27,11 @@ class Vocabulary:
         self.plain.add_tokens(list(words.values()))
         self.true_ids = {self.plain.token_to_id(token.content): token_id for token_id, token in words.items()}
         # Grouped by how they start, so that thousands of them can be ruled out with a few searches.
-        self.special: dict[str, list[str]] = defaultdict(list)
+        groups = defaultdict(list)
         for token in added.values():
             if token.special:
-                self.special[token.content[:2]].append(token.content)
+                groups[token.content[:2]].append(token.content)
+        self.special = {commonprefix(names): names for names in groups.values()}  # noqa: RUF071 (these are no paths)
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerFast) -> "Vocabulary":

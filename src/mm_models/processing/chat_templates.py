@@ -1,7 +1,7 @@
 """A conversation written by a Jinja chat template, as the same pieces that a built-in format gives.
 
 A template returns one string, in which its own control tokens and a user's look alike. So before rendering, a mark is
-put into each special token's name in the users' texts. The names that are still whole afterwards are the template's.
+put into each control token's name in the users' texts. The names that are still whole afterwards are the template's.
 Two more marks show where answers start and stop. No mark reaches the tokenizer.
 """
 
@@ -124,7 +124,7 @@ Span = tuple[int, int]
 
 
 class TemplatePrompt:
-    """One conversation under one template. `is_control` names the special tokens that not even answers may spell."""
+    """One conversation under one template. `is_control` names the special tokens that no text may spell."""
 
     def __init__(
         self,
@@ -149,11 +149,11 @@ class TemplatePrompt:
         self.conversation = [self.guarded_message(message) for message in conversation]
 
     def guarded_message(self, message: Message) -> Message:
-        parts = tuple(self.guarded(part, message.is_answer) for part in message.parts)
+        parts = tuple(map(self.guarded, message.parts))
         return replace(message, parts=parts, extras=self.guarded(message.extras))
 
-    def guarded(self, value: Any, is_answer: bool = False) -> Any:
-        """The value with the guard after the first character of each special token's name in it."""
+    def guarded(self, value: Any) -> Any:
+        """The value with the guard after the first character of each control token's name in it."""
         if isinstance(value, Mapping):
             return {self.guarded(key): self.guarded(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -163,7 +163,7 @@ class TemplatePrompt:
         # A template may join this text to the next, or change its case.
         if self.vocabulary.ends_unfinished(value.rstrip()):
             value = before_trailing_space(value, self.guard)
-        names = [name for name in self.vocabulary.spelled_in_any_case(value) if not is_answer or self.is_control(name)]
+        names = filter(self.is_control, self.vocabulary.spelled_in_any_case(value))
         return re.sub(f"(?={any_of(names)})(.)", rf"\1{self.guard}", value, flags=re.IGNORECASE | re.DOTALL)
 
     def as_dict(self, message: Message) -> dict[str, Any]:
@@ -203,7 +203,7 @@ class TemplatePrompt:
             if index % 2:
                 yield ImagePart() if chunk == self.image_token else Token(chunk, is_answer)
             elif chunk:
-                yield Text(self.unguarded(chunk), is_answer)
+                yield Text(self.unguarded(chunk), is_answer, literal=True)
 
     def unguarded(self, text: str) -> str:
         return text.replace(self.guard, "").replace(json.dumps(self.guard).strip('"'), "")

@@ -23,6 +23,7 @@ class Text:
     text: str
     answer: bool = False  # labelled in training
     alone: bool = False  # tokenised by itself, not together with the texts beside it
+    literal: bool = False  # no token's name in it is that token: a chat template has picked those out
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """What a family says about its prompts and pictures. The processor does everything else."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,6 +16,7 @@ from .batching import BatchOptions, clipped, truncated
 from .image_batch import ImageGeometry, Purpose
 from .images import ImageSource, read_picture
 from .messages import Conversation
+from .pages import as_pictures
 from .pieces import ImagePart, Piece, PlacedImage, Row, Text, Token, any_of, is_answer
 from .settings import Settings
 
@@ -106,6 +107,23 @@ class PromptFormat(Generic[FamilySettings]):
         own = (self.start_token, self.pad_token, self.image_token, *self.control_tokens)
         return name in own or name in named or re.fullmatch(self.reserved_tokens, name) is not None
 
+    def is_structural(self, name: str) -> bool:
+        """Whether this special token is a control token of the family or of the chat template."""
+        stored = self.tokenizer.chat_template
+        return self.is_control_token(name) or name in (
+            "".join(stored.values()) if isinstance(stored, dict) else stored or ""
+        )
+
+    def with_tags(self, pieces: list[Piece], vocabulary: Vocabulary) -> Iterator[Piece]:
+        """In any text, the name of a special token that an answer may show, such as <formula>, is that token."""
+        for piece in pieces:
+            if not isinstance(piece, Text) or piece.literal:
+                yield piece
+                continue
+            names = [name for name in vocabulary.spelled_in(piece.text) if not self.is_structural(name)]
+            for index, chunk in enumerate(re.split(f"({any_of(names)})", piece.text) if names else [piece.text]):
+                yield Token(chunk, piece.answer) if index % 2 else replace(piece, text=chunk)
+
     def with_drawing_token(self, pieces: list[Piece]) -> list[Piece]:
         ending = [Token(self.drawing_token)] if self.drawing_token else []
         return pieces if pieces[-1:] == ending else [*pieces, *ending]
@@ -145,6 +163,7 @@ class PromptFormat(Generic[FamilySettings]):
 
     def read_images(self, sources: Sequence[ImageSource]) -> list[Image.Image]:
         """The pictures of one message, for a caller that keeps them. Too many are refused before any is read."""
+        sources = [picture for source in sources for picture in as_pictures(source)]
         if len(sources) > (limit := self.settings.max_images):
             raise InputError(f"The message has {len(sources)} pictures, but the limit is {limit} (max_images).")
         return [read_picture(source) for source in sources]
@@ -192,7 +211,7 @@ class PromptFormat(Generic[FamilySettings]):
         vocabulary = Vocabulary.of(self.tokenizer)
         pending: list[Text | Token] = []
         opened = {} if opened is None else opened
-        for piece in pieces:
+        for piece in self.with_tags(pieces, vocabulary):
             if not isinstance(piece, ImagePart):
                 pending.append(piece)
                 continue

@@ -1,8 +1,6 @@
 """Conversations to prompts: in the family's built-in format, or by a chat template that is not the published one."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -12,7 +10,7 @@ from ..integrations.transformers_processing import template_variables
 from .chat_templates import TemplatePrompt, fingerprint, split_tools, with_tools
 from .image_batch import Purpose
 from .messages import Conversation
-from .pieces import ImagePart, Piece, Text, Token, any_of
+from .pieces import ImagePart, Piece, Token
 from .prompt_format import FamilySettings, PromptFormat, Request, has_image_answer
 
 ChatTemplate = str | dict[str, str]  # one, or several by name
@@ -79,7 +77,7 @@ class PromptWriter(PromptFormat[FamilySettings]):
         if template is not None:
             return self.write_by_template(template, conversation, request)
         start: list[Piece] = [Token(self.start_token)] if self.start_token else []
-        pieces = list(self.with_taught_tokens(start + self.render(conversation, request)))
+        pieces = start + self.render(conversation, request)
         return left_open(pieces) if request.continue_final_message else pieces
 
     def check(self, conversation: Conversation, request: Request) -> None:
@@ -94,17 +92,6 @@ class PromptWriter(PromptFormat[FamilySettings]):
             raise InputError("Pass either add_generation_prompt or continue_final_message.")
         if request.continue_final_message and not conversation[-1].is_answer:
             raise InputError("continue_final_message needs an assistant message at the end.")
-
-    def with_taught_tokens(self, pieces: list[Piece]) -> Iterator[Piece]:
-        """In an answer, the name of a special token that is no control token is that token, so it can be learnt."""
-        vocabulary = Vocabulary.of(self.tokenizer)
-        for piece in pieces:
-            if not isinstance(piece, Text) or not piece.answer:
-                yield piece
-                continue
-            names = [name for name in vocabulary.spelled_in(piece.text) if not self.is_control_token(name)]
-            for index, chunk in enumerate(re.split(f"({any_of(names)})", piece.text)):
-                yield Token(chunk, answer=True) if index % 2 else replace(piece, text=chunk)
 
     def write_by_template(self, template: str, conversation: Conversation, request: Request) -> list[Piece]:
         variables = dict(request.variables) | ({"think": True} if request.think else {})
@@ -121,7 +108,7 @@ class PromptWriter(PromptFormat[FamilySettings]):
             self.tokenizer.special_tokens_map,
             Vocabulary.of(self.tokenizer),
             self.image_token,
-            is_control=lambda name: self.is_control_token(name) or name in template,
+            is_control=lambda name: self.is_structural(name) or name in template,
         )
         labelled = request.labelled or not (request.add_generation_prompt or request.continue_final_message)
         pieces = prompt.pieces(request.add_generation_prompt, request.continue_final_message, labelled)
@@ -159,14 +146,12 @@ class PromptWriter(PromptFormat[FamilySettings]):
     def decode_answer(self, ids: Sequence[int] | Tensor) -> str:
         """Generated ids as text, not stripped. Control tokens are left out; other special tokens, like tags, stay."""
         backend = self.tokenizer.backend_tokenizer
-        stored = self.tokenizer.chat_template
-        template = "".join(stored.values()) if isinstance(stored, dict) else stored or ""
 
         def is_shown(token_id: int) -> bool:
             name = backend.id_to_token(token_id)
             if name is None or self.is_control_token(name):
                 return False
-            return not (name in template and is_special(self.tokenizer, token_id))
+            return not (is_special(self.tokenizer, token_id) and self.is_structural(name))
 
         listed = ids.tolist() if isinstance(ids, Tensor) else list(map(int, ids))
         shown = set(filter(is_shown, set(listed)))
