@@ -29,6 +29,14 @@ class Selection:
 
     mask: Tensor | None = None
 
+    @contextmanager
+    def of(self, mask: Tensor | None) -> Iterator[None]:
+        before, self.mask = self.mask, mask
+        try:
+            yield
+        finally:
+            self.mask = before
+
 
 class MultiLoraLinear(nn.Module):
     def __init__(self, base_layer: nn.Module, down: Tensor, up: Tensor, selection: Selection) -> None:
@@ -90,11 +98,12 @@ class Adapters:
     def active(self, name: str | None) -> Iterator[None]:
         """The whole model with one adapter."""
         originals = {path: self.model.get_submodule(path) for path in self.outside[name]}
-        self.selection.mask = None if name is None or self.masks is None else self.masks[self.index[name]]
+        mask = None if name is None or self.masks is None else self.masks[self.index[name]]
         try:
             for path, module in self.outside[name].items():
                 self.model.set_submodule(path, module)
-            yield
+            with self.selection.of(mask):
+                yield
         finally:
             for path, module in originals.items():
                 self.model.set_submodule(path, module)

@@ -2,48 +2,29 @@
 
 import secrets
 import traceback
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
-from ..generation.drawing import DrawingSteps, Flow
-from ..generation.guided import GuidedCodes
 from ..integrations.deepspeed import shard_count, shard_group
 from .adapters import Adapters
 from .decoding_step import plain_inference
+from .drawings import Drawing, DrawingQueue
 from .encoder import ImageEncoder
 from .limits import Limits
 from .model_state import ModelState
 from .page_pool import PAGE_SIZE, PagePool
-from .request import CodeRequest, TextRequest, TokenRequest
+from .request import TextRequest, TokenRequest
 from .request_queue import Handle, from_first_rank
 from .runner import Logits, ModelRunner, partition
 from .sampler import BatchSampler, Sampled
 from .scheduler import ScheduledWork, Scheduler
+from .scoring import ScoreRequest
 
 FIRST_PAGES = 128
 TOWERS = ("model.vision_model", "model.autoencoder")
-
-
-class Drawing:
-    """A call of `generate_images`, which pauses wherever it yields."""
-
-    def __init__(self, steps: DrawingSteps, adapter: str | None) -> None:
-        self.steps, self.adapter = steps, adapter
-        self.pictures: list[CodeRequest] = []  # while its codes are being sampled
-        self.flow: Flow | None = None  # while its latents are being denoised
-
-    @property
-    def progress(self) -> tuple[int, int]:
-        """Of the work that it waits for."""
-        if self.flow is not None:
-            return self.flow.done, self.flow.total
-        return sum(len(picture.tokens) for picture in self.pictures), sum(p.max_new_tokens for p in self.pictures)
 
 
 class EngineCore:
@@ -57,7 +38,7 @@ class EngineCore:
             self.runner = ModelRunner(model, adapters, rows)
             pages = cached_pages = FIRST_PAGES
             if not grows:
-                self.runner.allocate(0)  # it joins the weights, which changes what is free
+                self.runner.join_weights()  # it changes what is free
                 pages, cached_pages = limits.pages(model, self.runner.like.device, self.runner.page_bytes, rows)
             chosen = (pages, cached_pages, limits.cache_bytes(model), secrets.randbits(63))
             pages, cached_pages, cache_bytes, seed = from_first_rank(chosen, self.group)
@@ -68,18 +49,17 @@ class EngineCore:
         self.state = ModelState(model)
         self.overlaps = model.device.type != "cpu"  # the host then reads a step's tokens while the next one runs
         self.sampled: Sampled | None = None
-        self.jobs: dict[Handle, TextRequest | Drawing] = {}
+        self.jobs: dict[Handle, TokenRequest | Drawing] = {}
         self.handles: dict[TokenRequest, Handle] = {}
-        self.drawings: dict[Handle, Drawing] = {}  # those that have begun
-        self.waiting_drawings: deque[Handle] = deque()
+        self.drawings = DrawingQueue(*sizes[:2])
 
     @property
     def waiting(self) -> int:
         """The jobs that no step works on yet. Other threads may ask."""
-        drawings = list(self.drawings.values())
+        drawings = list(self.drawings.begun.values())
         queued = set(self.scheduler.waiting.copy())
-        texts = sum(isinstance(request, TextRequest) for request in queued)
-        return texts + len(self.waiting_drawings) + sum(own in queued for d in drawings for own in d.pictures[:1])
+        texts = sum(isinstance(request, TextRequest | ScoreRequest) for request in queued)
+        return texts + len(self.drawings.waiting) + sum(own in queued for d in drawings for own in d.pictures[:1])
 
     def has_model_changed(self, has_arrivals: bool) -> bool:
         """The longer checks are for new requests, and the longest is for when no step would have to wait for it."""
@@ -94,8 +74,8 @@ class EngineCore:
     def check_fits(self, request: TokenRequest) -> None:
         if not self.grows and request.max_pages > (pages := self.scheduler.pool.num_pages):
             raise InputError(
-                f"The prompt and `max_new_tokens` need room for {request.max_pages * PAGE_SIZE} tokens, but "
-                f"`kv_memory` holds {pages * PAGE_SIZE}."
+                f"The prompt and its answer need room for {request.max_pages * PAGE_SIZE} tokens, but "
+                f"`kv_memory` holds {pages * PAGE_SIZE}. Raise that, or lower `max_new_tokens`."
             )
 
     def grow(self) -> None:
@@ -104,10 +84,10 @@ class EngineCore:
             self.runner.allocate(2 * needed)
             self.scheduler.pool.num_pages = self.scheduler.pool.max_cached_pages = 2 * needed
 
-    def add(self, handle: Handle, job: TextRequest | Drawing) -> None:
+    def add(self, handle: Handle, job: TokenRequest | Drawing) -> None:
         self.jobs[handle] = job
         if isinstance(job, Drawing):
-            self.waiting_drawings.append(handle)
+            self.drawings.waiting.append((handle, job))
             return
         with self.failing([handle]):
             self.schedule(handle, job)
@@ -122,8 +102,8 @@ class EngineCore:
             return
         for request in job.pictures if isinstance(job, Drawing) else [job]:
             self.retire(request)
-        if isinstance(job, Drawing) and self.drawings.pop(handle, None) is None:
-            self.waiting_drawings.remove(handle)
+        if isinstance(job, Drawing):
+            self.drawings.remove(handle, job)
         if not self.jobs:
             self.sampled = None  # only steps that nobody needs can still be under way
         handle.close(result, error)
@@ -146,7 +126,8 @@ class EngineCore:
 
     def step(self) -> None:
         with plain_inference(self.model.device):
-            self.begin_drawings()
+            while handle := self.drawings.admit():
+                self.resume(handle)
             if self.grows:
                 self.grow()
             self.run(self.scheduler.schedule())
@@ -158,13 +139,17 @@ class EngineCore:
             self.read_tokens()  # they are ready, and should not wait for the prefill
         logits = self.prefill(batch)
         answered = {request for requests, _ in logits for request in requests}
-        logits += self.decode([own for own, work in self.live(batch) if work.decodes and own not in answered])
+        ready = [request for request, work in self.live(batch) if work.decodes]
+        logits += self.decode([own for own in ready if own not in answered and not isinstance(own, ScoreRequest)])
         self.read_tokens()
         self.sample(logits)
         for request, work in self.live(batch):
             self.scheduler.advance(request, work)
+            if work.decodes and isinstance(request, ScoreRequest):
+                with self.failing([request]):
+                    self.end(self.handles[request], request.totals())
         wanted = [(request, image) for request, work in self.live(batch) for image in work.to_encode]
-        if wanted or not self.overlaps or any(drawing.flow for drawing in self.drawings.values()):
+        if wanted or not self.overlaps or any(drawing.flow for drawing in self.drawings.begun.values()):
             self.read_tokens()  # no decoding step comes next, so there is nothing to overlap with
         self.encode([(request, image) for request, image in wanted if not request.is_over])
 
@@ -221,7 +206,7 @@ class EngineCore:
         else:
             if len(request.tokens) == request.max_new_tokens:
                 self.retire(request)
-            handle.tell(*self.drawings[handle].progress)
+            handle.tell(*self.drawings.begun[handle].progress)
 
     def encode(self, wanted: list[tuple[TokenRequest, Any]]) -> None:
         """The pictures that share the oldest request's tower."""
@@ -230,50 +215,28 @@ class EngineCore:
             with self.failing([request for request, _ in together]), self.adapters.active(adapter):
                 self.encoder.encode([image for _, image in together], adapter)
 
-    def begin_drawings(self) -> None:
-        """Codes wait in the scheduler. Other drawings keep keys outside the pool, so few are begun at a time."""
-        while self.waiting_drawings:
-            outside = [drawing for drawing in self.drawings.values() if not drawing.pictures]
-            tokens = sum(drawing.flow.tokens for drawing in outside if drawing.flow)
-            is_full = len(outside) >= self.scheduler.max_batch_size or tokens >= self.scheduler.max_num_batched_tokens
-            if is_full or not all(drawing.flow for drawing in outside):
-                return
-            handle = self.waiting_drawings.popleft()
-            drawing = self.jobs[handle]
-            assert isinstance(drawing, Drawing)
-            self.drawings[handle] = drawing
-            self.resume(handle, drawing)
-
     def continue_drawings(self) -> None:
-        flowing = [(handle, drawing) for handle, drawing in self.drawings.items() if drawing.flow]
+        flowing = [(handle, drawing) for handle, drawing in self.drawings.begun.items() if drawing.flow]
         for adapter, together in partition(flowing, lambda item: item[1].adapter).items():
             with self.failing([handle for handle, _ in together]), self.adapters.active(adapter):
                 first, *others = [drawing.flow for _, drawing in together if drawing.flow]
                 first.advance(others, self.scheduler.max_num_batched_tokens)
-        for handle, drawing in list(self.drawings.items()):
+        for handle, drawing in list(self.drawings.begun.items()):
             done, total = drawing.progress
             if drawing.flow:
                 handle.tell(done, total)
-            if done == total and handle in self.drawings:
-                self.resume(handle, drawing)
+            if done == total and handle in self.jobs:
+                self.resume(handle)
 
-    def resume(self, handle: Handle, drawing: Drawing) -> None:
-        """Run it up to its next work, or to its end."""
-        codes = torch.tensor([picture.tokens for picture in drawing.pictures]) if drawing.pictures else None
-        drawing.pictures, drawing.flow = [], None
-        with self.failing([handle]):
+    def resume(self, handle: Handle) -> None:
+        drawing = self.drawings.begun[handle]
+        with self.failing([handle]), self.adapters.active(drawing.adapter):
             try:
-                with self.adapters.active(drawing.adapter):
-                    work: Any = drawing.steps.send(None if codes is None else codes.to(self.model.device))
+                drawing.resume(self.model.device)
             except StopIteration as end:
                 self.end(handle, end.value)
-                return
-            if not isinstance(work, GuidedCodes):
-                drawing.flow = work
-                return
-            for picture in range(len(work.sampler.generators)):
-                drawing.pictures.append(CodeRequest(work, picture, drawing.adapter))
-                self.schedule(handle, drawing.pictures[-1])
+            for picture in drawing.pictures:
+                self.schedule(handle, picture)
 
 
 def ranks_of(model: MultimodalForCausalLM) -> Any:

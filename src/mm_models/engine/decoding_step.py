@@ -68,7 +68,8 @@ class DecodingStep:
         if self.is_native:
             if (rows := len(batch.hidden)) not in self.programs:
                 self.programs[rows] = NativeLayers(self.decoder, self.pool, batch, self.max_pages, self.packed_loras)
-            return self.programs[rows](self.prepared(batch, plain_paged_attention))
+            with self.selection.of(batch.lora_mask):
+                return self.programs[rows](self.prepared(batch, plain_paged_attention))
         if not batch.hidden.is_cpu:
             batch = batch._replace(step=replace(batch.step, backend=CAPTURABLE_BACKENDS[batch.step.backend]))
         if self.is_fused and self.fused_layers is None:
@@ -79,17 +80,18 @@ class DecodingStep:
 
     def prepared(self, batch: DecodeBatch, attention: PagedAttention) -> DecodeBatch:
         assert batch.step.positions is not None
-        self.selection.mask = batch.lora_mask
         cache = DecodeCache(self.pool, batch.table, batch.image_table, attention)
         rotation = self.decoder.spec.rotary(batch.step.positions)
         return batch._replace(step=replace(batch.step, rotation=rotation, paged_cache=cache))
 
     def plain(self, batch: DecodeBatch) -> Tensor:
         step = self.prepared(batch, plain_paged_attention).step
-        return type(self.decoder).forward(self.decoder, batch.hidden, step)
+        with self.selection.of(batch.lora_mask):
+            return type(self.decoder).forward(self.decoder, batch.hidden, step)
 
     def fused(self, batch: DecodeBatch) -> Tensor:
-        return self.fused_layers(self.prepared(batch, self.fused_layers.paged_attention))
+        with self.selection.of(batch.lora_mask):
+            return self.fused_layers(self.prepared(batch, self.fused_layers.paged_attention))
 
     def check_fused_layers(self, batch: DecodeBatch) -> None:
         """The plain layers are the definition. Running a step twice is harmless: it writes the same keys again."""

@@ -4,7 +4,7 @@ import inspect
 import os
 import secrets
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
@@ -20,16 +20,24 @@ from ..generation.drawing import DrawingOutput, DrawingSteps, check_options
 from ..kernels.cpu.packed_linear import PackedLinear, pack_linears
 from ..processing.processor import MultimodalProcessor
 from .adapters import Adapters
-from .core import Drawing, EngineCore, ranks_of
+from .core import EngineCore, ranks_of
+from .drawings import Drawing
 from .limits import Limits
 from .prompt import Prompt, read_prompt
 from .request import Answer, TextRequest
 from .request_queue import RequestQueue
+from .scoring import Branch, ScoreRequest, read_candidates
 
 
 class TextOrder(NamedTuple):
     prompt: Prompt
     options: dict[str, Any]
+    adapter: str | None
+
+
+class ScoreOrder(NamedTuple):
+    prompt: Prompt
+    branches: list[Branch]
     adapter: str | None
 
 
@@ -90,6 +98,7 @@ class Engine:
         *,
         adapter: str | None = None,
         think: bool = False,
+        continue_final_message: bool = False,
         on_text: Callable[[str], None] | None = None,
         **options: Any,
     ) -> Future[Answer]:
@@ -99,6 +108,7 @@ class Engine:
             messages: A conversation, as `apply_chat_template` takes it.
             adapter: One of the engine's `adapters`, or None for the base model.
             think: Whether BAGEL thinks first.
+            continue_final_message: Whether to go on with the last message, an answer that has begun.
             on_text: Is given each piece of the answer, on the engine's thread.
             **options: `max_new_tokens`, `seed`, `json_schema`, `logprobs`, and the sampling options.
 
@@ -106,7 +116,8 @@ class Engine:
             The future `Answer`. Cancelling it frees its place.
         """
         self.adapters.check(adapter)
-        order = TextOrder(read_prompt(self.processor, messages, think), options, adapter)
+        prompt = read_prompt(self.processor, messages, think, continues=continue_final_message)
+        order = TextOrder(prompt, options, adapter)
         request = TextRequest(self.model, self.processor, *order)
         if (core := self.core) is not None:
             core.check_fits(request)
@@ -161,6 +172,24 @@ class Engine:
             refused: Future[Answer] = Future()
             refused.set_exception(error)
             return refused
+
+    def score(self, messages: Any, candidates: Sequence[str], *, adapter: str | None = None) -> Future[list[float]]:
+        """Ask how likely each of some answers is. The prompt is read once.
+
+        Args:
+            messages: A conversation.
+            candidates: Up to 4,096 answers.
+            adapter: One of the engine's `adapters`, or None for the base model.
+
+        Returns:
+            The future log-probability of each, over the tokens that training labels: its own, and the one that ends it.
+        """
+        self.adapters.check(adapter)
+        order = ScoreOrder(*read_candidates(self.processor, messages, candidates), adapter)
+        request = ScoreRequest(self.model, *order)
+        if (core := self.core) is not None:
+            core.check_fits(request)
+        return self.queue.post(order, request, None)
 
     def draw(
         self,
@@ -248,6 +277,8 @@ class Engine:
         for handle, order, request in arrivals.new:
             if isinstance(order, DrawingOrder):
                 self.core.add(handle, Drawing(self.drawing_steps(order.options, order.seed), order.adapter))
+            elif isinstance(order, ScoreOrder):
+                self.core.add(handle, request or ScoreRequest(self.model, *order))
             else:
                 self.core.add(handle, request or TextRequest(self.model, self.processor, *order))
         for handle in arrivals.cancelled:

@@ -10,11 +10,12 @@ from ..errors import InputError
 from ..processing.batching import BatchOptions
 from ..processing.image_batch import ImageGeometry, PreparedImage
 from ..processing.messages import read_conversation
-from ..processing.pieces import PlacedImage
+from ..processing.pieces import PlacedImage, Row
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
 
 HASHED_AT_ONCE = 256  # rows of pixels
+CONTEXT_TOKENS = 4  # the most that the next token's text can depend on: a character's bytes
 
 
 class PromptImage(NamedTuple):
@@ -33,21 +34,32 @@ class PromptImage(NamedTuple):
 class Prompt(NamedTuple):
     ids: list[int]
     images: list[tuple[int, int, PromptImage]]  # with the start and the stop of their tokens
+    continued: list[int] | None = None  # its last tokens, if it ends inside an answer
 
 
-def read_prompt(processor: MultimodalProcessor[Any], messages: Any, think: bool = False, known: Any = None) -> Prompt:
-    """The prompt for an answer to these messages. It needs no model. Pictures of a `known` prompt are not redone."""
-    pieces = processor.write(read_conversation(messages), Request(add_generation_prompt=True, think=think))
+def read_prompt(
+    processor: MultimodalProcessor[Any], messages: Any, think: bool = False, known: Any = None, continues: bool = False
+) -> Prompt:
+    """The prompt for an answer to these messages, or for more of their last one. It needs no model."""
+    request = Request(add_generation_prompt=not continues, continue_final_message=continues, think=think)
+    pieces = processor.write(read_conversation(messages), request)
     row = processor.fitted_row(pieces, 0, BatchOptions())
     if row.images and row.images[-1].stop == len(row.ids):
         raise InputError("The engine needs a token of text after a prompt's last picture. Use model.generate.")
+    return Prompt(row.ids, prompt_images(processor, row, known), row.ids[-CONTEXT_TOKENS:] if continues else None)
+
+
+def prompt_images(
+    processor: MultimodalProcessor[Any], row: Row, known: Prompt | None = None
+) -> list[tuple[int, int, PromptImage]]:
+    """Those of a `known` prompt are not prepared again."""
     prepared = {image.key: image for *_, image in known.images} if known else {}
     images = []
     for placed in row.images:
         if (key := image_key(placed)) not in prepared:
             prepared[key] = prepare(processor, placed, key)
         images.append((placed.start, placed.stop, prepared[key]))
-    return Prompt(row.ids, images)
+    return images
 
 
 def image_key(placed: PlacedImage) -> bytes:

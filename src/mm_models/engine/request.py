@@ -30,6 +30,7 @@ GENERATE_OPTIONS = {
     *("num_beams", "num_return_sequences", "pad_token_id", "use_cache"),
 }
 OWN_OPTIONS = {"seed", "json_schema", "logprobs", "logits_processor", "presence_penalty", "frequency_penalty"}
+OWN_OPTIONS |= {"ignore_eos"}
 
 
 class TokenLogprob(NamedTuple):
@@ -45,7 +46,7 @@ class Answer:
     """What a request for text gives.
 
     Attributes:
-        text: Without the stop string, and without whitespace at either end.
+        text: Without the stop string, and without whitespace at either end. A continuation keeps what it begins with.
         finish_reason: "stop", or "length" if `max_new_tokens` or the context cut it short.
         prompt_tokens: The prompt's length, pictures included.
         completion_tokens: The answer's length.
@@ -132,13 +133,8 @@ class TextRequest(TokenRequest):
         adapter: str | None = None,
     ) -> None:
         options = checked_options(model, len(prompt.ids), options)
-        positions, keys = model.model.image_positions, model.model.image_key_count
-        per_page = PAGE_SIZE * stacked_layers(model.model)
-        images = [
-            ImageSpan(start, stop, image.key, positions(stop - start), keys(image.geometry), per_page, image)
-            for start, stop, image in prompt.images
-        ]
-        super().__init__([Sequence(prompt.ids, images, adapter)], options["max_new_tokens"], adapter)
+        sequence = Sequence(prompt.ids, image_spans(model, prompt), adapter)
+        super().__init__([sequence], options["max_new_tokens"], adapter)
 
         config, processors = resolved(model, torch.tensor([prompt.ids]), options)
         penalties = {name: options[name] for name in ("presence_penalty", "frequency_penalty") if name in options}
@@ -154,14 +150,15 @@ class TextRequest(TokenRequest):
         self.schema = options.get("json_schema")
         self.constraint: JsonConstraint | None = next(iter(json_constraints(model, processor, options)), None)
         self.stop_tokens, self.min_new_tokens = listed(config.eos_token_id), config.min_new_tokens or 0
-        self.text = AnswerText(processor.decode_answer, as_list(config.stop_strings))
+        self.ignore_eos = options.get("ignore_eos", False)
+        self.text = AnswerText(processor.decode_answer, as_list(config.stop_strings), prompt.continued)
         self.top_count = options.get("logprobs")
         self.logprobs: list[TokenLogprob] = []
         self.finish_reason: str | None = None
 
     def new_text(self) -> str:
         """What the token that it has just accepted adds to the answer."""
-        ended = self.tokens[-1] in self.stop_tokens
+        ended = self.tokens[-1] in self.stop_tokens and not self.ignore_eos
         # A stop token may be one that prints, and would then trail the JSON.
         piece = "" if ended and self.constraint else self.text.add(self.tokens[-1])
         if ended or self.text.stopped or len(self.tokens) == self.max_new_tokens:
@@ -174,8 +171,18 @@ class TextRequest(TokenRequest):
             check_answer(self.text.text, self.schema)
         (sequence,) = self.sequences
         counts = (sequence.prompt_length, len(self.tokens), sequence.cached_tokens)
-        logprobs = None if self.top_count is None else list(self.logprobs)
+        shown = self.text.tokens_before_stop if self.text.stopped else None
+        logprobs = None if self.top_count is None else self.logprobs[:shown]
         return Answer(self.text.text, finish_reason, *counts, self.tokens, logprobs)
+
+
+def image_spans(model: MultimodalForCausalLM, prompt: Prompt) -> list[ImageSpan]:
+    positions, keys = model.model.image_positions, model.model.image_key_count
+    per_page = PAGE_SIZE * stacked_layers(model.model)
+    return [
+        ImageSpan(start, stop, image.key, positions(stop - start), keys(image.geometry), per_page, image)
+        for start, stop, image in prompt.images
+    ]
 
 
 def checked_options(model: MultimodalForCausalLM, prompt_length: int, given: dict[str, Any]) -> dict[str, Any]:
@@ -184,6 +191,8 @@ def checked_options(model: MultimodalForCausalLM, prompt_length: int, given: dic
     if unknown := options.keys() - GENERATE_OPTIONS - OWN_OPTIONS:
         known = ", ".join(sorted(GENERATE_OPTIONS | OWN_OPTIONS))
         raise InputError(f"The engine has no option {min(unknown)}; model.generate may. The engine's are: {known}.")
+    if options.get("ignore_eos") and options.get("json_schema") is not None:
+        raise InputError("`json_schema` decides where an answer ends. Leave out `ignore_eos`.")
     options.setdefault("max_new_tokens", model.generation_config.max_new_tokens or ANSWER_TOKENS)
     vocab_size = model.config.get_text_config().vocab_size
     for name, high in (("logprobs", vocab_size), ("top_k", 2**63)):  # a bad one would fail the whole batch's sampler

@@ -20,12 +20,13 @@ from ..layers.step import Step
 from ..layers.visibility import Visibility
 from ..processing.image_batch import EncodedImage
 from .adapters import EMBEDDING, Adapters
-from .decoding_step import DecodingStep
+from .decoding_step import DecodingStep, can_fuse
 from .fast_layers import DecodeBatch
 from .page_pool import PAGE_SIZE, SPARE_PAGE, pages_for
 from .paged_cache import KVPool, PageTable, PrefillCache, Span, locate, stacked_layers, store
 from .request import CodeRequest, TokenRequest
 from .scheduler import Piece
+from .scoring import ScoreRequest
 from .sequence import PENDING, ImageSpan, Sequence
 from .transfers import upload
 
@@ -55,8 +56,15 @@ class ModelRunner:
         self.num_layers = max(len(kv_layers_of(cache)), self.base.cross_attention_layers)
         self.page_bytes = 2 * self.num_layers * PAGE_SIZE * self.like.nbytes
 
+    def join_weights(self) -> None:
+        """Ahead of the fused step, which would otherwise do it at its first run."""
+        if can_fuse(self.base.language_model, self.like):
+            from .triton_layers import join_projections
+
+            join_projections(self.base.language_model)
+
     def allocate(self, num_pages: int) -> None:
-        """Make or enlarge the pool, and check the fused step. Unless the pool is empty, capture all the graphs."""
+        """Make or enlarge the pool, and check the fused step. Capture all the graphs."""
         pool = KVPool(self.like, self.num_layers, 1 + num_pages, PAGE_SIZE, stacked_layers(self.base))
         if hasattr(self, "pool"):
             pool.memory[:, :, : self.pool.memory.shape[2]] = self.pool.memory
@@ -71,10 +79,9 @@ class ModelRunner:
         self.prefill([(TokenRequest([trial], 1, None), Piece(trial, 0, PAGE_SIZE))])
         variants = [True, False] if self.base.cross_attention_layers else [False]
         self.decoding_step.check_fused_layers(self.trial_batch(2, has_images=variants[0]))
-        if num_pages and self.decoding_step.is_captured:
+        if self.decoding_step.is_captured:
             for rows, has_images in product(reversed(self.graph_sizes), variants):  # the largest's memory serves all
                 self.decoding_step(self.trial_batch(rows, has_images))
-        self.adapters.selection.mask = None  # the trial's has its rows
 
     def trial_batch(self, rows: int, has_images: bool) -> DecodeBatch:
         """Equal rows that see the spare page several times, with tables of the greatest width."""
@@ -111,19 +118,31 @@ class ModelRunner:
         embedded = [(request, piece, *self.embed(request, piece)) for request, piece in pieces]
         for together in partition(embedded, lambda item: type(item[3]) is Step or id(item)).values():
             requests, own, embeds, steps = zip(*together, strict=True)
-            positions = [step.positions + p.sequence.position_of(p.start) for p, step in zip(own, steps, strict=True)]
             texts, images = list(map(self.text_span, own, steps)), list(map(self.image_span, own))
             cache = PrefillCache(self.pool, self.base.backend, texts, images)
-            step = replace(steps[0], visibility=None, positions=torch.cat(positions, dim=1), paged_cache=cache)
+            positions = torch.cat([step.positions for step in steps], dim=1)
+            step = replace(steps[0], visibility=None, positions=positions, paged_cache=cache)
             hidden = self.base.language_model(torch.cat(embeds, dim=1), step)[0]
             ends = list(accumulate(piece.stop - piece.start for piece in own))
+            for request, piece, end in zip(requests, own, ends, strict=True):
+                if isinstance(request, ScoreRequest):
+                    request.score(hidden[end - (piece.stop - piece.start) : end], piece.start, self.model.text_logits)
             if whole := [index for index, piece in enumerate(own) if piece.stop == len(piece.sequence.token_ids)]:
                 last = hidden[upload([ends[index] - 1 for index in whole], hidden.device)]
                 logits.append(([requests[index] for index in whole], self.model.text_logits(last)))
         return logits
 
     def embed(self, request: TokenRequest, piece: Piece) -> tuple[Tensor, Step]:
-        """As if the piece were a whole prompt."""
+        """The family embeds the piece as if it were a whole prompt. Then it is moved behind what it follows."""
+        embeds, step = self.embed_alone(request, piece)
+        seen = step.visibility
+        assert seen is not None and step.positions is not None
+        start, stop, expiry = (part.to(self.like.device) for part in (seen.start, seen.stop, seen.expiry))
+        visibility = Visibility(start, stop + piece.start, F.pad(expiry, (piece.start, 0), value=stop.shape[1]))
+        step = replace(step, visibility=visibility, positions=step.positions + piece.sequence.position_of(piece.start))
+        return embeds, request.branched(step, piece.start) if isinstance(request, ScoreRequest) else step
+
+    def embed_alone(self, request: TokenRequest, piece: Piece) -> tuple[Tensor, Step]:
         sequence, start, stop = piece
         ids = upload([sequence.token_ids[start:stop]], self.device)
         if isinstance(request, CodeRequest) and start >= sequence.prompt_length:
@@ -135,12 +154,8 @@ class ModelRunner:
         return embeds, step
 
     def text_span(self, piece: Piece, step: Step) -> Span:
-        """The piece sees all that came before it."""
-        seen = step.visibility
-        assert seen is not None
-        start, stop, expiry = (part.to(self.like.device) for part in (seen.start, seen.stop, seen.expiry))
-        visibility = Visibility(start, stop + piece.start, F.pad(expiry, (piece.start, 0), value=stop.shape[1]))
-        return Span(upload(piece.sequence.pages[: pages_for(piece.stop)], self.like.device), visibility)
+        assert step.visibility is not None
+        return Span(upload(piece.sequence.pages[: pages_for(piece.stop)], self.like.device), step.visibility)
 
     def image_span(self, piece: Piece) -> Span:
         group, device = piece.sequence.image_group, self.like.device

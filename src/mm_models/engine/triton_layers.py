@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from ..integrations.torch import is_observed
 from ..kernels.triton.decoding import add_and_norm, norm_and_add, paged_attention, rotate_and_store, swiglu
+from ..layers.block import Block
 from ..layers.decoder import Decoder
+from ..layers.mlp import GatedMLP
 from ..layers.norms import PerHeadLayerNorm
 from .fast_layers import DecodeBatch, FastLayers, Lora, base_and_loras
 from .paged_cache import KVPool, PageTable
@@ -82,6 +84,14 @@ class TritonLayers(FastLayers):
 
     def call_layer(self, layer: nn.Module, hidden: Tensor) -> None:
         hidden.copy_(layer(hidden[:, None], self.batch.step)[:, 0])
+
+
+def join_projections(decoder: Decoder) -> None:
+    for block in decoder.layers:
+        if isinstance(block, Block):
+            join([block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj])
+            if isinstance(block.mlp, GatedMLP):
+                join([block.mlp.gate_proj, block.mlp.up_proj])
 
 
 def join(layers: Sequence[nn.Module]) -> JoinedLinear | None:
