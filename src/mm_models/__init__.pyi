@@ -22,6 +22,8 @@ from .engine.engine import Engine as Engine
 from .engine.optimize import optimize as optimize
 from .engine.request import Answer as Answer
 from .errors import CheckpointError as CheckpointError
+from .evaluation.benchmarks import relaxed_accuracy as relaxed_accuracy
+from .evaluation.benchmarks import vqa_accuracy as vqa_accuracy
 from .evaluation.job import evaluate as evaluate
 from .evaluation.metrics import anls as anls
 from .evaluation.metrics import cer as cer

@@ -10,7 +10,9 @@ from ..hub.defaults import DEFAULT_MODEL
 from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, data_keywords
 from .options import Bits, Device, Dtype, LongestEdge, Model, Overwrite, Revision
 
-METRIC_NAMES = "exact_match, json, points, anls, cer, or FILE.py:FUNCTION. May be repeated."
+METRIC_NAMES = (
+    "exact_match, json, points, anls, cer, vqa_accuracy, relaxed_accuracy, pope, or FILE.py:FUNCTION. May be repeated."
+)
 Metrics = Annotated[list[str] | None, typer.Option(help=METRIC_NAMES, show_default="what suits each row")]
 AnswerTokens = Annotated[int | None, typer.Option(min=1, show_default="512, or twice the expected answer's")]
 

@@ -69,10 +69,18 @@ def with_choices(lines: list[str], fields: RowFields) -> str:
 
 
 def answer_text(fields: RowFields, name: str) -> str:
+    """Of several accepted answers, the most common one."""
+    answers = fields.listed_answers(name) or [fields.answer(name)]
+    if name in ANSWERS and fields.asked_choices:
+        answers = [letter_of(answer, fields, name) for answer in answers]
+    if len(answers) > 1:
+        fields.accepted = answers
+    return max(answers, key=answers.count)
+
+
+def letter_of(answer: str, fields: RowFields, name: str) -> str:
     """A multiple-choice question is answered by a letter. An option's number is refused: some count from 0."""
-    answer = fields.answer(name)
-    if name not in ANSWERS or not (choices := fields.asked_choices):
-        return answer
+    choices = fields.asked_choices
     by_text = [letter for letter, text in choices.items() if answer.strip() in (text.strip(), f"{letter}. {text}")]
     by_letter = [letter for letter in choices if letter.upper() == answer.strip("(). ").upper()]
     # Where the options have letters of their own, a letter is meant as one.

@@ -36,14 +36,21 @@ LETTERS = string.ascii_uppercase
 MESSAGE_PARTS = ("image", "images", "tool_calls", "function_call", "function_calls", "reasoning_content", *UNSUPPORTED)
 
 
-def columns_by_field(columns: Iterable[str], reading: Reading) -> dict[str, list[str]]:
-    """For each of our names, the columns that may hold it. Any other column goes by its own name."""
+def columns_by_field(
+    columns: Iterable[str], published: Iterable[tuple[str, str]], reading: Reading
+) -> dict[str, list[str]]:
+    """For each of our names, the columns that may hold it. Any other column goes by its own name.
+
+    The user's mapping comes before the `published` one of a benchmark.
+    """
     found: dict[str, list[str]] = {}
     taken = reading.unread.union(map(folded, reading.mapped.values()))
+    mapped = {name: column for name, column in published if column not in taken} | reading.mapped
+    taken.update(map(folded, mapped.values()))
     for column in columns:
         if folded(column) not in taken:
             found.setdefault(field_named(column), []).append(column)
-    for name, theirs in reading.mapped.items():
+    for name, theirs in mapped.items():
         if matches := [column for column in columns if folded(column) == folded(theirs)]:
             found[name] = [theirs] if theirs in matches else matches
     return found
@@ -60,7 +67,7 @@ def with_document(columns: dict[str, list[str]], cells: Mapping[str, Any]) -> di
 class RowFields:
     def __init__(self, record: Record, columns: dict[str, list[str]], reading: Reading, pictures: Pictures):
         self.record = record
-        self.cells = record.cells
+        self.cells = record.cells | (record.meant or {})
         self.columns = columns = with_document(columns, record.cells)
         self.reading = reading
         self.pictures = pictures
@@ -71,6 +78,7 @@ class RowFields:
         }
         self.used: set[str] = set()
         self.asked_choices: dict[str, str] = {}  # those that the prompt lists
+        self.accepted: list[str] = []  # the answers that count as right, if the row has several
 
     def has(self, name: str) -> bool:
         return name in self.filled
@@ -122,6 +130,27 @@ class RowFields:
             )
         with blame(self.column(name)):
             return checked_text(as_json(value) if is_structure(value) else as_text(value), "this field")
+
+    def listed_answers(self, name: str) -> list[str]:
+        """The accepted answers, with their repeats. Nothing, if the field holds one answer, as JSON's text is."""
+        column = self.column(name)
+        items = parsed(written := self.value(name))
+        if name == "answers" and isinstance(items, list | Mapping):
+            # VQAv2 and VizWiz keep each answer in an object, with its author's confidence.
+            texts = [item.get("answer", item) if isinstance(item, Mapping) else item for item in as_list(items)]
+            return alternatives([text for listed in texts for text in as_list(listed)], column)
+        # Python writes a list in its own way, so such a cell was a list before pandas saved it.
+        is_list = not isinstance(written, str) or written.startswith("['") or written == repr(items)
+        if not (name == "answer" and is_list and is_list_of_texts(items)):
+            return []
+        is_learnt = self.reading.answers == "required" and not self.reading.evaluating
+        if is_learnt and len(set(items)) > 1 and "index" not in self.cells:  # VLMEvalKit's tables leave no doubt
+            raise FieldError(
+                column,
+                f'Expected text, but got list. If each item is a right answer, pass columns={{"answers": "{column}"}}. '
+                "To teach the list itself, write it as JSON inside a text.",
+            )
+        return alternatives(items, column)
 
     def nested(self, name: str) -> Any:
         value = parsed(self.value(name))
@@ -177,6 +206,19 @@ class RowFields:
 
     def image(self, source: Any) -> ImageFile:
         return self.pictures.read(source, self.record.folder)
+
+
+def is_list_of_texts(value: Any) -> bool:
+    """A list of numbers is more likely a point or a box than several answers."""
+    return isinstance(value, list) and bool(value) and all(type(item) is str for item in value)
+
+
+def alternatives(written: Any, column: str) -> list[str]:
+    with blame(column):
+        texts = [checked_text(as_text(text), "this field") for text in as_list(written) if not is_blank(text)]
+    if not texts:
+        raise FieldError(column, "It is empty.")
+    return texts
 
 
 def mapping_hint(name: str) -> str:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..processing.messages import as_list, checked_text
 from ..processing.points import format_points
 from .chats import (
     Turn,
@@ -20,10 +19,10 @@ from .chats import (
     read_texts,
     with_input,
 )
-from .fields import RowFields, mapping_hint, refuse_unasked_question
+from .fields import RowFields, alternatives, is_list_of_texts, mapping_hint, refuse_unasked_question
 from .options import ANSWERS, POINT_UNITS, PROMPTS, folded
 from .pictures import ImageFile
-from .values import FieldError, as_rows, as_text, blame, is_blank, parsed
+from .values import FieldError, as_rows, blame, parsed
 
 CAPTION_PROMPT = "Describe this image."
 PIXMO_POINTS = {"image_sha256", "points", "collection_method"}  # its columns; it counts in percent
@@ -50,6 +49,8 @@ class Sample(NamedTuple):
     rejected: Turn | None = None  # a worse answer than the last turn
     boxes: list[list[float]] | None = None  # in percent
     columns: str | None = None  # the row's cells as JSON, for a reward function
+    accepted: list[str] | None = None  # all the right answers, with their repeats, if there are several
+    letters: list[str] | None = None  # of the options that a multiple-choice question lists
 
 
 def read_samples(fields: RowFields) -> list[Sample]:
@@ -62,14 +63,17 @@ def read_samples(fields: RowFields) -> list[Sample]:
     elif form in ("points", "boxes"):
         samples = [read_pointing(fields)]
     else:
-        samples = [Sample(read_turns(fields, form), boxes=kept_boxes(fields, form))]
+        turns = read_turns(fields, form)
+        sample = Sample(turns, accepted=fields.accepted or None, letters=list(fields.asked_choices) or None)
+        samples = [with_kept_columns(sample, fields) if form == "messages" else sample]
     return [sample._replace(turns=finished(sample.turns, fields, form)) for sample in samples]
 
 
 def form_of(fields: RowFields) -> str:
     reading = fields.reading
     telling = [form for form in FORMS if fields.has(form)]
-    if mapped := [form for form in telling if form in reading.mapped]:
+    # Preferences go with a prompt of any form, so a name for `chosen` says nothing about which.
+    if mapped := [form for form in telling if form in reading.mapped and form != "chosen"]:
         return mapped[0]
     if "text" in telling and reading.answers == "required" and not any(map(fields.has, (*ANSWERS, "chosen"))):
         telling = [form for form in telling if form not in ("prompt", "query")]  # it only says how the caption was made
@@ -132,12 +136,17 @@ def read_question(fields: RowFields) -> list[Turn]:
     return [Turn("user", [*fields.any_images, with_input(fields, "question")])]
 
 
-def kept_boxes(fields: RowFields, form: str) -> list[list[float]] | None:
+def with_kept_columns(sample: Sample, fields: RowFields) -> Sample:
     """Those of a result of `load_conversations` that is read again."""
-    if form != "messages" or not fields.has("boxes") or not fields.cells.keys() <= {"messages", "boxes", "columns"}:
-        return None
-    with blame(fields.column("boxes")):
-        return as_numbers(fields.nested("boxes"), 4)
+    if not fields.cells.keys() <= {"messages", *Sample._fields}:
+        return sample
+    if fields.has("boxes"):
+        with blame(fields.column("boxes")):
+            sample = sample._replace(boxes=as_numbers(fields.nested("boxes"), 4))
+    for name in ("accepted", "letters"):
+        if is_list_of_texts(parsed(fields.cells.get(name))):
+            sample = sample._replace(**{name: fields.nested(name)})
+    return sample
 
 
 def is_edit(fields: RowFields) -> bool:
@@ -174,14 +183,6 @@ def captions(fields: RowFields) -> list[str]:
     if (folded(column) == "captions" and isinstance(value, Mapping)) or (is_list and "caption" in folded(column)):
         return alternatives(list(value.values()) if isinstance(value, Mapping) else value, column)
     return [fields.text("text") if fields.reading.task == "draw" else fields.answer("text")]
-
-
-def alternatives(written: Any, column: str) -> list[str]:
-    with blame(column):
-        texts = [checked_text(as_text(text), "this field") for text in as_list(written) if not is_blank(text)]
-    if not texts:
-        raise FieldError(column, "It is empty.")
-    return texts
 
 
 def read_edits(fields: RowFields) -> list[Turn]:

@@ -39,7 +39,8 @@ def load_conversations(
         encoding: Of text files that are not Unicode, such as "cp1252".
 
     Returns:
-        Rows of `{"messages": [...]}` with typed parts. Preferences also have "rejected", and boxes are kept in "boxes".
+        Rows of `{"messages": [...]}` with typed parts. Preferences also have "rejected". For scoring, boxes are kept in
+        "boxes", several right answers in "accepted", and the letters of a question's options in "letters".
 
     Raises:
         InputError: Naming the file, row and field of each bad row.

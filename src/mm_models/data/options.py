@@ -22,7 +22,7 @@ TASKS = ("caption", "draw")
 POINT_UNITS = {"pixels": None, "fraction": 1, "percent": 100, "thousandths": 1000}  # a side's length in each
 
 PROMPTS = ("question", "prompt", "query", "instruction")
-ANSWERS = ("answer", "completion", "response", "output")
+ANSWERS = ("answer", "completion", "response", "output", "answers")
 FIELDS = (
     *("messages", "conversations", "texts", "system", "image", *PROMPTS, "input", "history", "choices", *ANSWERS),
     *("chosen", "rejected", "text", "source", "target", "instruction_list", "label", "points", "boxes"),

@@ -26,7 +26,7 @@ OTHER_SUFFIXES = (
     *(".pdf", ".heic", ".heif", ".hif", ".mpo", ".jxl", ".jxr", ".svg", ".exr", ".hdr", ".dcm", ".djvu", ".xcf"),
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".rw2", ".raf", ".pef", ".srw", ".raw"),
 )
-BARE_BASE64 = ("/9j/4", "/9j/2w", "iVBORw0KGgo")  # how JPEG and PNG files start in MMBench's tables
+BARE_BASE64 = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")  # how JPEG, PNG, GIF and WebP start in VLMEvalKit's tables
 
 PageNumbers = tuple[int, ...] | None  # None for all
 

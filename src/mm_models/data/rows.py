@@ -39,7 +39,8 @@ class RowChecker:
     ) -> list[Sample] | BadRow:
         if isinstance(record, BadRow):
             return record
-        fields = RowFields(record, self.columns_by_field(tuple(record.cells)), self.reading, self.pictures)
+        by_field = self.columns_by_field(tuple(record.cells), record.names)
+        fields = RowFields(record, by_field, self.reading, self.pictures)
         try:
             samples = read(fields)
             check_unused(fields, any(isinstance(part, ImageFile) for turn in samples[0].turns for part in turn.parts))

@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..errors import InputError
 from ..processing.images import as_stored
+from .benchmarks import as_published
 from .json_files import read_json
 from .options import Reading
 from .pictures import FoundPath, is_image_name
@@ -47,7 +48,8 @@ def home_of(source: Any) -> Path:
 
 
 def read_source(source: Any, reading: Reading) -> Iterator[Record | BadRow]:
-    return rows_of_split(splits_of(source, reading), reading, name_of(source))
+    splits, name = splits_of(source, reading), name_of(source)
+    return as_published(rows_of_split(splits, reading, name), lambda: splits[choose_split(splits, reading, name)]())
 
 
 def splits_of(source: Any, reading: Reading) -> Splits:

@@ -21,7 +21,13 @@ from .pictures import ImageFile
 # One schema for every form, so that any two results can be concatenated.
 PART = {"type": Value("string"), "text": Value("string"), "image": {"bytes": Value("binary"), "path": Value("string")}}
 MESSAGES = List({"role": Value("string"), "content": List(PART)})
-EXTRAS = {"rejected": MESSAGES, "boxes": List(List(Value("float64"))), "columns": Value("string")}
+EXTRAS = {
+    "rejected": MESSAGES,
+    "boxes": List(List(Value("float64"))),
+    "columns": Value("string"),
+    "accepted": List(Value("string")),
+    "letters": List(Value("string")),
+}
 FEATURES = Features({"messages": MESSAGES, **EXTRAS})
 # Saved runs hold fingerprints, and these depend on where the batches end.
 BATCH_ROWS = 1000
@@ -91,7 +97,7 @@ def images(turns: list[Turn]) -> Iterator[ImageFile]:
 def content_of(sample: Sample) -> str:
     turns = [*sample.turns, sample.rejected] if sample.rejected else sample.turns
     said = [(turn.role, [p if isinstance(p, str) else (p.size, p.checksum) for p in turn.parts]) for turn in turns]
-    return ascii((said, sample.boxes, sample.columns))
+    return ascii((said, sample.boxes, sample.columns, *(sample.accepted or ())))
 
 
 def subjects_of(sample: Sample) -> tuple[int, ...]:
@@ -106,6 +112,8 @@ def as_row(sample: Sample) -> dict[str, Any]:
         "rejected": sample.rejected and [as_message(sample.rejected)],
         "boxes": sample.boxes,
         "columns": sample.columns,
+        "accepted": sample.accepted,
+        "letters": sample.letters,
     }
 
 

@@ -83,7 +83,7 @@ def split_cells(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Gr
     number = 1
     try:
         for cells in rows:
-            if any(holds_rows(cell, delimiter) for cell in cells):
+            if any(holds_rows(cell, delimiter, len(cells)) for cell in cells):
                 raise csv.Error
             if not NOT_A_ROW.fullmatch(delimiter.join(cells)):
                 yield GridLine(number, [cell.strip() for cell in cells])
@@ -92,10 +92,12 @@ def split_cells(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Gr
         raise InputError(f"{path}, line {number}: {STRAY_QUOTE}") from None
 
 
-def holds_rows(cell: str, delimiter: str) -> bool:
-    """Two stray quotes make one cell of all the rows between them."""
-    lines = [line.split(delimiter) for line in cell.split("\n")[1:] if delimiter in line]
-    return any(delimiter == "\t" or any(map(is_image_name, line[:-1])) for line in lines)
+def holds_rows(cell: str, delimiter: str, columns: int) -> bool:
+    """Two stray quotes make one cell of all the rows between them. Tabs that indent code are no sign of that."""
+    lines = [line.strip("\t").split(delimiter) for line in cell.split("\n")]
+    later = [line for line in lines[1:] if len(line) > 1]
+    has_a_rows_tabs = delimiter == "\t" and cell.count("\t") >= columns - 1
+    return any(has_a_rows_tabs or any(map(is_image_name, line[:-1])) for line in later)
 
 
 def known_names(cells: list[Any], reading: Reading) -> int:

@@ -130,6 +130,8 @@ class Record(NamedTuple):
     folder: Path  # where its relative picture paths start
     unit: str | None = None  # of its points, if its format fixes one
     frame: tuple[float, float] | None = None  # the width and height that its points count in, if its file says
+    names: tuple[tuple[str, str], ...] = ()  # our fields, with the columns that hold them in its benchmark's layout
+    meant: dict[str, Any] | None = None  # what cells stand for, where its benchmark abbreviates them
 
 
 class FieldError(Exception):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -34,6 +34,8 @@ class Example:
     rejected: Messages  # in a preference row, the worse answer
     boxes: list[list[float]]  # in a pointing row: left, top, right and bottom, in percent of the picture
     columns: dict[str, Any]  # as the user's file has them
+    accepted: list[str]  # where several answers are right, all of them with their repeats
+    letters: list[str]  # in a multiple-choice row, those of its options
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> "Example":
@@ -46,7 +48,14 @@ class Example:
             rejected=row.get("rejected") or [],
             boxes=row.get("boxes") or [],
             columns=json.loads(row.get("columns") or "{}"),
+            accepted=row.get("accepted") or [],
+            letters=row.get("letters") or [],
         )
+
+    def alternatives(self) -> list["Example"]:
+        """The row once for each accepted answer, as if that were the only one."""
+        answers = ([{"role": "assistant", "content": text}] for text in dict.fromkeys(self.accepted))
+        return [replace(self, reference=answer) for answer in answers] or [self]
 
     @property
     def wants_image(self) -> bool:

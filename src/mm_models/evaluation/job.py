@@ -44,8 +44,9 @@ def evaluate(
         data: Whatever `load_conversations` takes. If it has a test split, that is the one scored.
         model: A Hub name, a folder, an adapter's folder, or a loaded `(model, processor)`.
         compare: A second model, to show beside it. They are loaded one at a time.
-        metrics: `"exact_match"`, `"json"`, `"points"`, `"anls"`, `"cer"`, or functions that take `answer` and any
-            of `expected`, `prompt`, `images` and `row`. By default, those that suit each row's expected answer.
+        metrics: `"exact_match"`, `"json"`, `"points"`, `"anls"`, `"cer"`, `"vqa_accuracy"`,
+            `"relaxed_accuracy"`, `"pope"`, or functions that take `answer` and any of `expected`, `accepted`,
+            `prompt`, `images` and `row`. By default, those that suit the expected answers.
         output: An HTML file to save the report to.
         overwrite: Replace a report that exists.
         limit: Use only so many rows, from the first.

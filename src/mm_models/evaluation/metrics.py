@@ -14,16 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
+from ..processing.messages import as_list
 from ..processing.points import parse_points
+from .benchmarks import ENOUGH_AGREEMENT, relaxed_accuracy, says_yes, vqa_accuracy
 from .comparing import PERCENT, composed, edits, field_name, paired_points, plain, read_fields, says_none, wrong_fields
 from .examples import Example
 
 FIELD_ACCURACY = "field_accuracy"
 ANLS_THRESHOLD = 0.5  # a less similar answer is another one, not a misreading of the right one
+VQA_ANSWERS = 10  # for each question of VQAv2, TextVQA, OK-VQA and VizWiz
 RADIUS = 5.0  # in percent of the picture's longer side
 # What a user's function may ask for beside `answer`, by the names of its parameters.
 PARAMETERS: dict[str, Callable[[Example], object]] = {
     "expected": lambda example: example.expected,
+    "accepted": lambda example: list(example.accepted or as_list(example.expected)),
     "prompt": lambda example: example.question,
     "images": lambda example: example.images(),
     "row": lambda example: dict(example.columns),
@@ -32,12 +36,12 @@ PARAMETERS: dict[str, Callable[[Example], object]] = {
 MetricChoice = str | Callable[..., object]
 
 
-def exact_match(answer: str, expected: str) -> float:
+def exact_match(answer: str, expected: str | Sequence[str]) -> float:
     """Whether two texts are equal but for case, spacing and a final full stop, or hold the same JSON.
 
     Args:
         answer: The model's answer.
-        expected: The right answer.
+        expected: The right answer, or several that are accepted.
 
     Returns:
         1 or 0.
@@ -45,18 +49,20 @@ def exact_match(answer: str, expected: str) -> float:
     Example:
         >>> exact_match("A pear.", "a pear")
     """
+    if not isinstance(expected, str):
+        return max(exact_match(answer, text) for text in expected)
     given, wanted = read_fields(answer), read_fields(expected)
     if given is not None and wanted is not None:
         return float(not wrong_fields(given, wanted))
     return float(plain(answer) == plain(expected))
 
 
-def anls(answer: str, expected: str) -> float:
+def anls(answer: str, expected: str | Sequence[str]) -> float:
     """Normalised Levenshtein similarity in lower case, as in DocVQA's scorer.
 
     Args:
         answer: The model's answer.
-        expected: The right answer.
+        expected: The right answer, or several of which the nearest counts.
 
     Returns:
         From 0.5 to 1, and 0 for anything less.
@@ -64,8 +70,8 @@ def anls(answer: str, expected: str) -> float:
     Example:
         >>> anls("48218", "48213")
     """
-    first, second = (" ".join(composed(text).lower().split()) for text in (answer, expected))
-    similarity = 1 - edits(first, second) / max(len(first), len(second), 1)
+    given, *accepted = (" ".join(composed(text).lower().split()) for text in (answer, *as_list(expected)))
+    similarity = max(1 - edits(given, text) / max(len(given), len(text), 1) for text in accepted)
     return similarity if similarity >= ANLS_THRESHOLD else 0.0
 
 
@@ -145,9 +151,15 @@ class Judgement:
 @dataclass(frozen=True)
 class Metric:
     name: str
-    judge: Callable[[str, Example], Judgement]
+    judge_one: Callable[[str, Example], Judgement]
     applies: Callable[[Example], bool] = lambda example: example.expected is not None
     needs: str = "an expected answer in text"  # for the message about rows that it cannot judge
+    reads_expected: bool = True
+
+    def judge(self, answer: str, example: Example) -> Judgement:
+        """Against the accepted answer that suits it best."""
+        rows = example.alternatives() if self.reads_expected else [example]
+        return max((self.judge_one(answer, row) for row in rows), key=lambda judgement: judgement.score)
 
 
 def judge_text(function: Callable[[str, str], float], answer: str, example: Example) -> Judgement:
@@ -185,6 +197,28 @@ def judge_points(answer: str, example: Example, radius: float = RADIUS) -> Judge
     return Judgement(score, tallies, score == 1)
 
 
+def judge_agreement(answer: str, example: Example) -> Judgement:
+    score = vqa_accuracy(answer, example.accepted)
+    return Judgement(score, {"vqa_accuracy": Tally(score)}, score == 1)
+
+
+def judge_yes_or_no(answer: str, example: Example) -> Judgement:
+    given, wanted = int(says_yes(answer)), int(plain(example.expected or "") == "yes")
+    hit = given * wanted
+    tallies = {
+        "pope_accuracy": Tally(int(given == wanted)),
+        "pope_precision": Tally(hit, given),
+        "pope_recall": Tally(hit, wanted),
+        "pope_f1": Tally(2 * hit, given + wanted),
+        "pope_yes_ratio": Tally(given),
+    }
+    return Judgement(float(given == wanted), tallies, given == wanted)
+
+
+def is_yes_or_no(example: Example) -> bool:
+    return plain(example.expected or "") in ("yes", "no")
+
+
 def has_targets(example: Example) -> bool:
     expected = example.expected or ""
     return bool(example.boxes or parse_points(expected, PERCENT) or says_none(expected)) and example.has_image
@@ -197,10 +231,23 @@ BUILT_IN = {
     "points": Metric("points", judge_points, has_targets, "a picture, and points or boxes as its answer"),
     "anls": Metric("anls", partial(judge_text, anls)),
     "cer": Metric("cer", judge_characters),
+    "vqa_accuracy": Metric(
+        "vqa_accuracy",
+        judge_agreement,
+        lambda example: len(example.accepted) > ENOUGH_AGREEMENT,
+        "the answers of at least 4 people",
+        reads_expected=False,
+    ),
+    "relaxed_accuracy": Metric("relaxed_accuracy", partial(judge_text, relaxed_accuracy)),
+    "pope": Metric("pope", judge_yes_or_no, is_yes_or_no, "yes or no as the answer"),
 }
-FUNCTIONS = {"exact_match": exact_match, "json": json_score, "points": point_score, "anls": anls, "cer": cer}
+FUNCTIONS: dict[str, object] = {"json": json_score, "points": point_score}
+FUNCTIONS |= {function.__name__: function for function in (exact_match, anls, cer, vqa_accuracy, relaxed_accuracy)}
 # The figures that are a count of a count, and so are shown in percent.
-SHARES = ("exact_match", "valid_json", FIELD_ACCURACY, "point_precision", "point_recall", "preference_accuracy")
+SHARES = (
+    *("exact_match", "valid_json", FIELD_ACCURACY, "point_precision", "point_recall", "preference_accuracy"),
+    *("relaxed_accuracy", "pope_accuracy", "pope_precision", "pope_recall", "pope_yes_ratio"),
+)
 
 
 def named_metrics(choices: MetricChoice | Iterable[MetricChoice]) -> list[Metric]:
@@ -229,14 +276,14 @@ def named_metric(choice: MetricChoice) -> Metric:
     if start == "points":
         if not (end.replace(".", "", 1).isdecimal() and 0 < float(end) <= 100):
             raise InputError(f"The radius in {choice} must be a percentage of the picture's longer side: points:5.")
-        return replace(BUILT_IN[start], judge=partial(judge_points, radius=float(end)))
+        return replace(BUILT_IN[start], judge_one=partial(judge_points, radius=float(end)))
     if choice not in BUILT_IN:
         raise InputError(f"Unknown metric {choice!r}. Use {', '.join(BUILT_IN)}, or a function, as file.py:function.")
     return BUILT_IN[choice]
 
 
 def user_metric(function: Callable[..., object], name: str) -> Metric:
-    if name in (*BUILT_IN, *SHARES, "loss"):
+    if name in (*BUILT_IN, *SHARES, "loss", "pope_f1"):
         raise InputError(f"{name} is the name of a built-in figure. Give your function another.")
     signature = inspect.signature(function)
     wanted = [parameter for parameter in signature.parameters if parameter in PARAMETERS]
@@ -257,7 +304,7 @@ def user_metric(function: Callable[..., object], name: str) -> Metric:
         is_right = bool(value) if isinstance(value, bool | np.bool_) else None
         return Judgement(float(value), {name: Tally(float(value))}, is_right)
 
-    return Metric(name, judge, lambda _: True, ANY_ANSWER)
+    return Metric(name, judge, lambda _: True, ANY_ANSWER, reads_expected="expected" in wanted)
 
 
 def needed_answers(metrics: Sequence[Metric]) -> str:
@@ -265,16 +312,28 @@ def needed_answers(metrics: Sequence[Metric]) -> str:
     return "optional" if any(metric.needs == ANY_ANSWER for metric in metrics) else "required"
 
 
-def fitting_metrics(example: Example) -> list[Metric]:
+def fitting_metrics(example: Example, of_benchmark: Sequence[str]) -> list[Metric]:
     """Those that suit the row's expected answer. The first one decides whether an answer counts as right."""
     if read_fields(example.expected or "") is not None:
-        return named_metrics(["json", "exact_match"])
-    return named_metrics(["points", "exact_match"] if has_targets(example) else ["exact_match", "anls", "cer"])
+        return named_metrics([*of_benchmark, "json", "exact_match"])
+    if has_targets(example):
+        return named_metrics(["points", "exact_match"])
+    return named_metrics([*of_benchmark, "exact_match", "anls", "cer"])
 
 
-def judge(answer: str, example: Example, metrics: Sequence[Metric]) -> dict[str, Judgement]:
+def benchmark_metrics(examples: Sequence[Example]) -> list[str]:
+    """Those that a whole data set calls for. As figures of a few rows of another, they would mislead."""
+    counts = [len(example.accepted) for example in examples]
+    if VQA_ANSWERS in counts and min(counts) > ENOUGH_AGREEMENT:  # a blank answer is not kept
+        return ["vqa_accuracy"]
+    return ["pope"] if all(is_yes_or_no(example) and not example.accepted for example in examples) else []
+
+
+def judge(
+    answer: str, example: Example, metrics: Sequence[Metric], of_benchmark: Sequence[str] = ()
+) -> dict[str, Judgement]:
     """By each metric that applies. With no `metrics`, the row chooses its own."""
-    chosen = metrics or fitting_metrics(example)
+    chosen = metrics or fitting_metrics(example, of_benchmark)
     return {metric.name: metric.judge(answer, example) for metric in chosen if metric.applies(example)}
 
 

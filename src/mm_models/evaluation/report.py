@@ -157,6 +157,8 @@ def example_row(example: Example, index: int, evaluations: Sequence[Evaluation],
     expected = message_tags(example.reference)
     if example.expected is not None:
         expected = answer_tags(example.expected, example, judged_by)
+    if others := [text for text in dict.fromkeys(example.accepted) if text != example.expected]:
+        expected += f"<small>Also accepted:</small>{''.join(map(paragraph, others))}"
     if example.rejected:
         expected += f"<small>Rejected:</small>{message_tags(example.rejected)}"
     cells = [f"<td>{cell}</td>" for cell in (example.number, message_tags(example.prompt), expected)]

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from .examples import Example
-from .metrics import FIELD_ACCURACY, SHARES, Judgement, Metric, Tally, judge
+from .metrics import FIELD_ACCURACY, SHARES, Judgement, Metric, Tally, benchmark_metrics, judge
 from .predictions import Predictions
 
 MAX_FIELDS_SHOWN = 20
+LABELS = {"anls": "ANLS", "cer": "CER", "json": "JSON score", "points": "point F1", "valid_json": "valid JSON"}
+LABELS |= {"vqa_accuracy": "VQA accuracy", "pope_f1": "POPE F1"}
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,11 @@ class Evaluation:
     def of(
         cls, name: str, predictions: Predictions, examples: Sequence[Example], metrics: Sequence[Metric]
     ) -> "Evaluation":
-        pairs = zip(predictions.rows, examples, strict=True)
-        judgements = [{} if row.answer is None else judge(row.answer, example, metrics) for row, example in pairs]
+        of_benchmark = benchmark_metrics(examples)
+        judgements = [
+            {} if row.answer is None else judge(row.answer, example, metrics, of_benchmark)
+            for row, example in zip(predictions.rows, examples, strict=True)
+        ]
         return cls(name, predictions, judgements)
 
     @property
@@ -74,10 +79,7 @@ def is_share(figure: str) -> bool:
 def label(figure: str) -> str:
     if is_field(figure):
         return f"field {figure.partition('.')[2]}"
-    words = figure.replace("_", " ") if figure in SHARES else figure
-    return {"anls": "ANLS", "cer": "CER", "json": "JSON score", "points": "point F1", "valid json": "valid JSON"}.get(
-        words, words
-    )
+    return LABELS.get(figure, figure.replace("pope", "POPE").replace("_", " ") if figure in SHARES else figure)
 
 
 def figure_text(figure: str, value: float | None) -> str:
@@ -92,6 +94,7 @@ def row_records(examples: Sequence[Example], evaluation: Evaluation) -> list[dic
             "row": example.number,
             "prompt": example.question,
             "expected": example.expected,
+            **({"accepted": example.accepted} if example.accepted else {}),
             "answer": prediction.answer,
             "finish_reason": prediction.finish_reason,
             "cut": prediction.is_cut,
