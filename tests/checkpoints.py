@@ -26,9 +26,26 @@ def build(name, folder):
     folder = Path(folder)
     if name == "smolvlm":
         return build_smolvlm(folder)
+    if name == "smolvlm2":
+        return as_smolvlm2(build_smolvlm(folder))
     seeded.build_checkpoint(SETS_FOLDER / name, folder)
     for file, content in settings.FILES.get(name, {}).items():
         (folder / file).write_text(json.dumps(content))
+    return folder
+
+
+def as_smolvlm2(folder):
+    """With the keys in which the published SmolVLM2 differs, and 8 frames for its 64."""
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "smolvlm", "architectures": ["SmolVLMForConditionalGeneration"]}
+    config |= {"pad_token_id": 128002, "use_cache": False}
+    config["vision_config"]["model_type"] = "smolvlm_vision"
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        keys = json.loads((folder / name).read_text().replace("Idefics3", "SmolVLM"))
+        if "size" in keys:
+            keys["video_sampling"] = {"fps": 1, "max_frames": 8, "video_size": {"longest_edge": 32}}
+        (folder / name).write_text(json.dumps(keys))
     return folder
 
 

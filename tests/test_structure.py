@@ -38,7 +38,7 @@ FILES = sorted(PACKAGE.glob("*/**/*.py"))
 DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_fields_", "_forward", "_sanitize_parameters"}
 DOCUMENTED |= {"_token", "_token_id", "_repr_html_"}
 OPTIONAL = ["peft", "trl", "datasets", "matplotlib", "bitsandbytes", "triton", "deepspeed", "pillow_heif", "skimage"]
-OPTIONAL += ["pypdfium2", "ray"]
+OPTIONAL += ["pypdfium2", "ray", "av"]
 
 
 def package_of(file):

@@ -27,7 +27,7 @@ from ..molmo.modeling import MMMolmoForCausalLM
 from ..molmo.processing import MMMolmoProcessor
 from ..processing.processor import MultimodalProcessor
 from ..processing.settings import OWN_FILE
-from ..smolvlm.configuration import MMSmolVLMConfig
+from ..smolvlm.configuration import MMSmolVLM2Config, MMSmolVLMConfig
 from ..smolvlm.modeling import MMSmolVLMForCausalLM
 from ..smolvlm.processing import MMSmolVLMProcessor
 
@@ -43,7 +43,7 @@ class Family:
 
 
 BUILT_IN = (
-    Family("smolvlm", (MMSmolVLMConfig,), MMSmolVLMForCausalLM, MMSmolVLMProcessor),
+    Family("smolvlm", (MMSmolVLMConfig, MMSmolVLM2Config), MMSmolVLMForCausalLM, MMSmolVLMProcessor),
     Family("janus_pro", (MMJanusProConfig, MMJanusConvertedConfig), MMJanusProForCausalLM, MMJanusProProcessor),
     Family("chameleon", (MMChameleonConfig,), MMChameleonForCausalLM, MMChameleonProcessor),
     Family("bagel", (MMBagelConfig,), MMBagelForCausalLM, MMBagelProcessor),

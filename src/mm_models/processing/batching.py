@@ -74,13 +74,13 @@ def stack_rows(rows: Sequence[Row], options: BatchOptions, pad_id: int, default_
 
 GROUPS = ("processor_kwargs", "common_kwargs", "text_kwargs", "images_kwargs", "videos_kwargs", "audio_kwargs")
 # These can change nothing here, whatever their value.
-WITHOUT_EFFECT = ("load_audio_from_video", "sampling_rate", "fps", "num_frames", "do_sample_frames", "verbose")
+WITHOUT_EFFECT = ("load_audio_from_video", "sampling_rate", "verbose")
 # These are accepted when they ask for what we do anyway.
 FIXED = {
     **dict.fromkeys((*ALWAYS_DONE, "do_convert_rgb", "do_pad", "return_attention_mask"), True),
     **dict.fromkeys(("return_token_type_ids", "return_mm_token_type_ids", "return_offsets_mapping"), False),
 }
-OTHER_MEDIA = ("videos", "audio")
+SOUND = ("audio", "audios")
 
 
 def flattened(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,13 +94,13 @@ def flattened(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_harmless(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    for key in OTHER_MEDIA:
+    for key in SOUND:
         if not is_empty(keywords.get(key)):
-            raise InputError(f"{key} cannot be read: these models take text and pictures. Pass frames as pictures.")
+            raise InputError(f"{key} cannot be read: these models take no sound.")
     for key, value in FIXED.items():
         if keywords.get(key) not in (None, value):
             raise InputError(f"{key}={keywords[key]!r} is not supported. Leave it out.")
-    return {key: value for key, value in keywords.items() if key not in (*WITHOUT_EFFECT, *FIXED, *OTHER_MEDIA)}
+    return {key: value for key, value in keywords.items() if key not in (*WITHOUT_EFFECT, *FIXED, *SOUND)}
 
 
 def is_empty(value: Any) -> bool:

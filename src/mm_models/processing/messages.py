@@ -10,6 +10,7 @@ from ..errors import InputError
 from .images import ImageSource
 from .pages import as_pictures, read_document_part
 from .pieces import ImagePart
+from .video import VIDEO_KEYS, VIDEO_OPTIONS, VideoPart, is_video, read_video_part
 
 ROLES = ("system", "user", "assistant")
 MESSAGE_KEYS = ("role", "content", "name")
@@ -22,6 +23,8 @@ PART_KEYS = {
     "image": ("type", *IMAGE_KEYS, "detail", "index"),
     "image_url": ("type", "image_url", "url", "detail"),
     "document": ("type", "document", "url", "path", "pages"),
+    "video": ("type", *VIDEO_KEYS, *VIDEO_OPTIONS, "image", "index"),
+    "video_url": ("type", "video_url", "url", *VIDEO_OPTIONS),
 }
 
 
@@ -52,7 +55,7 @@ Conversation = list[Message]
 
 
 def user_message(text: str, images: Iterable[ImageSource] = ()) -> dict[str, Any]:
-    parts = [{"type": "image", "image": image} for image in images]
+    parts = [{"type": "video", "video": it} if is_video(it) else {"type": "image", "image": it} for it in images]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
@@ -67,7 +70,7 @@ def read_conversation(messages: Any) -> Conversation:
 def with_pages(message: Message) -> Message:
     parts: list[Any] = []
     for part in message.parts:
-        parts += map(ImagePart, as_pictures(part.source)) if isinstance(part, ImagePart) else [part]
+        parts += map(ImagePart, as_pictures(part.source)) if type(part) is ImagePart else [part]
     return replace(message, parts=tuple(parts))
 
 
@@ -87,6 +90,8 @@ def read_message(message: Any, where: str, allow_tools: bool = False) -> Message
     read = Message(role, tuple(read_part(part, where) for part in as_list(content)), extras)
     if role == "system" and read.images:
         raise InputError(f"A system message cannot hold a picture ({where}). Put it in a user message.")
+    if role != "user" and any(isinstance(part, VideoPart) for part in read.parts):
+        raise InputError(f"Only a user message can hold a video ({where}).")
     return read
 
 
@@ -103,6 +108,8 @@ def read_part(part: Any, where: str) -> str | ImagePart:
     refuse_unknown_keys(part, PART_KEYS[kind], f"the {kind} part of {where}")
     if kind == "text":
         return checked_text(part.get("text"), where)
+    if kind in ("video", "video_url"):
+        return read_video_part(part, where)
     if kind == "document":
         return ImagePart(read_document_part(part, where))
     given = [key for key in IMAGE_KEYS if part.get(key) is not None]
@@ -157,8 +164,12 @@ def share_out(images: Any, wanted: Sequence[int]) -> list[list[ImageSource]]:
     return [[next(remaining) for _ in range(count)] for count in wanted]
 
 
+def is_empty_place(part: object) -> bool:
+    return type(part) is ImagePart and part.source is None
+
+
 def empty_places(conversation: Conversation) -> int:
-    return sum(part.source is None for message in conversation for part in message.images)
+    return sum(is_empty_place(part) for message in conversation for part in message.parts)
 
 
 def with_images(conversation: Conversation, sources: Iterable[ImageSource]) -> Conversation:
@@ -166,7 +177,7 @@ def with_images(conversation: Conversation, sources: Iterable[ImageSource]) -> C
     remaining = iter(sources)
 
     def filled(part: str | ImagePart) -> str | ImagePart:
-        return ImagePart(next(remaining)) if isinstance(part, ImagePart) and part.source is None else part
+        return ImagePart(next(remaining)) if is_empty_place(part) else part
 
     return [with_pages(replace(message, parts=tuple(map(filled, message.parts)))) for message in conversation]
 

@@ -15,7 +15,7 @@ from PIL import Image
 from ..errors import InputError
 from ..integrations.tokenizers import Vocabulary
 from .image_batch import ImageGeometry, Purpose
-from .images import ImageSource
+from .images import ImageSource, read_picture
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class ImagePart:
 
     source: ImageSource = None
     purpose: Purpose = Purpose.LOOK
+    geometry: ImageGeometry | None = None  # if it is not the one that `plan_image` gives, as for a video's frames
+
+    def picture(self) -> Image.Image:
+        """What shows it to a person or a metric."""
+        return read_picture(self.source)
 
 
 Piece = Text | Token | ImagePart

@@ -18,12 +18,13 @@ from ..integrations.transformers_processing import is_from_pipeline
 from .batching import BatchOptions, flattened, stack_rows, without_harmless
 from .image_batch import PreparedImage, Purpose, pack_images
 from .images import ImageSource, read_picture
-from .messages import as_list, checked_text, empty_places, read_conversation, share_out, with_images
-from .pieces import ImagePart, Piece
+from .messages import as_list, checked_text, empty_places, is_empty_place, read_conversation, share_out, with_images
+from .pieces import ImagePart, Piece, Text
 from .prompt_format import FamilySettings, Request
 from .prompt_writer import ChatTemplate, PromptWriter
 from .settings import ImageProcessor, ProcessorFiles, read_own_settings
 from .tokenizer_files import read_tokenizer, save_tokenizer
+from .video_keywords import VideoKeywords, with_markers
 
 # Passed to every processor by the Auto classes, by TRL and by programs written for transformers' processors.
 IGNORED_WHEN_LOADING = ("trust_remote_code", "code_revision", "use_fast", "backend", "config")
@@ -125,6 +126,8 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """A processor with other settings, sharing this one's tokenizer."""
         changes = without_harmless(changes)
+        # transformers' callers pass None for these to mean the model's own.
+        changes = {key: value for key, value in changes.items() if not (value is None and key in ("num_frames", "fps"))}
         if unknown := sorted(changes.keys() - self.settings.names()):
             known = ", ".join(sorted(self.settings.names()))
             raise TypeError(f"Unknown keyword {unknown[0]!r}. The settings of {self.family}'s processor are: {known}.")
@@ -135,7 +138,7 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
     def read_keywords(self, keywords: Mapping[str, Any]) -> tuple[Self, BatchOptions]:
         """None asks for nothing, so any keyword may have that value."""
         given = {k: v for k, v in flattened(keywords).items() if v is not None or k in self.settings.names()}
-        given.pop("add_special_tokens", None)
+        given = {k: v for k, v in given.items() if k not in ("add_special_tokens", *VideoKeywords._fields)}
         names = [field.name for field in fields(BatchOptions) if field.name in given]
         options = BatchOptions(**{name: given.pop(name) for name in names})
         return self.changed(given), options
@@ -165,6 +168,7 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
             think: Whether BAGEL reasons first.
             drop_conditioning: Decides which picture answers are trained without their prompt.
             **keywords: A tokenizer's padding and truncation, the processor's settings, and a template's variables.
+                `videos` fills the video parts that name none.
 
         Returns:
             A string, ids with `tokenize`, or the model's inputs with `return_dict` too.
@@ -191,6 +195,10 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         if tokenize:
             shares = share_out(images, [empty_places(messages) for messages in conversations])
             conversations = list(map(with_images, conversations, shares))
+        if tokenize or not processor.has_video_prompt:
+            conversations = VideoKeywords.of(keywords).applied_to(conversations)
+        else:
+            conversations = list(map(with_markers, conversations))
         prompts = [processor.write(messages, request) for messages in conversations]
         if drop_conditioning is not None:
             prompts = [processor.drop_conditioning(pieces, drop_conditioning) for pieces in prompts]
@@ -208,8 +216,14 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         generation_mode: str | None = None,
         **keywords: Any,
     ) -> BatchFeature:
-        """The low-level call: control tokens in `text` are honoured, and each `image_token` takes a picture."""
+        """The low-level call: control tokens in `text` are honoured, and each `image_token` takes a picture.
+
+        For a model that was trained on video, each "<video>" takes one of the keyword `videos`.
+        """
         processor, options = self.read_keywords(keywords)
+        videos = VideoKeywords.of(keywords)
+        if videos.videos and (text is None or not processor.has_video_prompt):
+            raise InputError("`videos` needs a text, and a model that was trained on video. Use apply_chat_template.")
         if text is None:
             return processor.image_inputs(images, options)
         request = Request(draws=is_drawing(generation_mode))
@@ -217,11 +231,13 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
             raise cannot_draw(self.family)
         parsed = [self.parse(checked_text(prompt, "the prompt")) for prompt in as_list(text)]
         shares = share_out(images, [sum(isinstance(piece, ImagePart) for piece in pieces) for pieces in parsed])
+        parsed = videos.placed_in(parsed, samples=bool({"num_frames", "fps"} & flattened(keywords).keys()))
         prompts = []
         for pieces, sources in zip(parsed, map(iter, shares), strict=True):
             prompt: list[Piece] = []
-            for piece in pieces:
-                is_image = isinstance(piece, ImagePart)
+            for piece in processor.with_frames(pieces):
+                piece = Text(piece) if isinstance(piece, str) else piece
+                is_image = is_empty_place(piece)
                 prompt += self.input_images(ImagePart(next(sources)), request) if is_image else [piece]
             if flattened(keywords).get("add_special_tokens") is not False:
                 prompt = processor.completed(processor.with_start(prompt), request)

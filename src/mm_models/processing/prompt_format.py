@@ -19,6 +19,7 @@ from .messages import Conversation
 from .pages import as_pictures
 from .pieces import ImagePart, Piece, PlacedImage, Row, Text, Token, any_of, is_answer
 from .settings import Settings
+from .video import Video, VideoPart, is_video, read_video
 
 FamilySettings = TypeVar("FamilySettings", bound=Settings)
 
@@ -98,6 +99,19 @@ class PromptFormat(Generic[FamilySettings]):
         """The forms in which a picture of the user's enters the prompt."""
         return [part]
 
+    @property
+    def has_video_prompt(self) -> bool:
+        """Whether it was trained on video. Other models see the frames as so many pictures."""
+        return False
+
+    def fit_frame(self, frame: Image.Image) -> Image.Image:
+        """A video's frame, no larger than the model needs it. It is called as each is decoded."""
+        return self.shrink(frame)
+
+    def video_parts(self, video: Video) -> list[str | ImagePart]:
+        """What stands for the video in its message."""
+        return list(map(ImagePart, video.frames))
+
     def drop_conditioning(self, pieces: list[Piece], chance: Random) -> list[Piece]:
         """Sometimes hide what leads to a picture answer, so that guidance keeps working after training."""
         return pieces
@@ -161,12 +175,34 @@ class PromptFormat(Generic[FamilySettings]):
             if chunk
         ]
 
-    def read_images(self, sources: Sequence[ImageSource]) -> list[Image.Image]:
-        """The pictures of one message, for a caller that keeps them. Too many are refused before any is read."""
+    def read_images(self, sources: Sequence[ImageSource]) -> list[Image.Image | Video]:
+        """A message's pictures and videos, for a caller that keeps them. Too many are refused before any is read."""
         sources = [picture for source in sources for picture in as_pictures(source)]
         if len(sources) > (limit := self.settings.max_images):
             raise InputError(f"The message has {len(sources)} pictures, but the limit is {limit} (max_images).")
-        return [read_picture(source) for source in sources]
+        return [self.read_video(VideoPart(source)) if is_video(source) else read_picture(source) for source in sources]
+
+    def read_video(self, part: VideoPart, other_images: int = 0, max_pixels: int | None = None) -> Video:
+        """The frames that the model will see, in a prompt that has so many other pictures."""
+        if part.source is None:
+            raise InputError('A video part names no video. Write {"type": "video", "path": ...}.')
+        part = replace(part, num_frames=part.num_frames or self.settings.num_frames, fps=part.fps or self.settings.fps)
+        if part.num_frames is None and not isinstance(part.source, Video):
+            raise InputError(
+                f"This {self.family} model was not trained on video, as SmolVLM2 was. "
+                "To show it some frames as pictures, say how many with `num_frames`."
+            )
+        return read_video(part, self.fit_frame, max(0, self.settings.max_images - other_images), max_pixels)
+
+    def with_frames(self, parts: Sequence[Any], other_images: int = 0) -> list[Any]:
+        """The parts with each video replaced by its frames, and by what the family writes around them."""
+        result: list[Any] = []
+        for part in parts:
+            if isinstance(part, VideoPart):
+                video = self.read_video(part, other_images)
+                other_images += len(video.frames)
+            result += self.video_parts(video) if isinstance(part, VideoPart) else [part]
+        return result
 
     def fitted_row(self, pieces: list[Piece], index: int, options: BatchOptions) -> Row:
         """The encoded prompt, cut if the options say so, and within the model's limits."""
@@ -222,7 +258,7 @@ class PromptFormat(Generic[FamilySettings]):
                 opened[id(piece.source)] = read_picture(piece.source)
             image = opened[id(piece.source)]
             image = self.shrink(image) if piece.purpose == Purpose.LOOK else image
-            geometry = self.plan_image(image.size, piece.purpose)
+            geometry = piece.geometry or self.plan_image(image.size, piece.purpose)
             row.extend(self.image_tokens(geometry), vocabulary)
             row.images.append(PlacedImage(image, geometry, start, len(row.ids)))
         row.extend(pending, vocabulary)

@@ -1,6 +1,7 @@
 """Conversations to prompts: in the family's built-in format, or by a chat template that is not the published one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -67,6 +68,7 @@ class PromptWriter(PromptFormat[FamilySettings]):
     def write(self, conversation: Conversation, request: Request) -> list[Piece]:
         """The whole prompt, or the reason why this family cannot do what it asks."""
         self.check(conversation, request)
+        conversation = self.with_videos_read(conversation)
         has_tools = "tools" in request.variables or any(message.uses_tools for message in conversation)
         template = self.own_template(request.template, has_tools)
         if template is None and (has_tools or request.variables):
@@ -79,6 +81,14 @@ class PromptWriter(PromptFormat[FamilySettings]):
         start: list[Piece] = [Token(self.start_token)] if self.start_token else []
         pieces = start + self.render(conversation, request)
         return left_open(pieces) if request.continue_final_message else pieces
+
+    def with_videos_read(self, conversation: Conversation) -> Conversation:
+        images = sum(type(part) is ImagePart for message in conversation for part in message.parts)
+        read = []
+        for message in conversation:
+            read.append(replace(message, parts=tuple(self.with_frames(message.parts, images))))
+            images += len(read[-1].images) - sum(type(part) is ImagePart for part in message.parts)
+        return read
 
     def check(self, conversation: Conversation, request: Request) -> None:
         draws = request.draws or has_image_answer(conversation)

@@ -14,6 +14,7 @@ from transformers import BatchFeature
 
 from ..checkpoints.source import Source
 from ..errors import InputError
+from .video import check_sampling
 
 # Steps that transformers' image processors can leave out, and ours cannot.
 ALWAYS_DONE = ("do_resize", "do_rescale", "do_normalize")
@@ -41,11 +42,14 @@ class Settings:
 
     nested_keys: ClassVar[dict[str, Nested]] = {}
     prompt_keys: ClassVar[tuple[str, ...]] = ()  # published in processor_config.json, not with the image settings
-    own_fields: ClassVar[tuple[str, ...]] = ("context_length", "max_images", "longest_edge")  # in no published file
+    # In no published file under these names.
+    own_fields: ClassVar[tuple[str, ...]] = ("context_length", "max_images", "longest_edge", "num_frames", "fps")
 
     context_length: int | None = None  # longer prompts are refused
     max_images: int = 256  # prompts with more are refused before any is read
     longest_edge: int | None = None  # pictures to understand are made no larger, which saves tiles and so time
+    num_frames: int | None = None  # of a video, at most. Without it, videos are refused
+    fps: float | None = None  # frames for each second of a video, until there are `num_frames`
     rescale_factor: float = 1 / 255
     image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -53,6 +57,7 @@ class Settings:
     def __post_init__(self) -> None:
         if self.longest_edge is not None and self.longest_edge < 1:
             raise InputError(f"longest_edge must be a positive number of pixels, not {self.longest_edge}.")
+        check_sampling(self.num_frames, self.fps)
 
     @classmethod
     def names(cls) -> set[str]:
@@ -121,13 +126,15 @@ class ProcessorFiles:
     def stating(self, settings: Settings) -> "ProcessorFiles":
         """These files with each changed setting written where other runtimes look for it."""
         images, prompts = (json.loads(json.dumps(self.published.get(name, {}))) for name in PUBLISHED_FILES)
-        nested = prompts.get("image_processor", {})
+        nested, videos = prompts.get("image_processor", {}), prompts.get("video_processor", {})
         stated = type(settings).from_published(self.keys).to_published()
         for key, value in settings.to_published().items():
             if value != stated.get(key):
                 usual = prompts if key in settings.prompt_keys else nested or images
                 for place in [place for place in (images, nested, prompts) if key in place] or [usual]:
                     place[key] = value
+                if key in videos:
+                    videos[key] = value
         contents = {IMAGE_FILE: images, PROMPT_FILE: prompts}
         return ProcessorFiles({name: content for name, content in contents.items() if content})
 

@@ -1,1 +1,1 @@
-"""SmolVLM (Idefics3): the small default."""
+"""SmolVLM (Idefics3), the small default, and SmolVLM2, which also takes video."""

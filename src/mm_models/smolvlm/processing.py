@@ -1,7 +1,9 @@
-"""SmolVLM's prompts and tiles."""
+"""SmolVLM's prompts, tiles and frames."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from einops import rearrange
@@ -17,10 +19,13 @@ from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
 from ..processing.settings import Nested, Settings
+from ..processing.video import Video
 from .configuration import MMSmolVLMConfig
+from .video_prompt import video_prompt
 
 AROUND_TILE, OVERVIEW, END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
 MAX_EDGE = 4096
+FRAME = (0, 0)  # the rows and columns of a video's frame, which `fit_frame` has made one tile
 TEMPLATE = """\
 {{- '<|im_start|>' -}}
 {%- for turn in chat.turns -%}
@@ -47,13 +52,26 @@ class SmolVLMSettings(Settings):
         "max_image_size": Nested("tile_size", ("longest_edge",)),
     }
     prompt_keys = ("image_seq_len",)
-    own_fields = (*Settings.own_fields, "tile_size")
+    own_fields = (*Settings.own_fields, "tile_size", "video_prompt")
 
     tile_size: int = 364
     image_seq_len: int = 169  # tokens for one tile
     do_image_splitting: bool = True
     enlarge: bool = True  # False halves longest_edge for as long as the picture still fits, down to one tile
     resample: int = Image.Resampling.LANCZOS.value
+    video_prompt: bool = False  # SmolVLM2's
+
+    @classmethod
+    def from_published(cls, keys: Mapping[str, Any]) -> Self:
+        saved = keys.get("video_processor", {})  # by transformers 5
+        if sampling := saved.get("video_sampling") or keys.get("video_sampling"):
+            saved = {"num_frames": sampling["max_frames"], "fps": sampling["fps"]}
+        video = {"video_prompt": bool(saved), "num_frames": saved.get("num_frames"), "fps": saved.get("fps")}
+        return super().from_published({**keys, **video})
+
+    def to_published(self) -> dict[str, Any]:
+        sampling = {"fps": self.fps, "max_frames": self.num_frames, "video_size": {"longest_edge": self.tile_size}}
+        return super().to_published() | ({"video_sampling": sampling} if self.video_prompt else {})
 
 
 class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
@@ -81,6 +99,22 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
             pieces += [Text(part, turn.is_answer) if isinstance(part, str) else part for part in turn.parts]
             pieces += [Token(END_OF_TURN, turn.is_answer), Text("\n")]
         return [*pieces, Text("Assistant:")] if request.add_generation_prompt else pieces
+
+    @property
+    def has_video_prompt(self) -> bool:
+        return self.settings.video_prompt
+
+    def fit_frame(self, frame: Image.Image) -> Image.Image:
+        if not self.has_video_prompt:
+            return frame
+        tile, resample = self.settings.tile_size, self.settings.resample
+        return frame.resize(self.scaled(frame.size), resample).resize((tile, tile), resample)
+
+    def video_parts(self, video: Video) -> list[str | ImagePart]:
+        if not self.has_video_prompt:
+            return super().video_parts(video)
+        geometry = ImageGeometry(1, self.settings.tile_size, self.settings.tile_size, details=FRAME)
+        return video_prompt(video, [ImagePart(frame, geometry=geometry) for frame in video.frames])
 
     def shrink(self, image: Image.Image) -> Image.Image:
         return image  # `image_pixels` applies longest_edge
@@ -120,6 +154,8 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
         rows, columns = geometry.details
         tile = geometry.height
         resample = self.settings.resample
+        if geometry.details == FRAME:
+            return self.settings.normalise(to_tensor(image.resize((tile, tile), resample))[None])
         canvas = image.resize(self.scaled(image.size), resample).resize((columns * tile, rows * tile), resample)
         views = rearrange(to_tensor(canvas), "c (row y) (column x) -> (row column) c y x", y=tile, x=tile)
         if geometry.views > 1:
