@@ -61,6 +61,7 @@ def generate_images(
     sample_posterior: bool = True,
     think: bool = False,
     max_think_tokens: int = 999,
+    thought_length: int = 0,
     do_sample: bool = False,
     processor: MultimodalProcessor[Any] | None = None,
     progress_bar: bool = False,
@@ -69,7 +70,8 @@ def generate_images(
 
     Each row takes its own defaults: `EDITING` and the size of its last picture, or `TEXT_TO_IMAGE` and the largest
     square. `latents` is the starting noise (pictures, patches, features). `do_sample` concerns only the thought.
-    `step_cache` extrapolates two steps in three, which approximates.
+    `step_cache` extrapolates two steps in three, which approximates. `thought_length` says how many of the prompts'
+    last tokens are a thought that is written already.
     """
     counts = {"num_images_per_prompt": num_images_per_prompt, "num_inference_steps": num_inference_steps}
     scales = {"guidance_scale": guidance_scale, "image_guidance_scale": image_guidance_scale}
@@ -79,6 +81,8 @@ def generate_images(
     if think and processor is None:
         raise InputError("think=True needs processor=, because the thought is tokenised again.")
     ids, mask = model.drawing_prompt(input_ids, attention_mask, pixel_values, image_sizes)
+    if not 0 <= thought_length < ids.shape[1]:
+        raise InputError(f"thought_length must be from 0 to {ids.shape[1] - 1}, not {thought_length}.")
     sources = last_sources(unpack_images(pixel_values, image_sizes), len(ids))
     asked = (guidance_scale, image_guidance_scale, guidance_interval, guidance_renorm, guidance_renorm_min)
     changes: dict[str, Any] = {name: v for name, v in zip(vars(EDITING), asked, strict=True) if v is not None}
@@ -105,7 +109,7 @@ def generate_images(
         thoughts = yield from full.think(processor.tokenizer, sampler, max_think_tokens)
         row_of = list(range(len(prompt_of)))
     guides_images = any(guidance.text_scale > 1 and guidance.image_scale > 1 for guidance in guidances)
-    contexts = guidance_contexts(full, ids.shape[1], guides_images)
+    contexts = guidance_contexts(full, ids.shape[1] - thought_length, guides_images)
 
     canvases = [Canvas(noise[i], contexts[row_of[i]], guidances[prompt]) for i, prompt in enumerate(prompt_of)]
     for canvas in canvases:

@@ -34,6 +34,7 @@ from ..processing.image_batch import (
 from .blocks import arrange, with_markers
 from .configuration import VAE_FILE, MMBagelConfig, bagel_layout
 from .drawing import generate_images
+from .interleaved import generate_interleaved
 from .latents import LatentAutoencoder, LatentInterface, PositionTable, shifted
 from .mot import MoTDecoder, MoTStep, Routing, understanding_decoder
 
@@ -208,6 +209,7 @@ class MMBagelForCausalLM(DrawingForCausalLM):
     model: MMBagelModel
 
     generate_images = generate_images
+    generate_interleaved = generate_interleaved
 
     def generation_settings(self, published: dict[str, Any]) -> dict[str, Any]:
         is_qwens = "top_k" in published and all(

@@ -7,18 +7,10 @@ from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
 from ..core.text_generation import listed
-from ..generation.drawing import DrawingForCausalLM
+from ..generation.drawing import DrawingForCausalLM, InterleavedAnswer
 from ..generation.sampling import GeneratorChoice, row_generators
 from ..integrations.transformers_generation import CACHE_NAME
 from ..processing.processor import MultimodalProcessor
-
-Part = dict[str, Any]
-
-
-class InterleavedAnswer(list[Part]):
-    """The parts of an assistant message. `finish_reason` is "stop" if the model ended it, and otherwise "length"."""
-
-    finish_reason = "length"
 
 
 @torch.no_grad()

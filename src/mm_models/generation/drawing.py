@@ -34,6 +34,12 @@ class DrawingOutput:
     thoughts: list[str] | None = None
 
 
+class InterleavedAnswer(list[dict[str, Any]]):
+    """The parts of an assistant message. `finish_reason` is "stop" if the model ended it, and otherwise "length"."""
+
+    finish_reason = "length"
+
+
 class Work(Protocol):
     """The long part of a drawing, which the engine shares out among its steps."""
 
