@@ -69,6 +69,16 @@ def test_chat_takes_pictures_in_any_turn_and_survives_a_mistake(run, checkpoint,
     )
 
 
+def test_chat_draws_into_new_files_and_says_what_bagel_needs_for_it(run, checkpoint, chats):
+    SMALL.save("drawn-1.png")
+    typed = "/draw\n/draw a pear\n/draw in red\n"
+    assert run("chat", "--model", checkpoint("janus_pro_hf"), typed=typed) == (0, "drawn-2.png\ndrawn-3.png\n")
+    assert Image.open("drawn-3.png").tobytes() == chats[0].messages[3]["content"][0]["image"].tobytes()
+    assert Image.open("drawn-1.png").size == SMALL.size
+    assert run("chat", "--model", checkpoint("bagel"), typed=typed) == (0, "")
+    assert "--drawing-weights" in run.said
+
+
 def test_point_prints_pixels_and_marks_them(run, checkpoint, monkeypatch):
     monkeypatch.setattr(Chat, "ask", lambda *_, **__: '<point x="50.0" y="10.0" alt="cup">cup</point>')
     assert run("point", "the cup", "my photo.png", "--model", checkpoint("molmo_o"), "--output", "out.png") == (

@@ -4,8 +4,9 @@ from peft import get_peft_model
 
 from mm_models import Chat, Engine, lora_config
 from mm_models.engine.limits import OTHER_DEFAULTS
+from mm_models.errors import InputError
 from tests.checkpoints import FAMILIES
-from tests.conversations import ENCODE, GREEDY, SMALL, TALL, WIDE, user
+from tests.conversations import ENCODE, GREEDY, SMALL, TALL, WIDE, assistant, user
 from tests.engine.helpers import watch_the_tower
 from tests.sweeps import sweep
 
@@ -93,3 +94,60 @@ def test_a_changed_model_does_not_get_the_old_cache(load):
     with model.disable_adapter():
         assert chat.ask("Sure?") == afresh(model, processor, chat.messages[:-1])
         assert chat.last_answer.cached_tokens == 0
+
+
+def drawn_afresh(model, processor, messages, seed, **options):
+    inputs = processor.apply_chat_template(messages, generation_mode="image", **ENCODE)
+    return model.generate_images(**inputs, generator=torch.Generator().manual_seed(seed), **options).images[0]
+
+
+@pytest.mark.parametrize(("name", "options"), [("bagel", {"num_inference_steps": 2}), ("chameleon_anole", {})])
+def test_a_drawing_has_the_whole_history_as_its_context_and_joins_it(tiny, name, options):
+    model, processor = tiny(name)
+    chat = Chat(model, processor, **GREEDY)
+    history = [user(WIDE, "What is this?"), assistant(chat.ask("What is this?", WIDE))]
+    for text in ("Draw one", "make it red"):
+        picture = chat.draw(text, seed=3, **options)
+        assert picture == drawn_afresh(model, processor, [*history, user(text)], 3, **options)
+        assert picture != drawn_afresh(model, processor, [*history[2:], user(text)], 3, **options)
+        history += [user(text), assistant(picture)]
+    assert chat.ask("Which colour?") == afresh(model, processor, [*history, user("Which colour?")])
+
+
+def test_a_model_that_cannot_edit_draws_from_the_words_and_looks_at_its_drawing(tiny):
+    model, processor = tiny("janus_pro_hf")
+    chat = Chat(model, processor, **GREEDY)
+    answer = assistant(chat.ask("What is this?", WIDE))
+    first, second = chat.draw("Draw one", seed=3), chat.draw("in red", seed=3)
+    assert second == drawn_afresh(model, processor, [user("What is this?"), answer, user("Draw one", "in red")], 3)
+    with pytest.raises(InputError, match="cannot edit"):
+        chat.draw("make it red", WIDE)
+    seen = [user(WIDE, "What is this?"), answer, user("Draw one", first, "in red", second, "Which colour?")]
+    assert chat.ask("Which colour?") == afresh(model, processor, seen)
+
+
+def test_a_drawings_thought_joins_the_history_and_torchs_seed_repeats_it(tiny):
+    def turn(seed):
+        torch.manual_seed(seed)
+        chat = Chat(*tiny("bagel"), think=True)
+        picture = chat.draw("a pear", num_inference_steps=1, max_think_tokens=4, height=80, width=80)
+        assert chat.messages[-1] == assistant(*chat.last_drawing.thoughts, picture)
+        return picture
+
+    assert turn(0) == turn(0) != turn(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("smolvlm", {}, "cannot draw"),
+        ("janus_pro_hf", {"num_inference_steps": 2}, "no `num_inference_steps`"),
+        ("bagel", {"num_images_per_prompt": 2}, "one picture"),
+        ("bagel", {"seed": 0.5}, "whole number"),
+    ],
+)
+def test_a_drawing_that_is_refused_leaves_no_turn(tiny, name, options, cause):
+    chat = Chat(*tiny(name))
+    with pytest.raises(InputError, match=cause):
+        chat.draw("a pear", **options)
+    assert chat.messages == []

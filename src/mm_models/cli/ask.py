@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from contextlib import closing
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -94,17 +94,20 @@ def chat(
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,
+    drawing_weights: Annotated[bool, typer.Option(help="BAGEL needs them for /draw, and twice the memory.")] = False,
 ) -> None:
-    """Talk with a model. Pictures may join at any turn."""
+    """Talk with a model. Pictures may join at any turn, and some models draw them."""
     from ..engine.chat import Chat
     from ..hub.loading import Checkpoint
 
     checkpoint = Checkpoint.find(model, revision)
     processor = checkpoint.processor(longest_edge=longest_edge)
     pending = processor.read_images(pictures or [])
-    loaded = checkpoint.inference_model(device, dtype, bits, draws=False)
+    loaded = checkpoint.inference_model(device, dtype, bits, draws=drawing_weights)
     conversation = Chat(loaded, processor, system, think, max_new_tokens=max_new_tokens, temperature=temperature)
     print("/image PATH... adds pictures to your next message, /reset starts again, /exit leaves.", file=sys.stderr)
+    if processor.can_draw:
+        print("/draw TEXT answers with a picture, and saves it in this folder.", file=sys.stderr)
     while (line := read_line()) not in ("/exit", "/quit"):
         command, _, rest = line.partition(" ")
         known = len(conversation.messages)
@@ -112,6 +115,8 @@ def chat(
             if command == "/image":
                 whole_name = Path(rest).expanduser().is_file()  # as typed, spaces and all
                 pending += processor.read_images([rest] if whole_name else shlex.split(rest))
+            elif command == "/draw":
+                show_drawing(conversation, rest, pending)
             elif line == "/reset":
                 conversation.reset()
                 pending = []
@@ -175,6 +180,22 @@ def show_answer(conversation: "Chat", text: str, images: Any) -> None:
             print(piece, end="", flush=True)
     print()
     say_if_cut(conversation)
+
+
+def show_drawing(conversation: "Chat", text: str, images: Any) -> None:
+    from ..generation.answers import unwrapped
+
+    if not text.strip():
+        raise InputError("Say what to draw, as in: /draw a pear")
+    config = unwrapped(conversation.model).config
+    if any(getattr(config, name) == value for name, value in config.without_drawing.items()):
+        raise InputError("This model was loaded without the half that draws. Start again with --drawing-weights.")
+    path = next(path for number in count(1) if not (path := Path(f"drawn-{number}.png")).exists())
+    check_image_output(path, overwrite=False)
+    conversation.draw(text, images, progress_bar=sys.stderr.isatty()).save(path)
+    for thought in (conversation.last_drawing and conversation.last_drawing.thoughts) or []:
+        print(thought, file=sys.stderr)
+    print(path)
 
 
 def say_if_cut(conversation: "Chat") -> None:

@@ -4,9 +4,14 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
 
+from ..errors import InputError
 from ..generation.answers import unwrapped
+from ..generation.drawing import DrawingOutput
+from ..generation.drawing_request import DrawingRequest
+from ..generation.history import as_context
 from ..generation.structured import check_answer
 from ..processing.messages import as_list, user_message
 from ..processing.processor import MultimodalProcessor
@@ -30,12 +35,13 @@ class Chat:
         model: A full model, with or without an adapter.
         processor: The model's processor.
         system: The system message.
-        think: Whether BAGEL thinks before it answers.
-        **options: Those of `Engine.submit`, for every turn.
+        think: Whether BAGEL thinks before it answers or draws.
+        **options: Those of `Engine.submit`, for every answer in words.
 
     Attributes:
         messages: The conversation so far. You may edit it.
         last_answer: The latest turn's `Answer`, whose `finish_reason` says whether it was cut short.
+        last_drawing: What `generate_images` returned for the latest `draw`, with BAGEL's `thoughts`.
 
     Example:
         >>> chat = mm_models.Chat(model, processor, max_new_tokens=40)
@@ -60,6 +66,7 @@ class Chat:
         """Start a new conversation."""
         self.messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
         self.last_answer: Answer | None = None
+        self.last_drawing: DrawingOutput | None = None
         self.prompt: Prompt | None = None
 
     def ask(self, text: str, images: Any = None, **options: Any) -> str:
@@ -84,10 +91,11 @@ class Chat:
             **options: Those of `Engine.submit`, for this turn.
         """
         model, options = unwrapped(self.model), self.options | options
-        if options.get("seed") is None:  # from torch's own generator, so that `torch.manual_seed` counts
-            options["seed"] = from_first_rank(int(torch.randint(2**62, ())), ranks_of(model))
+        if options.get("seed") is None:
+            options["seed"] = self.random_seed()
         question = user_message(text, self.processor.read_images(as_list(images)))
-        self.prompt = read_prompt(self.processor, [*self.messages, question], self.think, self.prompt)
+        context = as_context([*self.messages, question], self.processor, draws=False)
+        self.prompt = read_prompt(self.processor, context, self.think, self.prompt)
         request = TextRequest(model, self.processor, self.prompt, options)
         shown = ""
         try:
@@ -101,6 +109,44 @@ class Chat:
                 check_answer(shown, request.schema)
             self.last_answer = request.answer(request.finish_reason or "length")
         self.messages += [question, {"role": "assistant", "content": shown}]
+
+    def draw(self, text: str, images: Any = None, *, seed: int | None = None, **options: Any) -> Image.Image:
+        """Take a turn whose answer is a picture, drawn with the whole conversation as its context.
+
+        Janus-Pro cannot edit, so it draws from the conversation's words alone.
+
+        Args:
+            text: What to draw, or what to change.
+            images: Pictures to edit, beyond those in the conversation.
+            seed: As in `Engine.draw`.
+            **options: Those of `generate_images`, such as `guidance_scale`.
+
+        Returns:
+            The picture. Later turns can ask about it, or change it.
+
+        Example:
+            >>> chat.draw("a pear on a plate")
+            >>> chat.draw("make it red").save("red.png")
+        """
+        if several := options.keys() & {"num_images_per_prompt", "generator"}:
+            raise InputError(f"A turn has one picture and its `seed`. For `{min(several)}`, use generate_images.")
+        if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
+            raise InputError(f"`seed` must be a whole number of at most 64 bits, not {seed!r}.")
+        model = unwrapped(self.model)
+        question = user_message(text, self.processor.read_images(as_list(images)))
+        context = as_context([*self.messages, question], self.processor, draws=True)
+        settings = ({"think": True} if self.think else {}) | options
+        request = DrawingRequest(context, seed=self.random_seed() if seed is None else seed, settings=settings)
+        request.check(model, self.processor)
+        self.last_drawing = drawn = request.run(model, self.processor)
+        thoughts = [{"type": "text", "text": thought} for thought in drawn.thoughts or [] if thought]
+        answer = {"role": "assistant", "content": [*thoughts, {"type": "image", "image": drawn.images[0]}]}
+        self.messages += [question, answer]
+        return drawn.images[0]
+
+    def random_seed(self) -> int:
+        """From torch's own generator, so that `torch.manual_seed` counts."""
+        return from_first_rank(int(torch.randint(2**62, ())), ranks_of(unwrapped(self.model)))
 
     def pieces(self, request: TextRequest) -> Iterator[str]:
         core, self.core = self.core, None  # one that is interrupted in the middle of a step is not used again
