@@ -36,6 +36,7 @@ nav:
       - Evaluation: evaluation.md
       - Batch inference and OCR: batch.md
       - Serving: serving.md
+      - The browser page: page.md
       - Saving and sharing: sharing.md
       - GPUs and memory: gpus.md
       - Multi-GPU: multi-gpu.md

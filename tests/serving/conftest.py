@@ -17,6 +17,5 @@ def served(checkpoint):
 @pytest.fixture(autouse=True)
 def no_key_and_no_logged_error(caplog, monkeypatch):
     monkeypatch.delenv("MM_MODELS_API_KEY", raising=False)
-    monkeypatch.delenv("GRADIO_TEMP_DIR", raising=False)
     yield
     assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []

@@ -54,12 +54,12 @@ class Client:
         response = self.send(path, body, headers).getresponse()
         return response.status, response.read().decode()
 
-    def upload(self, content):
-        """The path that the page gives the file."""
-        form = b'--x\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n%b\r\n--x--\r\n' % content
-        return json.loads(
-            self.fetch("/gradio_api/upload", form, {"Content-Type": "multipart/form-data; boundary=x"})[1]
-        )[0]
+    def post_form(self, route, fields, **files):
+        """As the page posts. The status and the text."""
+        head = b'--x\r\nContent-Disposition: form-data; name="%b"; filename="a.png"\r\n\r\n%b\r\n'
+        contents = {"request": json.dumps(fields).encode(), **files}
+        form = b"".join(head % (name.encode(), content) for name, content in contents.items()) + b"--x--\r\n"
+        return self.fetch(f"/page/{route}", form, {"Content-Type": "multipart/form-data; boundary=x"})
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.fetch("/metrics")[1])

@@ -2,10 +2,8 @@
 
 import base64
 import json
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -71,7 +69,7 @@ def refusal_of(server, *parts, **fields):
     return refusal.value
 
 
-@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/", "/config"])
+@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/", "/page/model", "/page/page.js"])
 def test_the_key_guards_the_api_the_metrics_and_the_page(server, path):
     for wrong in ("", "Bearer open", "Bearer sésame", "Basic !!!", f"Token {KEY}"):
         assert server.fetch(path, headers={"Authorization": wrong})[0] == 401
@@ -82,7 +80,7 @@ def test_the_key_guards_the_api_the_metrics_and_the_page(server, path):
 def test_without_the_key_only_health_answers(server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").chat.completions.create(model=server.name, **HELLO)
-    assert server.fetch("/gradio_api/queue/join", {}, {"Authorization": ""})[0] == 401
+    assert server.fetch("/page/answer", {}, {"Authorization": ""})[0] == 401
     assert server.fetch("/health", headers={"Authorization": ""})[0] == 200
     assert server.send("/", headers={"Authorization": ""}).getresponse().headers["WWW-Authenticate"].startswith("Basic")
 
@@ -156,20 +154,20 @@ def test_pictures_come_only_from_allowed_hosts_even_by_redirect(served, server, 
 
 def test_the_page_neither_downloads_nor_reads_other_files(server, hosts, tmp_path):
     WIDE.save(path := tmp_path / "photo.png")
-    own = Path(server.upload(png(WIDE))).parent
-    for named in (str(path), f"{own}/{os.path.relpath(path, own)}", f"http://{hosts[1].address}/a.png"):
-        assert server.fetch(f"/gradio_api/file={named}")[0] == 403
-        typed = {"text": "Hi", "files": [{"path": named, "meta": {"_type": "gradio.FileData"}}]}
-        event = {"data": [typed, [], "", "", "", False], "fn_index": 0, "session_hash": "test"}
-        assert server.fetch("/gradio_api/queue/join", event)[0] == 403
-        assert server.fetch("/gradio_api/run/reply", event)[0] == 404
+    assert server.post_form("read", {"messages": [user(url_part("own"))]}, own=png(WIDE))[0] == 200
+    for named in (str(path), f"http://{hosts[1].address}/a.png"):
+        status, text = server.post_form("read", {"messages": [user(url_part(named))]})
+        assert status == 400 and "The form has no file" in text
+    assert server.fetch("/page/..%2Fpage.py")[0] == server.fetch("/page/page.py")[0] == 404
     assert hosts[1].asked == []
 
 
-@pytest.mark.parametrize("path", [CHAT, "/gradio_api/queue/join"])
+@pytest.mark.parametrize("path", [CHAT, "/page/read"])
 def test_a_large_body_is_refused_before_it_is_sent_or_as_it_comes(server, path):
     assert server.fetch(path, b"", {"Content-Length": str(2**20 + 1)})[0] == 413
-    assert server.fetch(path, iter([b" " * 2**19] * 3))[0] == 413
+    head = b'--x\r\nContent-Disposition: form-data; name="a"; filename="a.png"\r\n\r\n'
+    form = {"Content-Type": "multipart/form-data; boundary=x"}
+    assert server.fetch(path, iter([head, *[b" " * 2**19] * 3]), form)[0] == 413
 
 
 def test_the_limits_on_pictures_pixels_and_the_prompt(server):

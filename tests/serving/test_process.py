@@ -63,8 +63,8 @@ def error_of(*options):
 
 
 def test_the_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gradio", None)
-    assert "needs gradio. Install the 'serve' extra" in error_of()
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "needs uvicorn. Install the 'serve' extra" in error_of()
 
 
 def test_a_port_in_use_shows_before_the_model_is_looked_for():

@@ -50,7 +50,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API, and on a page for the browser."""
     keywords = dict(locals(), adapters=named_adapters(adapters or []))
-    require_packages(page)
+    require_packages()
     from ..serving.server import run_server
 
     run_server(on_start=lambda name, url: print(f"Serving {name} at {url}", flush=True), **keywords)

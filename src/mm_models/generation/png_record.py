@@ -106,10 +106,11 @@ def with_folder(name: str) -> str:
     return name
 
 
-def save_png(image: Image.Image, file: Path | IO[bytes], record: DrawingRecord) -> None:
+def save_png(image: Image.Image, file: Path | IO[bytes], record: DrawingRecord | None) -> None:
     """PNGs get shared, so no path reaches the file."""
     chunks = PngImagePlugin.PngInfo()
-    chunks.add_text(CHUNK_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(record.renamed(without_folder))}))
+    if record is not None:
+        chunks.add_text(CHUNK_NAME, json.dumps({"format": FORMAT_VERSION, **asdict(record.renamed(without_folder))}))
     image.save(file, "PNG", pnginfo=chunks)
 
 

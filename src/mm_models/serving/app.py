@@ -76,7 +76,7 @@ def create_app(
         max_tokens: The ceiling on an answer's tokens.
 
     Returns:
-        An ASGI app. When it shuts down it closes its engine and deletes the page's files.
+        An ASGI app. When it shuts down it closes its engine.
 
     Example:
         ```python
@@ -84,8 +84,9 @@ def create_app(
         uvicorn.run(app, port=8000)
         ```
     """
-    require_packages(page)
+    require_packages()
     from .api import api_app
+    from .page import mount_page
     from .service import Origin, Service
 
     settings = ServerSettings(
@@ -125,8 +126,6 @@ def create_app(
     origins = {own: replace(origin, model=public_name(adapter.name)) for own, adapter in tuned.items()}
     app = api_app(Service(engine, {name: origin} | origins, settings))
     if page:
-        from .page import mount_page  # Gradio takes seconds to import
-
         mount_page(app, points=point or processor.can_point)
     return app
 

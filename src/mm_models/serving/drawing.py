@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
 from io import BytesIO
@@ -31,17 +31,23 @@ class DrawnImage(NamedTuple):
     thought: str | None
 
 
-async def draw(visit: Visit, request: ImageRequest) -> list[DrawnImage]:
-    """If the admitted request came with pictures, it is an edit."""
+async def draw(
+    visit: Visit,
+    request: ImageRequest,
+    history: Callable[[list[Image.Image]], list[dict[str, Any]]] | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> list[DrawnImage]:
+    """If the admitted request came with pictures, it is an edit. `history` makes whole messages of them instead."""
     service = visit.service
     settings = requested_settings(service, request)
     seed = secrets.randbelow(2**31) if request.seed is None else request.seed
 
-    def submit(images: list[Image.Image]) -> tuple[DrawingRecord, list[Future[DrawingOutput]]]:
-        drawing = DrawingRequest(request.prompt, images, seed, request.n, settings)
+    def submit(images: list[Image.Image]) -> tuple[DrawingRecord | None, list[Future[DrawingOutput]]]:
+        drawing = DrawingRequest(history(images) if history else request.prompt, images, seed, request.n, settings)
         dtype = str(service.engine.model.dtype).removeprefix("torch.")
-        record = drawing.record(**asdict(service.models[request.model or service.name]), dtype=dtype)
-        futures = drawing.submit(service.engine, adapter=service.adapter(request.model))
+        origin = service.models[request.model or service.name]
+        record = None if history else drawing.record(**asdict(origin), dtype=dtype)  # it holds only one prompt
+        futures = drawing.submit(service.engine, adapter=service.adapter(request.model), on_progress=on_progress)
         for future in futures:
             visit.keep(future)
         return record, futures
@@ -49,16 +55,16 @@ async def draw(visit: Visit, request: ImageRequest) -> list[DrawnImage]:
     record, futures = await visit.with_pictures(submit)
     outputs = await asyncio.gather(*map(asyncio.wrap_future, futures))
     service.metrics.images.inc(len(outputs))
-    return await run_in_threadpool(encode, outputs, record)
+    return await run_in_threadpool(encode, outputs, seed, record)
 
 
-def encode(outputs: Sequence[DrawingOutput], record: DrawingRecord) -> list[DrawnImage]:
+def encode(outputs: Sequence[DrawingOutput], seed: int, record: DrawingRecord | None) -> list[DrawnImage]:
     encoded = []
     for index, output in enumerate(outputs):
         file = BytesIO()
-        save_png(output.images[0], file, record.of_picture(index))
+        save_png(output.images[0], file, record and record.of_picture(index))
         thought = output.thoughts[0] if output.thoughts else None
-        encoded.append(DrawnImage(file.getvalue(), record.seed + index, thought))
+        encoded.append(DrawnImage(file.getvalue(), seed + index, thought))
     return encoded
 
 

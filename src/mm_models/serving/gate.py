@@ -15,8 +15,8 @@ from .service import Service
 
 COUNTED_ROUTES = ("/v1/chat/completions", "/v1/images/generations", "/v1/images/edits", "/v1/models")
 STALL_SECONDS = 60  # or a client that falls silent within its body would hold up a shutdown for ever
-# The browser itself then sees to it that the page fetches nothing from elsewhere.
-CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
+# The browser itself then sees to it that the page fetches nothing from elsewhere, and runs only its own scripts.
+CONTENT_POLICY = "default-src 'self' data: blob:; script-src 'self'"
 
 
 class Gate:

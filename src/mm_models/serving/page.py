@@ -1,307 +1,237 @@
-"""The page for the browser, in Gradio: a tab for each thing that the model can do. They make the API's requests."""
+"""The routes of the browser page, whose files are in `static`. The browser keeps the work, and the server nothing.
+
+The page posts a form: `request` is JSON with the API's fields, and its parts name the form's other files. It gets
+lines of JSON back: the `text` and the `share` of a drawing as they come, and at last one with `done` or `error`.
+"""
 
 import asyncio
-import html
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import base64
+import json
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from io import BytesIO
-from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-import gradio as gr
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Request
 from PIL import Image
-from starlette.concurrency import run_in_threadpool
-from starlette.middleware import Middleware
+from starlette.datastructures import UploadFile
+from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
 
 from ..engine.request import Answer
-from ..errors import InputError
-from ..integrations.gradio import with_own_folder
+from ..generation.history import as_context
 from ..processing.points import draw_points, parse_points
-from .chat import Update, start_chat
-from .drawing import draw, known_settings
-from .fields import MAX_CHOICES, ChatRequest, EditRequest, ImageRequest
-from .page_files import PageFolder, PageGuard
-from .pictures import Result
+from .api import STREAM_HEADERS, TheService, TheVisit
+from .chat import engine_messages, start_chat
+from .drawing import draw, drawing_model, known_settings
+from .fields import ChatRequest, ImageRequest
 from .refusals import Refusal
-from .service import Service, Visit
+from .service import Asked, Visit
 
-Turn = dict[str, Any]  # as Gradio's Chatbot holds it
+News = dict[str, Any]
 
-HOUR = 3600
-REDRAW_SECONDS = 0.1
-MAX_SHOWN = 64  # drawings
-BUTTONS = ["download", "fullscreen"]  # without "share", which would upload to Hugging Face
-NUMBERS = {"guidance_scale": "Guidance", "image_guidance_scale": "Picture guidance", "num_inference_steps": "Steps"}
-SWITCHES = {"step_cache": "Step cache (faster, approximate)", "think": "Think first"}
-STYLE = """
-.gradio-container { max-width: 1100px !important; width: 100%; margin: auto; }
-footer, #conversation [aria-label="Share"] { display: none; }
-#conversation .md { white-space: pre-wrap; }
-"""
+STATIC = Path(__file__).with_name("static")
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}  # Windows may say otherwise
+NEWS_SECONDS = 0.1
+COPY_PIXELS = 3_000_000  # as many copies as a request may hold by default stay within its pixels
+
+router = APIRouter()
+logger = logging.getLogger(__name__)
+
+
+class ConversationDrawing(ImageRequest):
+    """`prompt` is the last message's text."""
+
+    chat: ChatRequest
+    has_history: bool
+
+    def links(self) -> Mapping[str, Any]:
+        return self.chat.links()
+
+
+@dataclass
+class Progress:
+    pieces: list[str] = field(default_factory=list)
+    share: float = 0.0
 
 
 def mount_page(app: FastAPI, points: bool) -> None:
-    service = app.state.service
-    folder = PageFolder()
-    inner_lifespan = app.router.lifespan_context
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with folder.temporary:
-            async with inner_lifespan(app):
-                yield
-
-    app.router.lifespan_context = lifespan
-    page = gr.Blocks(title="mm-models", analytics_enabled=False, delete_cache=(HOUR, 24 * HOUR))
-    with with_own_folder(page, folder.path):
-        with page:
-            layout(service, folder, points)
-        page.queue(default_concurrency_limit=None, max_size=service.places)  # the service has the real queue
-        gr.mount_gradio_app(
-            app,
-            page,
-            "/",
-            app_kwargs={"middleware": [Middleware(PageGuard, folder=folder)]},
-            theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
-            css=STYLE,
-            footer_links=[],
-            show_error=False,
-            run_history=False,
-            ssr_mode=False,
-            mcp_server=False,
-            enable_monitoring=False,
-        )
+    app.state.points = points
+    app.include_router(router)
 
 
-def layout(service: Service, folder: PageFolder, points: bool) -> None:
-    # No tab holds a gr.State. That would keep a connection open for each visitor, for which SIGTERM would wait.
-    gr.HTML(f"<h2>{html.escape(service.name)}</h2>", padding=False)
-    with gr.Tab("Chat"):
-        chat_tab(service, folder)
-    if known_settings(service):
-        with gr.Tab("Draw"):
-            drawing_tab(service, folder, edits=False)
-    if known_settings(service) and service.engine.processor.can_edit:
-        with gr.Tab("Edit"):
-            drawing_tab(service, folder, edits=True)
-    if points:
-        with gr.Tab("Point"):
-            pointing_tab(service, folder)
+@router.get("/page/model")
+async def what_is_served(request: Request, service: TheService) -> Response:
+    processor, settings = service.engine.processor, known_settings(service)
+    can = {"draw": settings, "edit": settings and processor.can_edit, "think": processor.can_think}
+    abilities = [name for name, has in (can | {"point": request.app.state.points}).items() if has]
+    limits = {"max_bytes": service.settings.max_body_bytes, "max_pixels": service.settings.max_pixels}
+    name, *adapters = service.models
+    return JSONResponse({"name": name, "adapters": adapters, "abilities": [*abilities, *settings], **limits})
 
 
-def chat_tab(service: Service, folder: PageFolder) -> None:
-    """The browser holds the conversation, and sends all of it at each turn."""
-    # As plain text, the tags in which a model thinks or points stay visible.
-    plain = {"render_markdown": False, "latex_delimiters": []}
-    log = gr.Chatbot(show_label=False, height="58vh", buttons=[], elem_id="conversation", **plain)
-    box = gr.MultimodalTextbox(
-        placeholder="Write a message. Paste or drop pictures here.",
-        file_count="multiple",
-        max_plain_text_length=service.settings.max_body_bytes,  # or a long paste would become a file
-        show_label=False,
-        autofocus=True,
-        elem_id="message",
-    )
-    with gr.Accordion("Settings", open=False), gr.Row():
-        system = gr.Textbox(label="System message", scale=2)
-        temperature = gr.Textbox(label="Temperature", placeholder="default")
-        max_tokens = gr.Textbox(label="Tokens of an answer", placeholder="default")
-        think = gr.Checkbox(label="Think first", visible=service.engine.processor.can_think)
-
-    async def reply(
-        typed: dict[str, Any], shown: list[Turn] | None, system: str, temperature: str, max_tokens: str, think: bool
-    ) -> AsyncIterator[Any]:
-        with page_visit(service) as visit:
-            turns = [*map(earlier_turn, shown or []), typed_turn(typed)]
-            messages = [{"role": "system", "content": system}] if system else []
-            messages += api_messages(turns)
-            settings = {"temperature": temperature or None, "max_tokens": max_tokens or None, "think": think}
-            fields = {"messages": messages, "stream": True, **settings}
-            request = await visit.admit(partial(ChatRequest.read, fields, strict=False), folder.read)
-            updates = await start_chat(visit, request)  # a refusal leaves the message in its box
-            yield gr.update(value=None, submit_btn=False, stop_btn=True), turns
-            pieces: list[str] = []
-            async for answer in ticking(collect(updates, pieces), REDRAW_SECONDS):
-                written = [{"role": "assistant", "content": [text_part("".join(pieces))]}] if pieces else []
-                if answer and answer.finish_reason == "length":
-                    written.append(notice(cut_notice(answer)))
-                yield gr.skip(), turns + written
-
-    def ready() -> Any:
-        return gr.update(submit_btn=True, stop_btn=False)
-
-    # To preprocess a conversation, Gradio would build any component that the browser names in it, with any file.
-    inputs = [box, log, system, temperature, max_tokens, think]
-    answering = box.submit(reply, inputs, [box, log], preprocess=False, show_progress="minimal", show_progress_on=log)
-    answering.then(ready, outputs=box, show_progress="hidden")
-    gr.on([box.stop, log.clear], ready, outputs=box, cancels=[answering], show_progress="hidden")
+@router.api_route("/", methods=["GET", "HEAD"])
+@router.get("/page/{name}")
+async def static_file(name: str = "index.html") -> Response:
+    for file in STATIC.iterdir():
+        if file.name == name:
+            return FileResponse(file, media_type=MEDIA_TYPES[file.suffix], headers={"Cache-Control": "no-cache"})
+    raise Refusal(f"The page has no file {name}.", status=404)
 
 
-def typed_turn(typed: dict[str, Any]) -> Turn:
-    parts = [{"path": file["path"]} for file in typed["files"]]
-    if typed["text"].strip():
-        parts.append(text_part(typed["text"]))
-    if not parts:
-        raise Refusal("Write a message, or add a picture.")
-    return {"role": "user", "content": parts}
+@router.post("/page/read")
+async def read_file(request: Request, visit: TheVisit) -> Response:
+    """Tells at once whether the model could read a file, and gives a copy that any browser can show."""
+
+    def copy(images: list[Image.Image]) -> News:
+        image = first_of(images)
+        pixels = sum(own.width * own.height for own in images)
+        scale = min(1, (COPY_PIXELS / (image.width * image.height)) ** 0.5, 2**15 / max(image.size))
+        image.thumbnail((max(1, image.width * scale), max(1, image.height * scale)))
+        return {"copy": encoded(image, "JPEG", quality=90), "pixels": pixels}
+
+    _, names = await admit(request, visit, ChatRequest.read)
+    return news_of(visit.with_pictures(copy), Progress(), names)
 
 
-def notice(title: str) -> Turn:
-    """It stays in the conversation, but the model does not read it."""
-    return {"role": "assistant", "content": [text_part("")], "metadata": {"title": title}}
+@router.post("/page/answer")
+async def answer_in_words(request: Request, visit: TheVisit) -> Response:
+    async def work() -> News:
+        return {"note": cut_note(await write(visit, asked, progress))}
+
+    progress = Progress()
+    asked, names = await admit(request, visit, partial(read_chat, visit, draws=False))
+    return news_of(work(), progress, names)
 
 
-def earlier_turn(turn: Turn) -> Turn:
-    if title := (turn.get("metadata") or {}).get("title"):
-        return notice(title)
-    parts = [{"path": part["file"]["path"]} if "file" in part else part for part in turn["content"]]
-    return {"role": turn["role"], "content": parts}
-
-
-def text_part(text: str) -> dict[str, Any]:
-    """Even without Markdown, Gradio would render HTML."""
-    return {"type": "text", "text": html.escape(text)}
-
-
-def api_messages(turns: list[Turn]) -> list[dict[str, Any]]:
-    """A message whose answer was stopped before its first word joins the next one."""
-    messages = []
-    for role, own in groupby((turn for turn in turns if "metadata" not in turn), key=lambda turn: turn["role"]):
-        parts = [part for turn in own for part in turn["content"]]
-        messages.append({"role": role, "content": list(map(api_part, parts))})
-    return messages
-
-
-def api_part(part: dict[str, Any]) -> dict[str, Any]:
-    if "path" in part:
-        return {"type": "image_url", "image_url": part["path"]}
-    return {"type": "text", "text": html.unescape(part["text"])}
-
-
-def drawing_tab(service: Service, folder: PageFolder, edits: bool) -> None:
-    verb = "Edit" if edits else "Draw"
-    with gr.Row(elem_id=verb.lower()):
-        with gr.Column(scale=2):
-            sources = [picture_box()] if edits else []
-            fields = request_fields(service, edits)
-            with gr.Row():
-                start = gr.Button(verb, variant="primary")
-                stop = gr.Button("Stop")
-        with gr.Column(scale=3):
-            gallery = gr.Gallery(
-                show_label=False, columns=2, object_fit="contain", height="70vh", buttons=BUTTONS, interactive=False
-            )
-
-    async def run(values: dict[Any, Any]) -> AsyncIterator[Any]:
-        with page_visit(service) as visit:
-            if not all(values[box] for box in sources):
-                raise Refusal("Add the picture to edit.")
-            filled = {name: values[field] for name, field in fields.items() if values[field] != ""}
-            filled["images"] = [{"image_url": values[box]["path"]} for box in sources] or None
-            kind = EditRequest if edits else ImageRequest
-            request = await visit.admit(partial(kind.read, filled, strict=False), folder.read)
-            async for drawn in ticking(draw(visit, request)):
-                if drawn is None:
-                    yield gr.skip()
-                    continue
-                earlier = [(shown["image"]["path"], shown["caption"]) for shown in values[gallery] or []]
-                yield [*[await run_in_threadpool(entry, *image) for image in drawn], *earlier][:MAX_SHOWN]
-
-    def entry(png: bytes, seed: int, thought: str | None) -> tuple[str, str]:
-        """The file is the PNG itself, with its record."""
-        return folder.save(png, f"seed-{seed}.png"), f"seed {seed}" + (f": {thought}" if thought else "")
-
-    inputs = {*sources, *fields.values(), gallery}
-    drawing = gr.on([start.click, fields["prompt"].submit], run, inputs, gallery, preprocess=False)
-    stop.click(None, cancels=[drawing])
-
-
-def request_fields(service: Service, edits: bool) -> dict[str, Any]:
-    """By their names in a request. Numbers are typed as text, so that they can be left empty."""
-    known = known_settings(service).keys() - (set() if edits else {"image_guidance_scale"})
-    fields = {"prompt": gr.Textbox(label="What to change" if edits else "What to draw")}
-    with gr.Row():
-        fields["seed"] = gr.Textbox(label="Seed", placeholder="random", min_width=80)
-        fields["n"] = gr.Number(1, label="Pictures", minimum=1, maximum=MAX_CHOICES, precision=0, min_width=80)
-        fields["size"] = gr.Textbox(label="Size", placeholder="WxH", min_width=80)
-    with gr.Row():
-        for name in filter(known.__contains__, NUMBERS):
-            fields[name] = gr.Textbox(label=NUMBERS[name], placeholder="default", min_width=130)
-    for name in filter(known.__contains__, SWITCHES):
-        fields[name] = gr.Checkbox(label=SWITCHES[name])
-    return fields
-
-
-def pointing_tab(service: Service, folder: PageFolder) -> None:
-    with gr.Row(elem_id="point"):
-        with gr.Column(scale=2):
-            picture = picture_box()
-            what = gr.Textbox(label="Point to", placeholder="the cups")
-            start = gr.Button("Point", variant="primary")
-        with gr.Column(scale=3):
-            marked = gr.Image(label="Marks", height="55vh", buttons=BUTTONS, interactive=False, elem_id="marks")
-            found = gr.Textbox(label="Points, in pixels", interactive=False, elem_id="points")
-
-    async def run(file: dict[str, Any] | None, what: str) -> AsyncIterator[Any]:
-        with page_visit(service) as visit:
-            if not (file and what.strip()):
-                raise Refusal("Add a picture, and say what to point to.")
-            async for result in ticking(point(visit, folder, file["path"], what)):
-                yield gr.skip() if result is None else result
-
-    gr.on([start.click, what.submit], run, [picture, what], [marked, found], preprocess=False)
-
-
-async def point(visit: Visit, folder: PageFolder, path: str, what: str) -> tuple[str, str]:
-    """The file of the marked picture, and the points in words."""
-    messages = api_messages([{"role": "user", "content": [{"path": path}, text_part(f"Point to {what}")]}])
-    request = await visit.admit(partial(ChatRequest.read, {"messages": messages}), folder.read)
-    answer = await collect(await start_chat(visit, request), [])
-
-    def mark(images: list[Image.Image]) -> tuple[str, str]:
-        points = parse_points(answer.text, images[0].size)
+@router.post("/page/point")
+async def answer_with_points(request: Request, visit: TheVisit) -> Response:
+    def mark(answer: Answer, images: list[Image.Image]) -> News:
+        points = parse_points(answer.text, first_of(images).size)
         lines = [f"{point.x:.1f}, {point.y:.1f}: {point.label}" for point in points]
-        lines = lines or [f"No points. The model said: {answer.text}"]
-        if answer.finish_reason == "length":
-            lines.insert(0, f"{cut_notice(answer)} Points may be missing.")
-        draw_points(images[0], points).save(file := BytesIO(), "PNG")
-        return folder.save(file.getvalue(), "points.png"), "\n".join(lines)
+        picture = {"png": encoded(draw_points(images[0], points), "PNG"), "name": "points.png"}
+        note = cut_note(answer) and f"{cut_note(answer)} Points may be missing."
+        text = "\n".join(lines) or f"No points. The model said: {answer.text}"
+        return {"text": text, "note": note, "pictures": [picture]}
 
-    return await visit.with_pictures(mark)
+    async def work() -> News:
+        return await visit.with_pictures(partial(mark, await write(visit, asked, Progress())))
+
+    asked, names = await admit(request, visit, partial(read_chat, visit, draws=False))
+    return news_of(work(), Progress(), names)
 
 
-def cut_notice(answer: Answer) -> str:
-    return f"The answer was cut at {answer.completion_tokens} tokens."
+@router.post("/page/draw")
+async def answer_with_pictures(request: Request, visit: TheVisit) -> Response:
+    def read(fields: dict[str, Any]) -> ConversationDrawing:
+        messages = fields.pop("messages", None)
+        chat = read_chat(visit, {"messages": messages}, draws=True)
+        prompt = chat.messages[-1].content[-1].text
+        own = {"prompt": prompt, "chat": chat, "has_history": len(messages) > 1}
+        return ConversationDrawing.read(fields | own, strict=False)
+
+    def count_step(_: int, total: int) -> None:
+        progress.share = min(1, progress.share + 1 / (total * asked.n))
+
+    async def work() -> News:
+        history = partial(engine_messages, asked.chat) if asked.has_history else None
+        pictures = [
+            {"png": base64.b64encode(png).decode(), "name": f"seed-{seed}.png", "seed": seed, "thought": thought}
+            for png, seed, thought in await draw(visit, asked, history, count_step)
+        ]
+        is_blind = asked.has_history and not processor.can_edit
+        note = f"{processor.family} cannot edit pictures. It drew from the conversation's words." if is_blind else ""
+        return {"pictures": pictures, "note": note}
+
+    drawing_model(visit.service)
+    processor, progress = visit.service.engine.processor, Progress()
+    asked, names = await admit(request, visit, read)
+    return news_of(work(), progress, names)
 
 
-async def collect(updates: AsyncIterator[Update], pieces: list[str]) -> Answer:
-    while isinstance(item := (await anext(updates))[1], str):
-        pieces.append(item)
+async def admit(request: Request, visit: Visit, read: Callable[[Any], Asked]) -> tuple[Asked, dict[str, str]]:
+    """The request, and the names of its files by the fields that hold them."""
+    names: dict[str, str] = {}
+
+    def file(key: str) -> UploadFile:
+        if not isinstance(found := form.get(key), UploadFile):
+            raise Refusal(f"The form has no file {key!r}. The page uses only those that come with a request.")
+        return found
+
+    def read_form() -> Asked:
+        try:
+            fields = dict(json.load(file("request").file))
+        except (ValueError, TypeError, RecursionError):
+            raise Refusal("The request is not a JSON object.") from None
+        asked = read(fields)
+        names.update({param: file(link.url).filename or "A file" for param, link in asked.links().items()})
+        return asked
+
+    def fetch(key: str) -> bytes:
+        file(key).file.seek(0)  # a conversation may show it twice
+        return file(key).file.read()
+
+    async with request.form() as form:
+        size = sum(value.size or 0 for value in form.values() if isinstance(value, UploadFile))
+        try:
+            return await visit.admit(read_form, fetch, size), names
+        except Refusal as refusal:
+            raise with_file_name(refusal, names) from None
+
+
+def read_chat(visit: Visit, fields: dict[str, Any], draws: bool) -> ChatRequest:
+    """Not strictly, since the page sends numbers as they were typed."""
+    ChatRequest.read(fields, strict=False)  # only a well-formed conversation can be rearranged
+    messages = as_context(fields["messages"], visit.service.engine.processor, draws)
+    return ChatRequest.read(fields | {"messages": messages, "stream": True}, strict=False)
+
+
+def with_file_name(refusal: Refusal, names: Mapping[str, str]) -> Refusal:
+    if refusal.param not in names:
+        return refusal
+    return Refusal(refusal.detail.replace(refusal.param, names[refusal.param], 1), code=refusal.code)
+
+
+async def write(visit: Visit, request: ChatRequest, progress: Progress) -> Answer:
+    updates = await start_chat(visit, request)
+    while not isinstance(item := (await anext(updates))[1], Answer):
+        progress.pieces.append(item)
     return item
 
 
-@contextmanager
-def page_visit(service: Service) -> Iterator[Visit]:
-    try:
-        with Visit(service) as visit:
-            yield visit
-    except (Refusal, InputError) as error:
-        raise gr.Error(html.escape(Refusal.of(error).detail), print_exception=False) from None
+def news_of(work: Coroutine[Any, Any, News], progress: Progress, names: Mapping[str, str]) -> Response:
+    async def lines() -> AsyncIterator[str]:
+        task = asyncio.ensure_future(work)
+        try:
+            while not task.done():
+                await asyncio.wait([task], timeout=NEWS_SECONDS)
+                text, progress.pieces = "".join(progress.pieces), []
+                yield json.dumps({"text": text, "share": progress.share}) + "\n"
+            last = {"text": "".join(progress.pieces)} | task.result() | {"done": True}
+        except Exception as error:  # the status has been sent, so the stream itself must tell
+            refusal = with_file_name(Refusal.of(error), names)
+            if refusal.status_code >= 500:
+                logger.exception("A request of the page failed.")
+            last = refusal.body()
+        finally:
+            task.cancel()
+        yield json.dumps(last) + "\n"
+
+    return StreamingResponse(lines(), headers=STREAM_HEADERS, media_type="application/x-ndjson")
 
 
-async def ticking(work: Awaitable[Result], seconds: float = 1.0) -> AsyncIterator[Result | None]:
-    """None now and then, and at last the result. Gradio notices that a visitor has left only when a job yields."""
-    task = asyncio.ensure_future(work)
-    try:
-        while not (await asyncio.wait([task], timeout=seconds))[0]:
-            yield None
-        yield task.result()
-    finally:
-        task.cancel()
+def cut_note(answer: Answer) -> str:
+    return f"The answer was cut at {answer.completion_tokens} tokens." if answer.finish_reason == "length" else ""
 
 
-def picture_box() -> gr.Image:
-    """Events take it with `preprocess=False`, which leaves the file as it came, for our own reader."""
-    return gr.Image(sources=["upload", "clipboard"], label="Picture", height=280, buttons=[])
+def first_of(images: list[Image.Image]) -> Image.Image:
+    if not images:
+        raise Refusal("The request holds no picture.")
+    return images[0]
+
+
+def encoded(image: Image.Image, kind: str, **options: Any) -> str:
+    image.save(file := BytesIO(), kind, **options)
+    return base64.b64encode(file.getvalue()).decode()

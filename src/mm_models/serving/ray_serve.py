@@ -36,7 +36,7 @@ def ray_serve_app(arguments: Mapping[str, Any]) -> Any:
         ```
     """
     require_extra("ray", "Ray Serve", "ray")
-    require_packages(page=False)
+    require_packages()
     from ray import serve
 
     keywords = read_arguments(arguments)

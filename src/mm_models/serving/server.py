@@ -61,6 +61,6 @@ def listen(host: str, port: int, may_be_open: bool) -> socket.socket:
 def on_stop(handler: Any) -> None:
     signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)
-    # A terminal that closes would otherwise leave the page's files behind. nohup's choice stands.
+    # A terminal that closes lets running requests finish too. nohup's choice stands.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, handler)

@@ -112,7 +112,7 @@ class Visit:
                 async with service.first_in_line:
                     while self.prepared < min(self.places, service.max_prepared):
                         await service.prepared.acquire()
-                        if self.has_ended:  # Gradio ends a visit before it cancels its task
+                        if self.has_ended:  # a visit may end before its task is cancelled
                             service.prepared.release()
                             raise asyncio.CancelledError
                         self.prepared += 1

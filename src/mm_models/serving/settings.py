@@ -65,9 +65,9 @@ def named_adapters(pairs: Sequence[str]) -> dict[str, str]:
     return adapters
 
 
-def require_packages(page: bool) -> None:
+def require_packages() -> None:
     packages = ["fastapi", "uvicorn", "prometheus_client", "python_multipart", "llguidance"]
-    require_extra("serve", "The server", *packages, *(["gradio"] if page else []))
+    require_extra("serve", "The server", *packages)
 
 
 def host_and_port(text: str) -> tuple[str, int | None]:
