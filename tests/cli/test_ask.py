@@ -8,7 +8,7 @@ from PIL import Image
 from mm_models import Chat
 from mm_models.cli.main import main
 from tests.checkpoints import FAMILIES
-from tests.conversations import ENCODE, WIDE, user
+from tests.conversations import ENCODE, SMALL, WIDE, user
 
 SHORT = ["--max-new-tokens", "5", "--temperature", "0"]
 
