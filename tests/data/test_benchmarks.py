@@ -115,6 +115,13 @@ def test_vlmevalkits_table_names_pictures_by_row_and_lists_its_answers(tmp_path)
     assert next(read_prompts(file)).columns["image"] == "30"
 
 
+def test_headers_in_another_case_and_whole_numbers_with_a_point_change_nothing(folder):
+    rows = [{"Index": 1, "Image": encoded(PEAR)}, {"Index": 2, "Image": 1.0}]
+    table = saved_by_pandas(folder / "bench.tsv", [row | {"Question": "What?", "Answer": "A pear."} for row in rows])
+    chart = write_rows(folder / "charts.csv", [{"ImgName": "pear.jpg", "Query": "What?", "Label": "A pear."}])
+    assert seen(load_conversations(table)) + seen(load_conversations(chart)) == [ASKED] * 3
+
+
 def test_an_index_that_no_row_has_is_a_bad_row(tmp_path):
     rows = [{"index": 1, "image": 9, "question": "What?", "answer": "A pear."}]
     with pytest.raises(ValueError, match=r"row 1 .*field 'image'.*9"):

@@ -1,10 +1,10 @@
 """Benchmarks' files as they are published: their own column names, their pictures, and their accepted answers."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from tempfile import TemporaryFile
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from .options import ANSWERS, PROMPTS, field_named
+from .options import ANSWERS, PROMPTS, field_named, folded
 from .pictures import is_image_name
 from .values import BadRow, Record, is_blank
 
@@ -39,19 +39,44 @@ def as_published(records: Records, read_again: Callable[[], Records]) -> Iterato
             yield with_layout(shared.filled_in(record)) if isinstance(record, Record) else record
 
 
+def by_folded_name(columns: Iterable[str]) -> dict[str, str]:
+    return {folded(column): column for column in columns}
+
+
 def with_layout(record: Record) -> Record:
-    layout = next((layout for layout in LAYOUTS.values() if layout.marks <= record.cells.keys()), None)
+    columns = by_folded_name(record.cells)
+    layout = next((layout for layout in LAYOUTS.values() if layout.marks <= columns.keys()), None)
     if layout is None:
         return record
     # Copies on the Hub add columns of the usual names, and those count. InfographicVQA's URLs are only its sources.
-    own = {field_named(column) for column in record.cells if column != "image_url"}
-    names = {name: column for name, column in layout.names.items() if own.isdisjoint(RIVALS[name])}
+    own = {field_named(column) for column in columns if column != "image_url"}
+    names = {name: columns[column] for name, column in layout.names.items() if own.isdisjoint(RIVALS[name])}
     record = record._replace(names=tuple(names.items()))
     if "image" not in names or is_blank(written := record.cells[names["image"]]):
         return record
     file = f"{written}{layout.suffix}"
     folder = next((record.folder / name for name in layout.folders if (record.folder / name / file).is_file()), None)
     return record._replace(folder=folder or record.folder, meant={names["image"]: file})
+
+
+class TableRow(NamedTuple):
+    """The two cells by which VLMEvalKit's rows share pictures."""
+
+    number: str  # its `index`
+    image: str
+
+    @classmethod
+    def of(cls, record: Record) -> "TableRow":
+        cells = {folded(column): cell for column, cell in record.cells.items()}
+        pair = (cells.get(name) for name in ("index", "image"))
+        # pandas may have turned 7 into 7.0.
+        return cls(*(str(cell).removesuffix(".0") if isinstance(cell, str | int | float) else "" for cell in pair))
+
+    @property
+    def pictures_index(self) -> str | None:
+        """Of the row that has its picture, if that is another."""
+        is_index = self.number and 0 < len(self.image) <= MAX_INDEX_LENGTH and not is_image_name(self.image)
+        return self.image if is_index else None
 
 
 class SharedPictures:
@@ -73,30 +98,22 @@ class SharedPictures:
             self.file.close()
 
     def filled_in(self, record: Record) -> Record:
-        if (index := index_for_picture(record.cells)) is None:
+        if (index := TableRow.of(record).pictures_index) is None:
             return record
         self.file = self.file or self.gather()
         if index not in self.places:
             return record
         start, length = self.places[index]
         self.file.seek(start)
-        return record._replace(meant={"image": self.file.read(length).decode()})
+        return record._replace(meant={by_folded_name(record.cells)["image"]: self.file.read(length).decode()})
 
     def gather(self) -> IO[bytes]:
-        def rows() -> Iterator[dict[str, Any]]:
-            return (record.cells for record in self.read() if isinstance(record, Record))
+        def rows() -> Iterator[TableRow]:
+            return (TableRow.of(record) for record in self.read() if isinstance(record, Record))
 
         file = TemporaryFile()  # noqa: SIM115
-        wanted = set(map(index_for_picture, rows()))
-        for cells in rows():
-            index, picture = str(cells.get("index")), cells.get("image")
-            if index in wanted and isinstance(picture, str) and index_for_picture(cells) is None:
-                self.places[index] = (file.tell(), file.write(picture.encode(errors="replace")))
+        wanted = {row.pictures_index for row in rows()}
+        for row in rows():
+            if row.number in wanted and row.pictures_index is None:
+                self.places[row.number] = (file.tell(), file.write(row.image.encode(errors="replace")))
         return file
-
-
-def index_for_picture(cells: Mapping[str, Any]) -> str | None:
-    cell = cells.get("image")
-    if "index" not in cells or not isinstance(cell, str | int):
-        return None
-    return None if len(index := str(cell)) > MAX_INDEX_LENGTH or not index or is_image_name(index) else index

@@ -45,7 +45,7 @@ def columns_by_field(
     """
     found: dict[str, list[str]] = {}
     taken = reading.unread.union(map(folded, reading.mapped.values()))
-    mapped = {name: column for name, column in published if column not in taken} | reading.mapped
+    mapped = {name: column for name, column in published if folded(column) not in taken} | reading.mapped
     taken.update(map(folded, mapped.values()))
     for column in columns:
         if folded(column) not in taken:
@@ -144,7 +144,7 @@ class RowFields:
         if not (name == "answer" and is_list and is_list_of_texts(items)):
             return []
         is_learnt = self.reading.answers == "required" and not self.reading.evaluating
-        if is_learnt and len(set(items)) > 1 and "index" not in self.cells:  # VLMEvalKit's tables leave no doubt
+        if is_learnt and len(set(items)) > 1 and "index" not in self.columns:  # VLMEvalKit's tables leave no doubt
             raise FieldError(
                 column,
                 f'Expected text, but got list. If each item is a right answer, pass columns={{"answers": "{column}"}}. '
