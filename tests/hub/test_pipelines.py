@@ -144,6 +144,13 @@ def test_only_a_cut_answer_is_named_as_cut(tiny):
             assert route([WIDE], max_new_tokens=4, stop_strings="e", **spelling(processor, "A pear")) == ["A p"]
 
 
+def test_a_stop_token_that_prints_does_not_trail_the_json(tiny):
+    model, processor = tiny("smolvlm")
+    (stop,) = processor.tokenizer.encode("!", add_special_tokens=False)
+    for route in routes(model, processor):
+        assert route([WIDE, TALL], json_schema={"enum": ["pear"]}, eos_token_id=stop) == ['"pear"'] * 2
+
+
 def test_json_is_valid_or_an_error(tiny):
     model, processor = tiny("smolvlm")
     for route in routes(model, processor):

@@ -133,12 +133,17 @@ def generate_answers(model: Any, processor: Any, inputs: Options, given: Options
     with seeded(options.pop("seed", None), model.device):
         output = model.generate(**inputs, **options)
     sequences = getattr(output, "sequences", output)
-    texts = [before_stop(answer, stop_strings).strip() for answer in answers_in(sequences)]
     stop_tokens = set(listed(options.get("eos_token_id", config.eos_token_id or model.generation_config.eos_token_id)))
-    for text, tokens, stopped in zip(texts, sequences[:, prompts.shape[1] :], has_stopped(sequences), strict=True):
-        if given.get("json_schema") is not None:
+    if given.get("json_schema") is not None:  # a stop token may be one that prints, and would then trail the JSON
+        ended = torch.isin(sequences[:, prompts.shape[1] :], sequences.new_tensor(list(stop_tokens))).cumsum(1) > 0
+        whole = [row[: len(row) - count] for row, count in zip(sequences, ended.sum(1).tolist(), strict=True)]
+        texts = [processor.decode_answer(row[prompts.shape[1] :]).strip() for row in whole]
+        for text in texts:
             check_answer(text, given["json_schema"])
-        elif not (stopped or stop_tokens & set(tokens.tolist()) or given.get("stopping_criteria")):
+        return {"input_ids": prompts, "sequences": whole, "texts": texts, "stop_strings": []}
+    texts = [before_stop(answer, stop_strings).strip() for answer in answers_in(sequences)]
+    for text, tokens, stopped in zip(texts, sequences[:, prompts.shape[1] :], has_stopped(sequences), strict=True):
+        if not (stopped or stop_tokens & set(tokens.tolist()) or given.get("stopping_criteria")):
             message = f"An answer was cut after {len(tokens)} tokens, at {text[-40:]!r}. Raise `max_new_tokens`."
             warnings.warn(message, stacklevel=2)
     return {"input_ids": prompts, "sequences": sequences, "texts": texts, "stop_strings": stop_strings}
