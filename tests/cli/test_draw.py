@@ -19,6 +19,7 @@ from mm_models.generation.png_record import DrawingRecord, SourceImage, read_rec
 from mm_models.processing.messages import user_message
 from tests.checkpoints import DRAWING
 from tests.conversations import TALL, WIDE
+from tests.hub.mock_hub import mock_hub
 
 STORED = Path(__file__).parent / "drawn"  # by commit c89624b
 ENCODE = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
@@ -231,3 +232,12 @@ def test_a_record_is_enough_to_repeat_the_drawing_in_python(draw, bagel, load):
 def test_a_mistake_gives_one_line(draw, checkpoint, name, arguments, complaint):
     line, printed = draw(*arguments, "--model", checkpoint(name))
     assert complaint in line and "\n" not in line and not printed
+
+
+def test_a_revision_is_that_of_the_hubs_repository(draw, checkpoint, tmp_path):
+    with mock_hub(tmp_path / "home") as hub:
+        repository = hub.publish("lab/model", checkpoint("janus_pro"))
+        first = repository.sha
+        repository.change({"config.json": b"broken"})
+        assert not draw("a pear", "--model", "lab/model", "--revision", first, "--output", "a.png")[0]
+    assert read_record(Path("a.png")).model == "lab/model"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Bits, Device, Dtype, Overwrite, TensorParallel, check_image_output
+from .options import Bits, Device, Dtype, Overwrite, Revision, TensorParallel, check_image_output
 
 AUTHORS = "the authors'"
 
@@ -26,6 +26,7 @@ def draw(
     think: Annotated[bool | None, typer.Option(help="Let BAGEL think first.", show_default="off")] = None,
     vq_decoder: Annotated[str | None, typer.Option(help="For Meta's Chameleon: vqgan.ckpt, or Anole.")] = None,
     overwrite: Overwrite = False,
+    revision: Revision = None,
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,
@@ -48,7 +49,7 @@ def draw(
     if like:
         typer.echo(f"Drawing {record.prompt!r} with {record.model}", err=True)
 
-    drawings = draw_recorded(request, record, device, tensor_parallel)
+    drawings = draw_recorded(request, record, revision, device, tensor_parallel)
     if not is_main_rank():
         return
     for index, (drawn, path) in enumerate(zip(drawings, paths, strict=True)):

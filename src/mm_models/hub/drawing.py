@@ -62,9 +62,9 @@ def recorded_decoder(record: DrawingRecord) -> str | None:
 
 
 def draw_recorded(
-    request: DrawingRequest, record: DrawingRecord, device: str | None, ranks: int
+    request: DrawingRequest, record: DrawingRecord, revision: str | None, device: str | None, ranks: int
 ) -> list[DrawingOutput]:
-    checkpoint = Checkpoint.find(record.model)
+    checkpoint = Checkpoint.find(record.model, revision)
     processor = checkpoint.processor()
     skeleton = checkpoint.skeleton()
     if record.vq_decoder:
