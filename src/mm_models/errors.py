@@ -2,6 +2,7 @@
 
 import re
 from importlib.util import find_spec
+from typing import Any
 
 # Control characters, which a terminal obeys, and the halves of surrogate pairs, which it cannot print.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,6 +26,19 @@ def cannot_draw(model: str) -> InputError:
 
 def cannot_edit(model: str) -> InputError:
     return InputError(f"{model} cannot edit a picture or draw from one. Chameleon (Anole) and BAGEL can.")
+
+
+def checked_device(name: Any) -> str | None:
+    """As text, such as "cuda:1". torch is imported only for a name, so that the commands start quickly."""
+    if name in (None, "auto"):
+        return name
+    import torch
+
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError, ImportError, TypeError):
+        raise InputError(f"This machine has no device {name!r}. Try cpu, or leave `device` out.") from None
+    return str(torch.device(name))
 
 
 def require_extra(extra: str, feature: str, *packages: str) -> None:

@@ -24,6 +24,16 @@ def test_a_precision_that_cannot_be_given_is_refused(checkpoint, tmp_path):
         mm_models.load(checkpoint("smolvlm"), dtype="int8")
 
 
+@pytest.mark.parametrize("device", ["gpu", "cuda:99", 99])
+def test_a_device_that_is_not_there_is_named(checkpoint, device):
+    with pytest.raises(InputError, match=f"no device {device!r}"):
+        mm_models.load(checkpoint("smolvlm"), device=device)
+
+
+def test_a_device_may_be_torchs_own(checkpoint):
+    assert mm_models.load(checkpoint("smolvlm"), device=torch.device("cpu"))[0].device.type == "cpu"
+
+
 def test_a_loaded_pair_stands_for_a_name_and_is_not_changed(load, checkpoint):
     model, processor = load("smolvlm")
     adapted = get_peft_model(model, mm_models.lora_config(model))

@@ -5,19 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..errors import InputError
-
-
-def checked_device(name: str | None) -> str | None:
-    if name not in (None, "auto"):
-        import torch
-
-        try:
-            torch.empty(0, device=name)
-        except (RuntimeError, AssertionError, ImportError):
-            raise InputError(f"This machine has no device {name!r}. Try cpu, or leave --device out.") from None
-    return name
-
+from ..errors import InputError, checked_device
 
 Model = Annotated[str, typer.Option(help="A Hub name, a folder, or an adapter's folder.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model's Hub repository.")]

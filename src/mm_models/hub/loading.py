@@ -15,7 +15,7 @@ from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
 from ..engine.optimize import optimize
-from ..errors import InputError, require_extra
+from ..errors import InputError, checked_device, require_extra
 from ..generation.answers import unwrapped
 from ..kernels.cpu.build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
@@ -168,7 +168,7 @@ class Checkpoint:
         if dtype not in (None, "float32", "bfloat16", "float16"):
             raise InputError(f'`dtype` is "float32", "bfloat16" or "float16", not {dtype!r}.')
         config = self.needed_config(draws)
-        device = device or best_device()
+        device = checked_device(device) or best_device()
         precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
         fit = self.fit(config, device)
         job = job or (Job.DRAW if draws and self.family.processor.can_draw else Job.ANSWER)
@@ -192,7 +192,7 @@ class Checkpoint:
         """On a CPU it is optimised, with the native kernel's own 8 bits. A loaded model stays the caller's."""
         if self.loaded:
             return self.model(device, dtype, bits).eval()
-        on_cpu = (device or best_device()) == "cpu"
+        on_cpu = (checked_device(device) or best_device()) == "cpu"
         if on_cpu and bits == 8 and dtype != "float16" and cpu_kernels() is not None:
             return optimize(self.model("cpu", dtype, None, draws), bits=8)
         model = self.model(device, dtype, bits, draws)

@@ -10,7 +10,7 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
-from ..errors import InputError, require_extra
+from ..errors import InputError, checked_device, require_extra
 from ..hub.estimate import CHECKPOINTING_FROM
 from ..integrations.transformers_trainer import under_current_names, use_one_device
 from .objectives import Objective
@@ -27,7 +27,7 @@ def base_arguments(recipe: Recipe) -> dict[str, Any]:
     if recipe.device is None:
         on_cpu = bool(recipe.arguments.get("use_cpu")) or not torch.accelerator.is_available()
     else:
-        on_cpu = torch.device(recipe.device).type == "cpu"
+        on_cpu = torch.device(checked_device(recipe.device)).type == "cpu"
     on_cuda = not on_cpu and torch.cuda.is_available()
     defaults = {
         "warmup_steps": 0.05,
