@@ -39,6 +39,20 @@ def stock(stock_pil_backend):
     return stock
 
 
+@pytest.mark.parametrize("name", ["chameleon", "janus_pro_hf", "smolvlm"])
+@torch.no_grad()
+def test_image_features_are_transformers_own(name, tiny, checkpoint, stock):
+    model, processor = stock(checkpoint(name))
+    pixels = processor(images=[WIDE], text=[PROMPTS[name]], return_tensors="pt")["pixel_values"]
+    wanted, found = model.model.get_image_features(pixels), tiny(name)[0].get_image_features(pixels)
+    if isinstance(wanted.pooler_output, list) == isinstance(found.pooler_output, list):
+        torch.testing.assert_close(found.pooler_output, wanted.pooler_output, rtol=1e-4, atol=1e-4)
+    else:  # older releases give SmolVLM's by the tile
+        torch.testing.assert_close(found.pooler_output[0], wanted.pooler_output.flatten(0, 1), rtol=1e-4, atol=1e-4)
+    if name != "chameleon":
+        torch.testing.assert_close(found.last_hidden_state, wanted.last_hidden_state, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", PROMPTS)
 @torch.no_grad()
 def test_a_saved_checkpoint_is_to_transformers_what_the_published_one_is(name, load, checkpoint, stock, tmp_path):

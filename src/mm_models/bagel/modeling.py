@@ -118,6 +118,9 @@ class MMBagelModel(MultimodalModel):
         rows = [image.geometry.height // self.vision_model.spec.patch_size for image in images]
         return [views[0].unflatten(0, (count, -1)) for views, count in zip(features, rows, strict=True)]
 
+    def connect(self, images: Sequence[EncodedImage]) -> list[Tensor]:
+        return [self.connector(image.features) for image in images]
+
     def vae_posteriors(self, images: Sequence[PreparedImage]) -> list[Tensor]:  # each (2, rows, columns, features)
         if not self.config.visual_gen:
             raise InputError(NO_GENERATION_WEIGHTS)

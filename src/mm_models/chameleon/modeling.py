@@ -44,6 +44,8 @@ def decoder_layer(spec: DecoderSpec, index: int) -> nn.Module:
 class MMChameleonModel(MultimodalModel):
     config_class = MMChameleonConfig
     layout = LAYOUT
+    has_one_image_size = True
+    needs_image_sizes = False
 
     def __init__(self, config: MMChameleonConfig) -> None:
         super().__init__(config)
@@ -76,6 +78,9 @@ class MMChameleonModel(MultimodalModel):
         """The tokens that the pictures' placeholders stand for, one picture after another."""
         codes = torch.cat([image.features for image in images])
         return self.code_token_ids.to(codes.device)[codes]
+
+    def connect(self, images: Sequence[EncodedImage]) -> list[Tensor]:
+        return list(self.get_input_embeddings()(self.code_tokens(images).view(len(images), -1)))
 
     def with_codes(self, ids: Tensor, pixel_values: Tensor | None, image_sizes: Tensor | None) -> Tensor:
         """A checked prompt with its placeholders replaced."""

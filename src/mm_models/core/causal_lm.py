@@ -18,12 +18,13 @@ from ..integrations.transformers_models import declare_causal, declare_tied
 from ..layers.loss import IGNORED, next_token_pairs, summed_cross_entropy
 from ..processing.image_batch import Purpose, unpack_images
 from .config import MultimodalConfig
+from .image_features import ImageFeaturesMixin
 from .model import ImageTargets, MultimodalModel, Resizable, is_any
 from .ranks import keep_ranks_in_step, state_to_save
 from .text_generation import TextGenerationMixin
 
 
-class MultimodalForCausalLM(Resizable, TextGenerationMixin):
+class MultimodalForCausalLM(Resizable, ImageFeaturesMixin, TextGenerationMixin):
     base_class: ClassVar[type[MultimodalModel]]
     # The modules, as patterns of their names, that serve drawing more than anything else.
     drawing_modules: ClassVar[tuple[str, ...]] = (r"model\.(.*\.)?generation",)

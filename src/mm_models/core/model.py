@@ -26,6 +26,7 @@ from ..processing.image_batch import (
     unpack_images,
 )
 from .config import MultimodalConfig
+from .image_features import ImageFeaturesMixin
 from .placeholders import Claim, assign_placeholders, refuse_unfilled
 from .workload import Workload, answering_memory, drawing_memory
 
@@ -94,7 +95,7 @@ class Resizable(Pretrained):
         return embedding
 
 
-class MultimodalModel(Resizable):
+class MultimodalModel(Resizable, ImageFeaturesMixin):
     """A family builds `language_model`, `vision_model`, `connector` and, to draw, `autoencoder`.
 
     It writes `image_token_count` and `compute_image_features`, and overrides `embed` unless features simply replace
@@ -106,6 +107,9 @@ class MultimodalModel(Resizable):
     cross_attention_layers = 0
     # Whether a picture's features are those of its views, one after another, so that they can be computed in parts.
     has_independent_views = False
+    # Whether every picture is one view of the same size, and whether a picture's pixels are all that must be known.
+    has_one_image_size = False
+    needs_image_sizes = True
     # If set, it answers for `compute_image_features`, and calls it for the pictures that it does not know.
     feature_store: Callable[[Sequence[PreparedImage], Encode], list[Tensor]] | None = None
 
@@ -134,6 +138,10 @@ class MultimodalModel(Resizable):
         if not images:
             return Embedded(tokens.embeds, step)
         return Embedded(fill_slots(tokens.embeds, tokens.image_index >= 0, self.connect(images)), step)
+
+    def patch_states(self, images: Sequence[EncodedImage]) -> Tensor | None:
+        """The vision tower's output (views, patches, channels), where transformers' model returns that."""
+        return None
 
     def image_positions(self, tokens: int) -> int:
         """How many positions a picture of so many tokens takes, its markers included."""
@@ -288,7 +296,7 @@ class MultimodalModel(Resizable):
         return [EncodedImage(image.row, own, image.geometry) for image, own in zip(images, features, strict=True)]
 
     def connect(self, images: Sequence[EncodedImage]) -> list[Tensor]:
-        """Each picture's features (tokens, channels) through the connector, in one call."""
+        """Each picture to look at, from its features to what the decoder reads: (tokens, width)."""
         features = [image.features for image in images]
         return list(self.connector(torch.cat(features)).split([len(own) for own in features]))
 

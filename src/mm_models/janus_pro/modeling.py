@@ -90,6 +90,8 @@ class CodeInterface(nn.Module):
 
 class MMJanusProModel(MultimodalModel):
     config_class = JanusConfigBase
+    has_one_image_size = True
+    needs_image_sizes = False
 
     def __init__(self, config: JanusConfigBase) -> None:
         super().__init__(config)
@@ -127,6 +129,9 @@ class MMJanusProModel(MultimodalModel):
             return [self.autoencoder.encode(image.pixels).flatten() for image in targets]
 
         return encode_by_purpose(images, {Purpose.LOOK: patches, Purpose.TARGET: codes})
+
+    def patch_states(self, images: Sequence[EncodedImage]) -> Tensor:
+        return torch.stack([image.features for image in images])
 
     def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
         embeds = tokens.embeds

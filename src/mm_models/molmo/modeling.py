@@ -61,11 +61,13 @@ class MMMolmoModel(MultimodalModel):
         features = self.vision_model(torch.cat([image.pixels for image in images]), self.backend)
         return list(features.split([image.geometry.views for image in images]))
 
+    def connect(self, images: Sequence[EncodedImage]) -> list[Tensor]:
+        return [self.connector(image.features, Tiling(*image.geometry.details), self.backend) for image in images]
+
     def embed(self, tokens: Tokens, images: Sequence[EncodedImage], step: Step) -> Embedded:
         if not images:
             return Embedded(tokens.embeds, step)
-        cells = [self.connector(image.features, Tiling(*image.geometry.details), self.backend) for image in images]
-        added = fill_slots(torch.zeros_like(tokens.embeds), tokens.image_index >= 0, cells)
+        added = fill_slots(torch.zeros_like(tokens.embeds), tokens.image_index >= 0, self.connect(images))
         return Embedded(tokens.embeds + added, step)
 
 

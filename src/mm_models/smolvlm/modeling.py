@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from ..core.model import MultimodalModel
 from ..core.workload import Workload
 from ..layers.decoder import Decoder
 from ..layers.vit import SiglipTower
-from ..processing.image_batch import ImageGeometry, PreparedImage
+from ..processing.image_batch import EncodedImage, ImageGeometry, PreparedImage
 from .configuration import LAYOUT, MMSmolVLMConfig
 
 
@@ -18,6 +19,7 @@ class MMSmolVLMModel(MultimodalModel):
     config_class = MMSmolVLMConfig
     layout = LAYOUT
     has_independent_views = True
+    needs_image_sizes = False
 
     def __init__(self, config: MMSmolVLMConfig) -> None:
         super().__init__(config)
@@ -44,6 +46,12 @@ class MMSmolVLMModel(MultimodalModel):
             rearrange(tiles, "tile (y dy x dx) c -> (tile y x) (dy dx c)", y=rows, dy=scale, dx=scale)
             for tiles in self.vision_model([image.pixels for image in images], self.backend)
         ]
+
+    def patch_states(self, images: Sequence[EncodedImage]) -> Tensor:
+        scale = self.config.scale_factor
+        side = self.vision_model.spec.grid_side // scale
+        merged = torch.cat([image.features for image in images])
+        return rearrange(merged, "(tile y x) (dy dx c) -> tile (y dy x dx) c", y=side, x=side, dy=scale, dx=scale)
 
 
 class MMSmolVLMForCausalLM(MultimodalForCausalLM):
