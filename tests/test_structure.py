@@ -182,7 +182,7 @@ found = Checkpoint.find({str(checkpoint("smolvlm"))!r})
 for extra, feature in [
     ("train", lambda: mm_models.lora_config(found.model())),
     ("train", lambda: mm_models.load_conversations("rows.jsonl")),
-    ("quantize", lambda: found.model(bits=4)),
+    ("quantize", lambda: found.model(bits=4, job="fine-tune with LoRA")),
     ("triton", lambda: found.model(attn_implementation="triton")),
     ("deepspeed", lambda: mm_models.tensor_parallel(found.name)),
 ]:

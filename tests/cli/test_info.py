@@ -97,13 +97,15 @@ def test_the_weights_are_counted_exactly(load, name):
     assert Estimate(model.skeleton(model.config), on_cpu=False).weights(Precision(torch.bfloat16)) == held
 
 
-def test_quantised_weights_are_counted_and_recognised_once_saved(checkpoint, tiny, tmp_path):
+@pytest.mark.parametrize("job", [Job.ANSWER, Job.LORA])
+def test_quantised_weights_are_counted_and_recognised_once_saved(checkpoint, tmp_path, job):
     found = Checkpoint.find(checkpoint("smolvlm"))
-    model = found.model("cpu", "bfloat16", bits=4)
+    model = found.model("cpu", "bfloat16", bits=4, job=job)
     scales = [weight.quant_state.absmax for weight in model.parameters() if hasattr(weight, "quant_state")]
-    held = sum(tensor.nbytes for tensor in (*model.parameters(), *scales))
-    assert found.fit(found.config(), "cpu").estimate.weights(Precision(torch.bfloat16, 4)) == held
+    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers(), *scales))
     model.save_pretrained(tmp_path)
+    for counted in (found, Checkpoint.find(tmp_path)):
+        assert counted.fit(counted.config(), "cpu").estimate.weights(Precision(torch.bfloat16, 4), job) == held
     assert "To answer here: --bits 4\n" in info(tmp_path)
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mm_models
+from mm_models.hub.loading import for_qlora
 from tests.conformance.seeded import picture
 from tests.hub.mock_hub import mock_hub
 from tests.sweeps import sweep
@@ -145,12 +146,22 @@ def test_a_loaded_pair_trains_as_its_name_and_stays_as_it_was(full, optimized, f
     assert mm_models.load("out")[0].config.model_type == model.config.model_type
 
 
-def test_a_loaded_quantised_model_trains_as_qlora(finetune, checkpoint):
+def test_a_loaded_quantised_model_trains_as_qlora(finetune, load):
     pytest.importorskip("bitsandbytes")
-    pair = mm_models.load(checkpoint("smolvlm"), device="cpu", bits=4)
+    pair = load("smolvlm", quantization_config=for_qlora(4, torch.float32), device_map="cpu")
     assert_same_weights(finetune(rows(), model=pair), finetune(rows(), "named", bits=4))
     with pytest.raises(ValueError, match="Quantised weights cannot be trained"):
         finetune(rows(), "full", model=pair, full=True)
+
+
+def test_a_model_that_was_rounded_trains_as_its_dequantised_weights_do(finetune, checkpoint):
+    small, processor = mm_models.load(checkpoint("smolvlm"), device="cpu", bits=4)
+    small.save_pretrained("small"), processor.save_pretrained("small")
+    finetune(rows(), "saved", model="small")
+    assert_same_weights(finetune(rows(), model=(small, processor)), "saved")
+    assert_same_weights(finetune(rows(), "plain", model=(small.dequantize(), processor)), "saved")
+    with pytest.raises(ValueError, match="Quantised weights cannot be trained"):
+        finetune(rows(), "full", model="small", full=True)
 
 
 def test_what_cannot_apply_to_a_loaded_pair_is_refused(finetune):

@@ -5,6 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mm_models import ConversationCollator, train_only
+from mm_models.hub.estimate import Job
 from mm_models.hub.loading import Checkpoint
 from mm_models.layers import loss
 from mm_models.training.lora import part_of, present_parts
@@ -150,7 +151,8 @@ def test_training_holds_the_logits_of_one_chunk_of_labels_only(name, fresh, monk
 def test_qlora_learns_and_leaves_the_autoencoder_unquantised(name, checkpoint, tiny, tmp_path):
     linear_4bit = pytest.importorskip("bitsandbytes").nn.Linear4bit
     plain, processor = tiny(name)
-    model, processor = with_lora(Checkpoint.find(checkpoint(name)).model("cpu", "float32", bits=4)), cheap(processor)
+    frozen = Checkpoint.find(checkpoint(name)).model("cpu", "float32", bits=4, job=Job.LORA)
+    model, processor = with_lora(frozen), cheap(processor)
     assert isinstance(model.get_base_model().model.language_model.layers[0].mlp.down_proj.base_layer, linear_4bit)
     if processor.can_draw:
         autoencoder = model.get_base_model().model.autoencoder

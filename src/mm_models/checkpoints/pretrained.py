@@ -23,8 +23,10 @@ from .adapters import CONFIG_FILE, Adapter, check_adapter_keys, check_after_load
 from .layout import CheckpointLayout
 from .placement import AUTOMATIC_MAPS, room_for_weights
 from .quantized import for_quantizer, with_our_skips
+from .quantized_formats import StoredFormat
+from .quantizer import LowBitQuantizer, LowBits
 from .source import HUB_OPTIONS, Source
-from .weight_files import DAMAGE, check_weight_files, follow_umask, read_tensors
+from .weight_files import DAMAGE, TensorFiles, check_weight_files, follow_umask
 
 MAX_FAULTS_SHOWN = 8
 TEXT_HEAD = r"(^|\.)lm_head\.weight$"
@@ -153,12 +155,24 @@ class Pretrained(LoadingHooks, ModelHooks):
     def translate_quantization(cls, source: Source | None, keywords: dict[str, Any]) -> None:
         config = keywords["config"]
         stored, asked = getattr(config, "quantization_config", None), keywords.get("quantization_config")
-        if stored is None and asked is None:
+        if stored is None and (asked is None or isinstance(asked, LowBits)):
+            return
+        model = cls.skeleton(config)
+        names = () if stored is None else source.tensor_names() if source else keywords.get("state_dict", ())
+        if ours := StoredFormat.of(config):
+            name = source.name if source else "The checkpoint"
+            if asked is not None:
+                raise InputError(f"{name} is quantised already, with {ours.method}. Leave out `quantization_config`.")
+            if unsupported := ours.unsupported():
+                raise CheckpointError(
+                    f"{name} has {unsupported}, which mm_models does not read. Load the original model with `bits`, "
+                    "or call mm_models.unregister() for transformers' own classes."
+                )
+            del config.quantization_config  # or transformers would look for that format's library
+            keywords["quantization_config"] = LowBits.reading(ours, names, model.layout)
             return
         import_without_download()
-        model = cls.skeleton(config)
         if stored is not None:  # transformers then ignores the lists of `asked`
-            names = source.tensor_names() if source else keywords.get("state_dict", ())
             config.quantization_config = with_our_skips(stored, model, model.layout, names)
         else:
             keywords["quantization_config"] = with_our_skips(asked, model, model.layout)
@@ -170,8 +184,10 @@ class Pretrained(LoadingHooks, ModelHooks):
         if not load_config.is_quantized:
             return tensors, files
         # A quantiser has conversions of its own, and a tensor passes through only one. So ours come first.
-        stored = {name: tensor for file in files for name, tensor in read_tensors(Path(file)).items()}
-        return for_quantizer(tensors or stored, self, self.layout), []
+        published = tensors or TensorFiles(map(Path, files))
+        if isinstance(load_config.hf_quantizer, LowBitQuantizer):
+            return load_config.hf_quantizer.weights_to_load(self, published, load_config), []
+        return for_quantizer(published, self, self.layout), []
 
     @import_only_when_used()
     def save_pretrained(self, save_directory: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> None:

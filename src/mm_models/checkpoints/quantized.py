@@ -21,7 +21,7 @@ def with_our_skips(settings: Any, model: nn.Module, layout: CheckpointLayout, st
     keys = settings if isinstance(settings, dict) else vars(settings)
     prefix = "" if hasattr(model, "lm_head") else BASE
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)]
-    if quantized := quantized_layers(stored, layout):
+    if quantized := our_layers(filter(None, map(quantized_layer, stored)), layout):
         # The tensors tell more than the list, which releases of transformers have read in different ways.
         keys[BITSANDBYTES_SKIPS] = [name for name in layers if name.removeprefix(BASE) not in quantized]
         return settings
@@ -34,8 +34,8 @@ def with_our_skips(settings: Any, model: nn.Module, layout: CheckpointLayout, st
     return settings
 
 
-def quantized_layers(stored: Iterable[str], layout: CheckpointLayout) -> set[str]:
-    renamed = (layout.our_name(layer) for layer in map(quantized_layer, stored) if layer)
+def our_layers(published: Iterable[str], layout: CheckpointLayout) -> set[str]:
+    renamed = map(layout.our_name, published)
     return {part.removeprefix(BASE) for layer in renamed for part in layout.parts(layer) or [layer]}
 
 

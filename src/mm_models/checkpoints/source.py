@@ -171,7 +171,7 @@ class Source:
         numbers: Counter[torch.dtype] = Counter()
         for file in self.weight_files():
             for tensor in read_tensors(self.required_path(file)).values():
-                if tensor.is_floating_point():
+                if tensor.is_floating_point() and tensor.itemsize > 1:  # FP8 holds codes
                     numbers[tensor.dtype] += tensor.numel()
         return [dtype for dtype, _ in numbers.most_common()]
 

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ..errors import CheckpointError
 
 # What the readers raise for a file that ends early.
 DAMAGE = (SafetensorError, RuntimeError, OSError, EOFError, json.JSONDecodeError)
+MAPPED_AT_ONCE = 2**28  # bytes
 
 
 @contextmanager
@@ -35,6 +36,29 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
         with file.open("rb") as stream:
             is_archive = stream.read(2) == b"PK"  # torch's format before 1.6 cannot be mapped
         return torch.load(file, map_location="cpu", weights_only=True, mmap=is_archive)
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    """The tensors of several files, for one pass. A page counts as our memory for as long as its file stays mapped."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.files = {name: file for file in files for name in read_tensors(file)}
+        self.mapped: dict[Path, dict[str, Tensor]] = {}
+        self.taken = 0  # bytes
+
+    def __getitem__(self, name: str) -> Tensor:
+        if self.taken > MAPPED_AT_ONCE:
+            self.mapped, self.taken = {}, 0
+        if (file := self.files[name]) not in self.mapped:
+            self.mapped[file] = read_tensors(file)
+        self.taken += self.mapped[file][name].nbytes
+        return self.mapped[file][name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.files)
+
+    def __len__(self) -> int:
+        return len(self.files)
 
 
 def check_weight_files(folder: Path) -> None:

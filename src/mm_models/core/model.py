@@ -10,6 +10,7 @@ from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..checkpoints.pretrained import Pretrained
+from ..checkpoints.quantizer import widen
 from ..errors import InputError
 from ..integrations.transformers_generation import CACHE_NAME
 from ..integrations.transformers_models import attention_backend, resize_head
@@ -87,6 +88,8 @@ class Resizable(Pretrained):
         size += -size % (pad_to_multiple_of or 1)
         if extra_rows and self.config.original_vocab_size is None:
             self.config.original_vocab_size = before
+        if (head := self.get_output_embeddings()) is not None:
+            widen(head)
         embedding = super().resize_token_embeddings(size + extra_rows, mean_resizing=mean_resizing)
         if extra_rows and self.get_output_embeddings() is not None and not self.config.tie_word_embeddings:
             resize_head(self, size)

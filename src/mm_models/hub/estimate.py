@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from ..checkpoints.placement import WORKSPACES
+from ..checkpoints.quantizer import LowBits
+from ..checkpoints.weight_files import MAPPED_AT_ONCE
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.workload import answering_memory, drawing_memory, looking_memory, saved_numbers
 
 PYTHON = 500 * 10**6  # the process with its libraries, before it loads a model
 TRAINING_LIBRARIES = 200 * 10**6
 HEAP_OVERHEAD = 1.5  # training on a CPU leaves holes between the activations that it keeps. Fitted to measurements
-BYTES_PER_WEIGHT = {8: 1.0, 4: 0.5 + 4 / 64}  # 4 bits come with a float32 scale for every 64
+BITSANDBYTES_BYTES = {8: 1.0, 4: 0.5 + 4 / 64}  # a weight. 4 bits come with a float32 scale for every 64
 ROW_TEXT_TOKENS = 64
 # The defaults of `finetune`, on which its memory depends.
 RANK = 16
@@ -49,31 +51,43 @@ class Estimate:
 
     skeleton: MultimodalForCausalLM
     on_cpu: bool
+    stored: LowBits | None = None  # of a checkpoint in compressed-tensors, GPTQ or AWQ
 
     def peak(self, job: Job, precision: Precision, mapped: int = 0) -> int:
         """On a CPU, the system also counts the pages of the `mapped` weight files, which it can drop at any time."""
-        weights, working = self.weights(precision), self.working(job, precision)
+        weights, working = self.weights(precision, job), self.working(job, precision)
         if not self.on_cpu:
             return WORKSPACES + weights + working
+        plain = self.linear_weights
+        if low_bits := self.low_bits(precision, job):  # the files are then mapped a few tensors at a time
+            plain -= sum(layer.weight.numel() for layer in low_bits.layers(self.skeleton).values())
+            mapped = min(mapped, MAPPED_AT_ONCE + 2 * self.skeleton.lm_head.weight.numel())
         if job in (Job.LORA, Job.FULL):
             return PYTHON + TRAINING_LIBRARIES + weights + max(working, mapped)
-        if precision.bits == 4 or self.stored_bits:
+        if precision.bits and not low_bits:
             return PYTHON + weights + max(working, mapped)
-        # The native kernels pack a model once it is loaded whole: into 16 bits without loss, or into 8.
-        loaded = self.weights(Precision(precision.dtype))
-        working = self.working(job, Precision(torch.float32))  # they compute in float32
-        packed = self.linear_weights * (1 if precision.bits else 2)
-        if precision.dtype == torch.bfloat16 and mapped:  # the loaded weights are the files' pages, and stay counted
-            return PYTHON + mapped + packed + working
-        return PYTHON + max(loaded + mapped, loaded - self.linear_weights * precision.dtype.itemsize + packed + working)
+        # Once a model is loaded, the native kernels pack its plain layers into 16 bits. They compute in float32.
+        working = self.working(job, Precision(torch.float32))
+        if precision == Precision(torch.bfloat16) and mapped:  # the weights are the files' pages, and stay counted
+            return PYTHON + mapped + 2 * plain + working
+        return PYTHON + max(weights + mapped, weights - plain * (precision.dtype.itemsize - 2) + working)
 
-    def weights(self, precision: Precision) -> int:
+    def weights(self, precision: Precision, job: Job = Job.ANSWER) -> int:
         width = precision.dtype.itemsize
         total = self.numbers * width + self.autoencoder_weights * (4 - width)
-        if precision.bits:
+        if low_bits := self.low_bits(precision, job):
+            layers = low_bits.layers(self.skeleton).values()
+            total -= sum(layer.weight.numel() * width - low_bits.bytes_of(layer, self.on_cpu) for layer in layers)
+        elif precision.bits:
             quantised = self.linear_weights - self.skeleton.lm_head.weight.numel()
-            total -= int(quantised * (width - BYTES_PER_WEIGHT[precision.bits]))
+            total -= int(quantised * (width - BITSANDBYTES_BYTES[precision.bits]))
         return total
+
+    def low_bits(self, precision: Precision, job: Job) -> LowBits | None:
+        """None for plain weights and for those of bitsandbytes, with which `finetune` quantises."""
+        if self.stored or not precision.bits or self.stored_bits or job == Job.LORA:
+            return self.stored
+        return LowBits(precision.bits)
 
     def working(self, job: Job, precision: Precision) -> int:
         base = self.skeleton.model
@@ -102,9 +116,11 @@ class Estimate:
 
     @property
     def stored_bits(self) -> int | None:
-        """Of a checkpoint that bitsandbytes has quantised."""
+        """Of a quantised checkpoint."""
+        if self.stored:
+            return self.stored.bits
         stored = getattr(self.skeleton.config, "quantization_config", None) or {}
-        return next((bits for bits in BYTES_PER_WEIGHT if stored.get(f"load_in_{bits}bit")), None)
+        return next((bits for bits in BITSANDBYTES_BYTES if stored.get(f"load_in_{bits}bit")), None)
 
     @cached_property
     def numbers(self) -> int:

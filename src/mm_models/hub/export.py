@@ -14,6 +14,7 @@ from torch import nn
 
 from ..checkpoints.adapter_names import with_our_names, with_published_names
 from ..checkpoints.adapters import Adapter
+from ..checkpoints.quantized_formats import StoredFormat
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
@@ -85,6 +86,8 @@ def export_checkpoint(
         processor = checkpoint.processor()
         dtype = next(iter(checkpoint.source.base().stored_dtypes()), "auto")
         loaded = checkpoint.from_pretrained(config=checkpoint.config(dtype=None), dtype=dtype)
+        if checkpoint.is_adapter and StoredFormat.of(loaded.config):
+            loaded.dequantize()
         write_model(merged(loaded, reuse_weights=True), processor, family, History.read(checkpoint.source), folder)
     return None if push is None else push_to_hub(folder, push, private=private)
 

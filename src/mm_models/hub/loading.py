@@ -5,19 +5,19 @@ import os
 from dataclasses import dataclass
 from typing import Any, cast
 
-import psutil
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ..checkpoints.pretrained import pinned
+from ..checkpoints.quantized_formats import StoredFormat
+from ..checkpoints.quantizer import LowBits
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
 from ..engine.optimize import optimize
 from ..errors import InputError, checked_device, require_extra
 from ..generation.answers import unwrapped
-from ..kernels.cpu.build import cpu_kernels
 from ..processing.processor import MultimodalProcessor
 from .estimate import Estimate, Job, Precision
 from .families import FAMILIES, Family, add_installed_families, family_of, family_of_type
@@ -45,7 +45,7 @@ def load(
         name: A Hub name, a folder, or an adapter's folder.
         device: Such as `"cpu"` or `"cuda:1"`. By default the best one, or several GPUs if one is too small.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`. By default bfloat16 on a GPU, and float32 on a CPU if it fits.
-        bits: 8 or 4, to quantise the weights with bitsandbytes. This approximates.
+        bits: 8 or 4, to round the decoder's weights while they load. This approximates.
         revision: A branch, tag or commit of a Hub repository.
         longest_edge: Lowers pictures to this many pixels, for speed.
         **settings: Other settings of the family's processor.
@@ -167,16 +167,21 @@ class Checkpoint:
         dtype = dtype and str(dtype).removeprefix("torch.")
         if dtype not in (None, "float32", "bfloat16", "float16"):
             raise InputError(f'`dtype` is "float32", "bfloat16" or "float16", not {dtype!r}.')
+        if bits not in (None, 4, 8):
+            raise InputError(f"Weights can be loaded with 4 or 8 bits, not {bits!r}.")
         config = self.needed_config(draws)
         device = checked_device(device) or best_device()
-        precision = getattr(torch, dtype) if dtype else self.best_dtype(config, device, bits)
         fit = self.fit(config, device)
         job = job or (Job.DRAW if draws and self.family.processor.can_draw else Job.ANSWER)
-        loaded_as = Precision(precision, fit.estimate.stored_bits or bits)
-        if bits not in (None, loaded_as.bits):
-            raise InputError(f"{self.name} is saved with {loaded_as}. Leave out `bits`, or name the original model.")
-        if bits is not None:
-            keywords["quantization_config"] = quantization(bits, precision)
+        stored_bits = fit.estimate.stored_bits
+        if stored_bits and bits not in (None, stored_bits):
+            raise InputError(f"{self.name} is saved with {stored_bits} bits. Leave out `bits`, or name the original.")
+        if stored_bits and job == Job.FULL:
+            raise InputError("Quantised weights cannot be trained. Leave out `full`, or name the original model.")
+        precision = getattr(torch, dtype) if dtype else best_dtype(fit, device, job, stored_bits or bits)
+        loaded_as = Precision(precision, stored_bits or bits)
+        if bits is not None and not stored_bits:
+            keywords["quantization_config"] = for_qlora(bits, precision) if job == Job.LORA else LowBits(bits)
         fit.warn(self.source.base(), job, loaded_as)
         if device == "auto" and torch.cuda.is_available() and fit.fits_one_device(job, loaded_as):
             device = "cuda:0"  # left to itself, transformers would spread even a small model over every GPU
@@ -189,14 +194,11 @@ class Checkpoint:
     def inference_model(
         self, device: str | None = None, dtype: str | None = None, bits: int | None = None, draws: bool = True
     ) -> MultimodalForCausalLM:
-        """On a CPU it is optimised, with the native kernel's own 8 bits. A loaded model stays the caller's."""
+        """On a CPU it is optimised. A loaded model stays the caller's."""
         if self.loaded:
             return self.model(device, dtype, bits).eval()
-        on_cpu = (checked_device(device) or best_device()) == "cpu"
-        if on_cpu and bits == 8 and dtype != "float16" and cpu_kernels() is not None:
-            return optimize(self.model("cpu", dtype, None, draws), bits=8)
         model = self.model(device, dtype, bits, draws)
-        return optimize(model) if on_cpu else model
+        return optimize(model) if (device or best_device()) == "cpu" else model
 
     def skeleton(self, config: MultimodalConfig | None = None) -> MultimodalForCausalLM:
         """The model without weights."""
@@ -204,14 +206,18 @@ class Checkpoint:
 
     def fit(self, config: MultimodalConfig, device: str) -> Fit:
         on_cpu = device == "cpu" or (device == "auto" and best_device() == "cpu")
-        return Fit(Estimate(self.skeleton(config), on_cpu), FreeMemory.on(device))
+        skeleton, stored = self.skeleton(config), None
+        if self.files and (found := StoredFormat.of(config)) and found.bits in (4, 8):
+            stored = LowBits.reading(found, self.files.base().tensor_names(), skeleton.layout)
+        return Fit(Estimate(skeleton, on_cpu, stored), FreeMemory.on(device))
 
-    def best_dtype(self, config: MultimodalConfig, device: str, bits: int | None) -> torch.dtype:
-        """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
-        if device != "cpu":
-            return torch.float16 if emulates_bfloat16() else torch.bfloat16
-        size = self.skeleton(config).num_parameters() * (bits or 32) / 8  # bytes
-        return torch.float32 if size <= psutil.virtual_memory().available * SHARE_FOR_WEIGHTS else torch.bfloat16
+
+def best_dtype(fit: Fit, device: str, job: Job, bits: int | None) -> torch.dtype:
+    """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
+    if device != "cpu":
+        return torch.float16 if emulates_bfloat16() else torch.bfloat16
+    size = fit.estimate.weights(Precision(torch.float32, bits), job)
+    return torch.float32 if size <= fit.memory.parts[0] * SHARE_FOR_WEIGHTS else torch.bfloat16
 
 
 def refuse_for_loaded(**options: Any) -> None:
@@ -220,10 +226,8 @@ def refuse_for_loaded(**options: Any) -> None:
             raise InputError(f"`{name}` cannot apply to a model that is loaded already. Give it to mm_models.load.")
 
 
-def quantization(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
-    require_extra("quantize", "8-bit and 4-bit loading", "bitsandbytes")
-    if bits not in (4, 8):
-        raise InputError(f"Weights can be loaded with 4 or 8 bits, not {bits}.")
+def for_qlora(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
+    require_extra("quantize", "QLoRA", "bitsandbytes")
     if bits == 8:
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)

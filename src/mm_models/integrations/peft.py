@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from functools import wraps
 from importlib import import_module
@@ -11,9 +12,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import require_extra
+from ..errors import InputError, require_extra
 from .bitsandbytes import import_without_download
 from .patching import Patches
+
+# The other ways to start read or change the base weights.
+STARTS_WITHOUT_WEIGHTS = (True, False, "gaussian", "eva")
 
 
 def peft(submodule: str = "") -> Any:
@@ -93,6 +97,55 @@ def pass_over_stored_layers(module: ModuleType) -> None:
     module.BaseTuner.inject_adapter = inject_adapter
 
 
+def adapt_quantized_layers(module: ModuleType) -> None:
+    """peft takes a `QuantizedLinear` for a plain layer, and would take its codes for weights."""
+    inject = module.BaseTuner.inject_adapter
+
+    @wraps(inject)
+    def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **keywords: Any) -> None:
+        if any(hasattr(layer, "quantized") for layer in model.modules()):
+            widen_what_is_saved_whole(model, tuner.peft_config[adapter_name])
+        inject(tuner, model, adapter_name, *arguments, **keywords)
+        for layer in model.modules():
+            if isinstance(layer, module.BaseTunerLayer) and hasattr(layer.get_base_layer(), "quantized"):
+                widen_before_merging(type(layer))
+
+    module.BaseTuner.inject_adapter = inject_adapter
+
+
+def widen_what_is_saved_whole(model: Any, config: Any) -> None:
+    """That is `modules_to_save`, and a head that is adapted."""
+    if config.peft_type != "LORA" or config.init_lora_weights not in STARTS_WITHOUT_WEIGHTS:
+        raise InputError(
+            "Weights in 8 or 4 bits take LoRA and DoRA adapters that start at random, and this one needs the weights "
+            "themselves. Load the model without `bits`, or call model.dequantize() first."
+        )
+    for name, module in model.named_modules():
+        is_adapted_head = name.endswith("lm_head") and is_target(config, name)
+        if is_adapted_head or name.endswith(tuple(config.modules_to_save or ())):
+            for layer in module.modules():
+                if hasattr(layer, "quantized"):
+                    layer.widen()
+
+
+def widen_before_merging(layer_class: Any) -> None:
+    """Rounding the sum again would lose most of an adapter, whose changes are smaller than a code's step."""
+    merge = layer_class.merge
+    if hasattr(merge, "widens"):
+        return
+
+    @wraps(merge)
+    def widen_and_merge(layer: Any, *arguments: Any, **keywords: Any) -> None:
+        if hasattr(layer.get_base_layer(), "quantized"):
+            warnings.warn("Merging an adapter dequantises its layers, which then take more memory.", stacklevel=1)
+            layer.get_base_layer().widen()
+        merge(layer, *arguments, **keywords)
+
+    widen_and_merge.widens = True  # type: ignore[attr-defined]
+    layer_class.merge = widen_and_merge
+
+
 # They affect only our models, which outlive `unregister()`, so they are never undone.
 Patches().after_import("peft.peft_model", translate_adapters)
 Patches().after_import("peft.tuners.tuners_utils", pass_over_stored_layers)
+Patches().after_import("peft.tuners.tuners_utils", adapt_quantized_layers)

@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 
+from .transformers_quantizers import QuantizerHooks
+
 Transform = Callable[..., Sequence[Tensor]]
 ADAPTER_NAME = "_adapter_model_path"  # a key of `adapter_kwargs`
 IS_LOADING = ContextVar("is_loading", default=False)
@@ -102,6 +104,8 @@ class LoadingHooks(PreTrainedModel):
             if not load_config.is_quantized:
                 mapping = [*load_config.weight_mapping, *transforms(model.layout)]
                 load_config = replace(load_config, weight_mapping=mapping)
+            elif isinstance(load_config.hf_quantizer, QuantizerHooks):
+                expected_keys = []  # their memory would be reserved, and our quantised weights are there already
         return PreTrainedModel._load_pretrained_model(model, state_dict, files or None, load_config, expected_keys)
 
     @staticmethod

@@ -78,17 +78,43 @@ class QuantizedLinear(nn.Linear):
     scale_bytes: Tensor
     zeros: Tensor | None
     order: Tensor | None
+    like: Tensor
 
     def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)
+        self.register_parameter("bias", bias)
+        self.hold(weight, torch.float32)
+
+    def hold(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
+        """`dtype` is the model's. An empty tensor keeps it, and so follows `model.to`."""
+        self.register_buffer("like", weight.scales.new_empty(0, dtype=dtype), persistent=False)
         self.out_features, self.in_features = len(weight.codes), weight.inputs
         self.code_dtype, self.scale_dtype = weight.codes.dtype, weight.scales.dtype
         self.group_size = weight.group_size
         self.weight = nn.Parameter(weight.codes.contiguous().view(torch.uint8), requires_grad=False)
-        self.register_parameter("bias", bias)
         self.register_buffer("scale_bytes", weight.scales.flatten().view(torch.uint8).view(self.out_features, -1))
         self.register_buffer("zeros", None if weight.zeros is None else weight.zeros.contiguous())
         self.register_buffer("order", weight.order)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """peft gives an adapter this precision."""
+        return self.like.dtype
+
+    @property
+    def W_q(self) -> Tensor:
+        """peft's DoRA calls `dequantize` on a layer that has this attribute, and would else read the codes."""
+        return self.weight
+
+    def dequantize(self) -> Tensor:
+        return self.quantized.dequantized(self.compute_dtype)
+
+    @torch.inference_mode(False)
+    def widen(self) -> None:
+        """Become a plain `nn.Linear` that computes the same."""
+        self.weight = nn.Parameter(self.dequantize(), requires_grad=False)
+        del self.scale_bytes, self.zeros, self.order, self.like, self.code_dtype, self.scale_dtype, self.group_size
+        self.__class__ = nn.Linear  # type: ignore[assignment]
 
     @property
     def quantized(self) -> QuantizedWeight:

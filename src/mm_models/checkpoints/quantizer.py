@@ -1,0 +1,242 @@
+"""Models that hold `QuantizedLinear`s: rounded while loading or afterwards, or read from a quantised checkpoint."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CheckpointError, InputError
+from ..integrations.transformers_quantizers import QuantizerHooks, QuantizerSettings, device_of, mark_initialized
+from ..kernels.quantized import QuantizedLinear, QuantizedWeight
+from .layout import CheckpointLayout
+from .quantized import BASE, our_layers
+from .quantized_formats import StoredFormat, compressed_layer, compressed_settings
+
+GROUP_SIZE = 32
+# Weights. Rounding makes several float32 copies, which on a CPU should stay in its cache.
+ROUNDED_AT_ONCE_ON_CPU, ROUNDED_AT_ONCE = 2**18, 2**24
+
+
+@dataclass
+class LowBits(QuantizerSettings):
+    """As a `quantization_config`, it rounds the weights while they load."""
+
+    bits: int
+    stored: StoredFormat | None = None  # then they are read as they are
+    stored_layers: frozenset[str] = frozenset()  # under our names, less `BASE`
+
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8):
+            raise InputError(f"Weights can be rounded to 4 or 8 bits, not {self.bits!r}.")
+        LowBitQuantizer.register()
+
+    @classmethod
+    def reading(cls, stored: StoredFormat, tensor_names: Iterable[str], layout: CheckpointLayout) -> "LowBits":
+        return cls(stored.bits or 8, stored, frozenset(our_layers(stored.layers(tensor_names), layout)))
+
+    def layers(self, model: nn.Module) -> dict[str, nn.Linear]:
+        """Those that are to be quantised. A tied head stays the embedding, and so takes no memory."""
+        is_tied = model.config.tie_word_embeddings  # type: ignore[union-attr]
+        return {
+            name: layer
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear) and not (is_tied and name == "lm_head")
+            if (name.removeprefix(BASE) in self.stored_layers if self.stored else may_be_rounded(name, layer))
+        }
+
+    def group_size(self, on_cpu: bool) -> int | None:
+        """None is a whole row, whose scale a GPU's kernel applies once, after the product."""
+        if self.stored:
+            return min(filter(None, (scheme.get("group_size") for scheme in self.stored.schemes)), default=None)
+        return GROUP_SIZE if on_cpu or self.bits == 4 else None
+
+    def bytes_of(self, layer: nn.Linear, on_cpu: bool) -> int:
+        """Its codes and their scales of two bytes."""
+        groups = -(-layer.in_features // (self.group_size(on_cpu) or layer.in_features))
+        return layer.out_features * (layer.in_features * self.bits // 8 + 2 * groups)
+
+
+def may_be_rounded(name: str, layer: nn.Linear) -> bool:
+    """The weights that each decoding step reads. Rounding a router would reassign tokens, and adapters stay exact."""
+    parts = name.split(".")
+    is_adapters = any(part.startswith("lora_") or part in ("modules_to_save", "original_module") for part in parts)
+    is_decoders = "language_model" in parts and "router" not in parts and not is_adapters
+    return (is_decoders or parts[-1] == "lm_head") and layer.in_features % 2 == 0  # 4-bit codes come in pairs
+
+
+def rounded(weight: Tensor, bits: int, group_size: int | None, device: torch.device) -> QuantizedWeight:
+    """`QuantizedWeight.of`, a few rows at a time."""
+    one_row = QuantizedWeight.of(weight[:1], bits, group_size)
+    codes, scales = (part.new_empty(len(weight), part.shape[1], device=device) for part in one_row[:2])
+    step = max(1, (ROUNDED_AT_ONCE_ON_CPU if device.type == "cpu" else ROUNDED_AT_ONCE) // weight.shape[1])
+    for first in range(0, len(weight), step):
+        rows = slice(first, first + step)
+        codes[rows], scales[rows] = QuantizedWeight.of(weight[rows].to(device), bits, group_size)[:2]
+    return one_row._replace(codes=codes, scales=scales)
+
+
+def round_weights(model: Any, bits: int) -> None:
+    """Give a loaded model, with or without an adapter, the layers that `load(bits=bits)` gives it on its device."""
+    settings = LowBits(bits)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if getattr(model, "is_quantized", False):
+        raise InputError("This model is quantised already. Leave out `bits`, or load the original weights.")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError("Offloaded weights cannot be rounded. Give `bits` to mm_models.load.")
+    for layer in settings.layers(model).values():
+        weight = layer.weight.data
+        hold(layer, rounded(weight, bits, settings.group_size(weight.is_cpu), weight.device))
+    LowBitQuantizer(settings).attach_to(model)
+
+
+def hold(layer: Any, weight: QuantizedWeight) -> None:
+    """In place, so that the layer keeps its bias, its hooks and whatever wraps it."""
+    dtype = layer.weight.dtype
+    layer.__class__ = QuantizedLinear
+    layer.hold(weight, dtype)
+    mark_initialized(layer)
+
+
+def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
+    return {name: layer.quantized for name, layer in model.named_modules() if hasattr(layer, "quantized")}
+
+
+def widen(module: nn.Module) -> None:
+    """Its quantised layers become plain ones that compute the same."""
+    for layer in module.modules():
+        if hasattr(layer, "quantized"):
+            layer.widen()  # type: ignore[operator]
+
+
+class LowBitQuantizer(QuantizerHooks):
+    quantization_config: LowBits
+    widen = staticmethod(widen)
+
+    def preprocess_model(self, model: Any, *arguments: Any, **keywords: Any) -> None:
+        super().preprocess_model(model, *arguments, **keywords)
+        settings = self.quantization_config
+        self.weight_sizes = {
+            f"{name}.weight": settings.bytes_of(layer, on_cpu=True) / layer.weight.numel()
+            for name, layer in settings.layers(model).items()
+        }
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For an automatic device map, which is made before the layers are."""
+        return self.weight_sizes.get(param_name, param.element_size())
+
+    def describe(self, model: Any) -> None:
+        model.config.quantization_config = compressed_settings(quantized_weights(model))
+
+    def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "peft_config", None):  # then only the adapter is saved
+            return None, {}
+        tensors = model.state_dict()
+        if any(tensor.is_meta for tensor in tensors.values()):
+            raise InputError('Offloaded quantised weights cannot be saved. Load the model with `device="cpu"` for it.')
+        self.describe(model)
+        for name, weight in quantized_weights(model).items():
+            for tail in ("weight", "scale_bytes", "zeros", "order"):
+                tensors.pop(f"{name}.{tail}", None)
+            tensors |= {f"{name}.{tail}": tensor for tail, tensor in compressed_layer(weight).items()}
+        return tensors, {}
+
+    def weights_to_load(self, model: Any, published: Mapping[str, Tensor], load_config: Any) -> dict[str, Tensor]:
+        """Quantises the model's layers, and returns all tensors under our names. None is a view of `published`."""
+        loading = LowBitLoading(self.quantization_config, model, published, load_config)
+        tensors = model.layout.converted(dict(loading.plain_tensors()))
+        for name, weight in loading.quantized_weights():
+            hold(layer := model.get_submodule(name), weight)
+            tensors |= {f"{name}.{tail}": tensor for tail, tensor in layer.state_dict().items() if tail != "bias"}
+        return tensors
+
+
+class LowBitLoading:
+    """Reads a checkpoint's layers one at a time. A layer is named after our renames, and may still be fused."""
+
+    def __init__(self, settings: LowBits, model: Any, published: Mapping[str, Tensor], load_config: Any) -> None:
+        self.settings, self.published, self.load_config = settings, published, load_config
+        self.layout: CheckpointLayout = model.layout
+        self.checkpoint = model.name_or_path
+        self.wanted = {name.removeprefix(BASE): tensor for name, tensor in model.state_dict().items()}
+        self.targets = {name.removeprefix(BASE): name for name in settings.layers(model)}
+        renamed = {self.layout.our_name(name): name for name in published}
+        self.layers: dict[str, dict[str, str]] = defaultdict(dict)  # layer: what follows its name: the file's name
+        for name, in_file in renamed.items():
+            layer, _, tail = name.rpartition(".")
+            self.layers[layer][tail] = in_file
+        self.stored_layers = settings.stored.layers(renamed) if settings.stored else set()
+
+    def parts(self, layer: str) -> list[str]:
+        return [part.removeprefix(BASE) for part in self.layout.parts(layer) or [layer]]
+
+    def stays_quantized(self, layer: str) -> bool:
+        has_weight = layer in self.stored_layers or "weight" in self.layers[layer]
+        return has_weight and all(part in self.targets for part in self.parts(layer))
+
+    def plain_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for layer, tails in self.layers.items():
+            is_quantized = layer in self.stored_layers or self.stays_quantized(layer)
+            for tail in tails.keys() & {"bias"} if is_quantized else tails:
+                yield from self.plain(f"{layer}.{tail}".lstrip("."), self.published[tails[tail]])
+            if is_quantized and not self.stays_quantized(layer):  # a patch embedding, for one
+                yield from self.plain(f"{layer}.weight", self.read(layer).dequantized(torch.float32))
+
+    def plain(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """A copy in its final precision, so that the file's pages can go. What the model lacks is never read."""
+        wanted = self.wanted.get(name.removeprefix(BASE))
+        if wanted is None and not self.layout.conversion_from(name):
+            yield name, tensor.to("meta")
+        elif tensor.is_floating_point() and "autoencoder" not in name:
+            yield name, tensor.to(self.load_config.dtype if wanted is None else wanted.dtype, copy=True)
+        else:
+            yield name, tensor.clone()
+
+    def quantized_weights(self) -> Iterator[tuple[str, QuantizedWeight]]:
+        places = (self.load_config.device_map or {}).values()
+        group_size = self.settings.group_size(on_cpu=all(str(place) in ("cpu", "disk") for place in places))
+        for layer in filter(self.stays_quantized, self.layers):
+            names = [self.targets[part] for part in self.parts(layer)]
+            device = device_of(f"{names[0]}.weight", self.load_config)
+            if self.settings.stored:
+                weight = self.read(layer)
+                rows = self.rows(layer, [len(weight.codes), weight.inputs])
+                yield from zip(names, (copied_rows(weight, own, device) for own in rows), strict=True)
+            else:
+                plain = self.published[self.layers[layer]["weight"]]
+                for name, own in zip(names, self.rows(layer, list(plain.shape)), strict=True):
+                    yield name, rounded(plain[own], self.settings.bits, group_size, device)
+
+    def rows(self, layer: str, shape: list[int]) -> list[slice]:
+        """Those of each part."""
+        rows, end = [], 0
+        for part in self.parts(layer):
+            outputs, inputs = self.wanted[f"{part}.weight"].shape
+            rows.append(slice(end, end := end + outputs))
+        if shape != [end, inputs]:
+            raise self.unfit(layer, f"has shape {shape} instead of {[end, inputs]}")
+        return rows
+
+    def read(self, layer: str) -> QuantizedWeight:
+        assert self.settings.stored
+        try:
+            return self.settings.stored.read({tail: self.published[name] for tail, name in self.layers[layer].items()})
+        except KeyError as error:
+            raise self.unfit(layer, f"lacks {error.args[0]}") from error
+        except (ValueError, RuntimeError) as error:
+            raise self.unfit(layer, f"cannot be read, because {error}") from error
+
+    def unfit(self, layer: str, fault: str) -> CheckpointError:
+        name = next(iter(self.layers[layer].values())).rpartition(".")[0]
+        return CheckpointError(f"The weights of {self.checkpoint} do not fit its config: {name} {fault}.")
+
+
+def copied_rows(weight: QuantizedWeight, rows: slice, device: torch.device) -> QuantizedWeight:
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+    zeros = None if weight.zeros is None else copied(weight.zeros[rows])
+    order = None if weight.order is None else copied(weight.order)
+    return QuantizedWeight(copied(weight.codes[rows]), copied(weight.scales[rows]), weight.group_size, zeros, order)
