@@ -29,6 +29,7 @@ nav:
       - Loading models: loading.md
       - Pictures, documents and messages: inputs.md
       - Continuous batching and structured output: engine.md
+      - Classification with given choices: choices.md
       - Image generation and editing: drawing.md
       - Data sets: data.md
       - Fine-tuning: finetuning.md

@@ -21,6 +21,7 @@ from .engine.chat import Chat as Chat
 from .engine.engine import Engine as Engine
 from .engine.optimize import optimize as optimize
 from .engine.request import Answer as Answer
+from .engine.scoring import Choice as Choice
 from .errors import CheckpointError as CheckpointError
 from .evaluation.benchmarks import relaxed_accuracy as relaxed_accuracy
 from .evaluation.benchmarks import vqa_accuracy as vqa_accuracy

@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
 from .options import (
     Bits,
+    Choices,
     Device,
     Dtype,
     JsonSchema,
@@ -26,6 +27,7 @@ from .options import (
     TensorParallel,
     Think,
     check_image_output,
+    listed_choices,
     schema_text,
 )
 from .reporting import is_first_rank, logger
@@ -52,11 +54,14 @@ def ask(
     bits: Bits = None,
     tensor_parallel: TensorParallel = 1,
     json_schema: JsonSchema = None,
+    choices: Choices = None,
     pages: Annotated[str | None, typer.Option(help="Of each document, such as 1,4-6.", show_default="all")] = None,
 ) -> None:
     """Answer one question, about any number of pictures."""
     from ..engine.chat import Chat
+    from ..engine.engine import Engine
     from ..engine.prompt import read_prompt
+    from ..engine.scoring import checked_choices, refuse_beside_choices
     from ..generation.structured import read_schema
     from ..hub.loading import Checkpoint
     from ..parallel.sharding import sharded_model
@@ -72,14 +77,23 @@ def ask(
     sources = [source for picture in pictures or [] for source in read_pages(picture, chosen)]
     if (schema := json_schema and schema_text(json_schema)) is not None:
         read_schema(schema)
+    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "json_schema": schema}
+    if choices is not None:
+        labels = checked_choices(listed_choices(choices))
+        refuse_beside_choices(think=think, **options)
     checkpoint = Checkpoint.find(model, revision)
     processor = checkpoint.processor(longest_edge=longest_edge)
     images = processor.read_images(sources)
     opening = [{"role": "system", "content": system}] if system else []
-    read_prompt(processor, [*opening, user_message(question, images)], think)  # refused before the weights load
+    messages = [*opening, user_message(question, images)]
+    read_prompt(processor, messages, think)  # refused before the weights load
     loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False)
-    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "json_schema": schema}
-    show_answer(Chat(loaded, processor, system, think, **options), question, images)
+    if choices is None:
+        show_answer(Chat(loaded, processor, system, think, **options), question, images)
+        return
+    with Engine(loaded, processor, max_batch_size=1) as engine:
+        choice = engine.choose(messages, labels).result()
+    print(f"{choice.text}\t{choice.probability:.4f}")
 
 
 def chat(

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import csv
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,6 +18,8 @@ Dtype = Annotated[
 ]
 Bits = Annotated[int | None, typer.Option(help="Load the weights with 8 or 4 bits. This approximates.")]
 JsonSchema = Annotated[str | None, typer.Option(help="A JSON schema, or its file, that the answer must follow.")]
+CHOICES_HELP = "Give the likeliest of these answers, and its probability. One that holds a comma goes in double quotes."
+Choices = Annotated[str | None, typer.Option(metavar="A,B,...", help=CHOICES_HELP)]
 LongestEdge = Annotated[int | None, typer.Option(min=1, help="Lower pictures to this many pixels, for speed.")]
 MaxNewTokens = Annotated[int | None, typer.Option(min=1, show_default="512")]
 Think = Annotated[bool, typer.Option("--think", help="Let BAGEL think first.")]
@@ -33,6 +36,14 @@ Private = Annotated[
 def schema_text(value: str) -> str | bytes:
     """The value of --json-schema is the schema itself, or its file."""
     return value if value.lstrip().startswith("{") else Path(value).expanduser().read_bytes()
+
+
+def listed_choices(value: str | None) -> list[str] | None:
+    """The value of --choices is one line of CSV."""
+    try:
+        return None if value is None else [text.strip() for text in next(csv.reader([value], skipinitialspace=True))]
+    except csv.Error:
+        raise InputError("--choices takes one line, such as cat,dog.") from None
 
 
 def check_image_output(path: Path, overwrite: bool) -> None:

@@ -64,7 +64,8 @@ def read_samples(fields: RowFields) -> list[Sample]:
         samples = [read_pointing(fields)]
     else:
         turns = read_turns(fields, form)
-        sample = Sample(turns, accepted=fields.accepted or None, letters=list(fields.asked_choices) or None)
+        letters = list(fields.asked_choices) if len(fields.asked_choices) > 1 else None
+        sample = Sample(turns, accepted=fields.accepted or None, letters=letters)
         samples = [with_kept_columns(sample, fields) if form == "messages" else sample]
     return [sample._replace(turns=finished(sample.turns, fields, form)) for sample in samples]
 

@@ -147,7 +147,7 @@ class EngineCore:
             self.scheduler.advance(request, work)
             if work.decodes and isinstance(request, ScoreRequest):
                 with self.failing([request]):
-                    self.end(self.handles[request], request.totals())
+                    self.end(self.handles[request], request.result())
         wanted = [(request, image) for request, work in self.live(batch) for image in work.to_encode]
         if wanted or not self.overlaps or any(drawing.flow for drawing in self.drawings.begun.values()):
             self.read_tokens()  # no decoding step comes next, so there is nothing to overlap with

@@ -26,7 +26,7 @@ from .limits import Limits
 from .prompt import Prompt, read_prompt
 from .request import Answer, TextRequest
 from .request_queue import RequestQueue
-from .scoring import Branch, ScoreRequest, read_candidates
+from .scoring import Branch, Choice, ScoreRequest, checked_choices, read_candidates
 
 
 class TextOrder(NamedTuple):
@@ -39,6 +39,7 @@ class ScoreOrder(NamedTuple):
     prompt: Prompt
     branches: list[Branch]
     adapter: str | None
+    choices: list[str] | None = None  # the branches' texts, if the result is to be a `Choice`
 
 
 class DrawingOrder(NamedTuple):
@@ -184,8 +185,24 @@ class Engine:
         Returns:
             The future log-probability of each, over the tokens that training labels: its own, and the one that ends it.
         """
-        self.adapters.check(adapter)
-        order = ScoreOrder(*read_candidates(self.processor, messages, candidates), adapter)
+        return self.post_scoring(ScoreOrder(*read_candidates(self.processor, messages, candidates), adapter))
+
+    def choose(self, messages: Any, choices: Sequence[str], *, adapter: str | None = None) -> Future[Choice]:
+        """Ask for the likeliest of some answers, by their `score`.
+
+        Args:
+            messages: A conversation. The model does not see the choices unless this names them.
+            choices: Two or more answers, spelled as the model would write them.
+            adapter: One of the engine's `adapters`, or None for the base model.
+
+        Returns:
+            The future `Choice`, with the winner in `text` and its `probability`.
+        """
+        texts = checked_choices(choices)
+        return self.post_scoring(ScoreOrder(*read_candidates(self.processor, messages, texts), adapter, texts))
+
+    def post_scoring(self, order: ScoreOrder) -> Future[Any]:
+        self.adapters.check(order.adapter)
         request = ScoreRequest(self.model, *order)
         if (core := self.core) is not None:
             core.check_fits(request)

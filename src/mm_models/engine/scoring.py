@@ -1,8 +1,9 @@
 """The log-probabilities of given answers. They branch off one prompt, which is read once."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise, takewhile
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ..processing.pieces import ImagePart, Piece, Row
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
 from .prompt import Prompt, prompt_images
-from .request import TokenRequest, image_spans
+from .request import Answer, TokenRequest, image_spans
 from .sequence import Sequence
 from .transfers import upload
 
@@ -30,6 +31,42 @@ SCORED_AT_ONCE = 256  # tokens, each with logits for the whole vocabulary
 class Branch(NamedTuple):
     ids: list[int]
     labels: list[int]  # for each token, the next one, or IGNORED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Answer):
+    """What `Engine.choose` gives: an `Answer` whose `text` is the likeliest of the choices.
+
+    Attributes:
+        probabilities: Of each choice, given that the answer is one of them. They add up to 1.
+    """
+
+    probabilities: dict[str, float]
+
+    @property
+    def probability(self) -> float:
+        """Of `text`."""
+        return self.probabilities[self.text]
+
+
+def checked_choices(choices: Any) -> list[str]:
+    if not isinstance(choices, list | tuple) or not 2 <= len(choices) <= MAX_CANDIDATES:
+        raise InputError(f"`choices` must list 2 to {MAX_CANDIDATES} answers, not {choices!r:.60}.")
+    if wrong := [text for text in choices if not isinstance(text, str) or not text.strip()]:
+        raise InputError(f"Each of the `choices` must be a text that is not empty, but one is {wrong[0]!r:.60}.")
+    (text, count), *_ = Counter(text.strip() for text in choices).most_common(1)
+    if count > 1:  # it would share its probability with itself
+        raise InputError(f"`choices` has {text!r:.60} twice.")
+    return [checked_text(text, "`choices`") for text in choices]
+
+
+def refuse_beside_choices(**options: Any) -> None:
+    if given := [name for name, value in options.items() if value is not None and value is not False]:
+        raise InputError(f"With `choices` nothing is generated. Leave out `{given[0]}`.")
+
+
+def probabilities_of(choices: list[str], logprobs: list[float]) -> dict[str, float]:
+    return dict(zip(choices, torch.tensor(logprobs, dtype=torch.float64).softmax(0).tolist(), strict=True))
 
 
 def read_candidates(processor: MultimodalProcessor[Any], messages: Any, candidates: Any) -> tuple[Prompt, list[Branch]]:
@@ -74,8 +111,14 @@ class ScoreRequest(TokenRequest):
     names_new_tokens = False
 
     def __init__(
-        self, model: MultimodalForCausalLM, prompt: Prompt, branches: list[Branch], adapter: str | None
+        self,
+        model: MultimodalForCausalLM,
+        prompt: Prompt,
+        branches: list[Branch],
+        adapter: str | None,
+        choices: list[str] | None,
     ) -> None:
+        self.choices = choices
         sequence = Sequence(prompt.ids, image_spans(model, prompt), adapter)
         sequence.token_ids += [*chain.from_iterable(branch.ids for branch in branches), 0]  # the last is never computed
         sequence.prompt_length = len(sequence.token_ids)
@@ -111,3 +154,14 @@ class ScoreRequest(TokenRequest):
         if any(map(math.isnan, totals)):
             raise FloatingPointError("A candidate has no score: the model overflowed.")
         return totals
+
+    def result(self) -> list[float] | Choice:
+        if self.choices is None:
+            return self.totals()
+        probabilities = probabilities_of(self.choices, self.totals())
+        winner = max(self.choices, key=probabilities.__getitem__)
+        start, stop = self.edges[self.choices.index(winner) :][:2]
+        tokens = [label for label in self.labels[start:stop] if label != IGNORED]
+        prompt_tokens = stop + 1 - len(tokens) - (start - self.edges[0])  # without the branches before the winner's
+        cached_tokens = min(self.sequences[0].cached_tokens, prompt_tokens)
+        return Choice(winner, "stop", prompt_tokens, len(tokens), cached_tokens, tokens, probabilities=probabilities)

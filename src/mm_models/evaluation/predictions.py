@@ -19,6 +19,7 @@ from ..core.model import MultimodalModel
 from ..core.text_generation import listed
 from ..data.collator import ConversationCollator, Processor
 from ..engine.engine import Engine
+from ..engine.scoring import Choice, probabilities_of
 from ..errors import InputError
 from ..generation.answers import ANSWER_TOKENS, MODEL_INPUTS, decode_answers
 from ..generation.drawing_request import DrawingRequest
@@ -39,6 +40,7 @@ class Prediction(NamedTuple):
     answer: str | None  # None where the row asks for a picture
     is_cut: bool = False  # by the limit on its length
     prefers_chosen: bool | None = None  # in a preference row
+    probability: float | None = None  # in a multiple-choice row, of its letter
 
     @property
     def finish_reason(self) -> str | None:
@@ -103,21 +105,33 @@ class Predictor:
         return chosen < rejected
 
     def answers(self, examples: Sequence[Example], limits: Sequence[int]) -> Iterator[Prediction]:
-        asked = zip((example.prompt for example in examples), limits, strict=True)
+        """A multiple-choice row gets the likeliest of its letters, so that no wording can hide the model's choice."""
+        asked = zip(examples, limits, strict=True)
         if not examples or any(map(is_partitioned, self.model.parameters())):
             yield from starmap(self.answer_alone, asked)
             return
         with Engine(self.model, self.processor) as engine:
-            submitted = (engine.submit(prompt, max_new_tokens=limit, do_sample=False) for prompt, limit in asked)
+            submitted = (
+                engine.choose(example.prompt, example.letters)
+                if example.letters
+                else engine.submit(example.prompt, max_new_tokens=limit, do_sample=False)
+                for example, limit in asked
+            )
             ahead = deque(islice(submitted, 2 * engine.max_batch_size))  # a waiting row holds its pictures
             while ahead:
                 answer = ahead.popleft().result()
                 ahead.extend(islice(submitted, 1))
-                yield Prediction(answer.text.strip(), answer.finish_reason == "length")
+                probability = answer.probability if isinstance(answer, Choice) else None
+                yield Prediction(answer.text.strip(), answer.finish_reason == "length", probability=probability)
 
-    def answer_alone(self, prompt: Messages, limit: int) -> Prediction:
+    def answer_alone(self, example: Example, limit: int) -> Prediction:
         """Under ZeRO-3 and FSDP, ranks gather each weight together, but their engines would not keep one pace."""
-        inputs = self.processor.apply_chat_template(prompt, **MODEL_INPUTS).to(self.model.device)
+        if example.letters:
+            answers = ([{"role": "assistant", "content": letter}] for letter in example.letters)
+            logprobs = [-self.summed_loss([example.prompt + answer])[0] for answer in answers]
+            letter, probability = max(probabilities_of(example.letters, logprobs).items(), key=lambda item: item[1])
+            return Prediction(letter, probability=probability)
+        inputs = self.processor.apply_chat_template(example.prompt, **MODEL_INPUTS).to(self.model.device)
         limit = min(limit, self.model.config.context_length - inputs["input_ids"].shape[1])
         sequences = self.model.generate(**inputs, max_new_tokens=limit, use_cache=True, do_sample=False)
         (text,) = decode_answers(self.processor, inputs["input_ids"], sequences)

@@ -171,6 +171,8 @@ def example_row(example: Example, index: int, evaluations: Sequence[Evaluation],
 def prediction_tags(example: Example, index: int, evaluation: Evaluation) -> str:
     prediction, judgements = evaluation.predictions.rows[index], evaluation.judgements[index]
     notes = [f"{'1 - cer' if name == 'cer' else name} {own.score:.2f}" for name, own in judgements.items()]
+    if prediction.probability is not None:
+        notes.append(f"probability {prediction.probability:.2f}")
     if prediction.is_cut:
         notes.append("cut at its limit")
     if prediction.prefers_chosen is not None:

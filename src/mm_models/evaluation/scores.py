@@ -99,6 +99,7 @@ def row_records(examples: Sequence[Example], evaluation: Evaluation) -> list[dic
             "finish_reason": prediction.finish_reason,
             "cut": prediction.is_cut,
             **({} if prediction.prefers_chosen is None else {"prefers_chosen": prediction.prefers_chosen}),
+            **({} if prediction.probability is None else {"probability": prediction.probability}),
             "scores": {name: judgement.score for name, judgement in judgements.items()},
         }
         for example, prediction, judgements in zip(
