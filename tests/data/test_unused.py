@@ -11,7 +11,6 @@ from tests.data.helpers import PEAR, answers, chat, qa, seen, write_rows
 @pytest.mark.parametrize(
     ("row", "column", "cause"),
     [
-        (chat("<video>What?", "A pear.", videos=["a.mp4"]), "videos", "no video"),
         (qa(audio="a.wav"), "audio", "no sound"),
         (chat("Hi", "Hi", tools=[{"name": "look"}]), "tools", "cannot hold tools"),
         (chat("Hi", "Go away", label=False), "label", "marks the answer as bad"),

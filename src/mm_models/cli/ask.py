@@ -18,10 +18,12 @@ from .options import (
     Choices,
     Device,
     Dtype,
+    Fps,
     JsonSchema,
     LongestEdge,
     MaxNewTokens,
     Model,
+    NumFrames,
     Overwrite,
     Revision,
     TensorParallel,
@@ -41,7 +43,9 @@ Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy.", s
 
 def ask(
     question: str,
-    pictures: Annotated[list[str] | None, typer.Argument(help="Paths or URLs of pictures, PDFs and TIFFs.")] = None,
+    pictures: Annotated[
+        list[str] | None, typer.Argument(help="Paths or URLs of pictures, documents and videos.")
+    ] = None,
     model: Model = DEFAULT_MODEL,
     revision: Revision = None,
     system: System = None,
@@ -49,6 +53,8 @@ def ask(
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     longest_edge: LongestEdge = None,
+    num_frames: NumFrames = None,
+    fps: Fps = None,
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,
@@ -57,7 +63,7 @@ def ask(
     choices: Choices = None,
     pages: Annotated[str | None, typer.Option(help="Of each document, such as 1,4-6.", show_default="all")] = None,
 ) -> None:
-    """Answer one question, about any number of pictures."""
+    """Answer one question, about any number of pictures or videos."""
     from ..engine.chat import Chat
     from ..engine.engine import Engine
     from ..engine.prompt import read_prompt
@@ -82,7 +88,7 @@ def ask(
         labels = checked_choices(listed_choices(choices))
         refuse_beside_choices(think=think, **options)
     checkpoint = Checkpoint.find(model, revision)
-    processor = checkpoint.processor(longest_edge=longest_edge)
+    processor = checkpoint.processor(longest_edge=longest_edge, num_frames=num_frames, fps=fps)
     images = processor.read_images(sources)
     opening = [{"role": "system", "content": system}] if system else []
     messages = [*opening, user_message(question, images)]
@@ -105,6 +111,8 @@ def chat(
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     longest_edge: LongestEdge = None,
+    num_frames: NumFrames = None,
+    fps: Fps = None,
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,
@@ -115,7 +123,7 @@ def chat(
     from ..hub.loading import Checkpoint
 
     checkpoint = Checkpoint.find(model, revision)
-    processor = checkpoint.processor(longest_edge=longest_edge)
+    processor = checkpoint.processor(longest_edge=longest_edge, num_frames=num_frames, fps=fps)
     pending = processor.read_images(pictures or [])
     loaded = checkpoint.inference_model(device, dtype, bits, draws=drawing_weights)
     conversation = Chat(loaded, processor, system, think, max_new_tokens=max_new_tokens, temperature=temperature)

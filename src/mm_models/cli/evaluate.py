@@ -8,7 +8,7 @@ import typer
 
 from ..hub.defaults import DEFAULT_MODEL
 from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, data_keywords
-from .options import Bits, Device, Dtype, LongestEdge, Model, Overwrite, Revision
+from .options import Bits, Device, Dtype, Fps, LongestEdge, Model, NumFrames, Overwrite, Revision
 
 METRIC_NAMES = (
     "exact_match, json, points, anls, cer, vqa_accuracy, relaxed_accuracy, pope, or FILE.py:FUNCTION. May be repeated."
@@ -34,6 +34,8 @@ def evaluate(
     point_unit: PointUnit = None,
     encoding: Encoding = None,
     longest_edge: LongestEdge = None,
+    num_frames: NumFrames = None,
+    fps: Fps = None,
     max_length: MaxLength = None,
     overwrite: Overwrite = False,
     revision: Revision = None,

@@ -9,7 +9,19 @@ from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL
 from .data_options import Columns, Data, Encoding, ImageRoot, MaxLength, PointUnit, Split, Task, data_keywords
 from .evaluate import METRIC_NAMES, AnswerTokens, Metrics
-from .options import Device, Dtype, LongestEdge, Model, Overwrite, Private, Push, Revision, TensorParallel
+from .options import (
+    Device,
+    Dtype,
+    Fps,
+    LongestEdge,
+    Model,
+    NumFrames,
+    Overwrite,
+    Private,
+    Push,
+    Revision,
+    TensorParallel,
+)
 
 PARTS_HELP = "Any of language, vision, connector and drawing, with commas."
 USUAL_PARTS = "language, with drawing for picture answers; all with --full"
@@ -36,6 +48,8 @@ def finetune(
     dtype: Dtype = None,
     device: Device = None,
     longest_edge: LongestEdge = None,
+    num_frames: NumFrames = None,
+    fps: Fps = None,
     max_length: MaxLength = None,
     pack: Annotated[bool, Option("--pack", help="Lay a batch's rows end to end, without padding.")] = False,
     held_out: Annotated[int | None, Option(help="Rows.", show_default="a tenth, up to 100")] = None,

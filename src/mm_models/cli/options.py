@@ -21,6 +21,10 @@ JsonSchema = Annotated[str | None, typer.Option(help="A JSON schema, or its file
 CHOICES_HELP = "Give the likeliest of these answers, and its probability. One that holds a comma goes in double quotes."
 Choices = Annotated[str | None, typer.Option(metavar="A,B,...", help=CHOICES_HELP)]
 LongestEdge = Annotated[int | None, typer.Option(min=1, help="Lower pictures to this many pixels, for speed.")]
+NumFrames = Annotated[
+    int | None, typer.Option(min=1, help="Frames of a video, at most. With it, any model sees them as pictures.")
+]
+Fps = Annotated[float | None, typer.Option(help="Frames for each second of a video, up to --num-frames.")]
 MaxNewTokens = Annotated[int | None, typer.Option(min=1, show_default="512")]
 Think = Annotated[bool, typer.Option("--think", help="Let BAGEL think first.")]
 TensorParallel = Annotated[

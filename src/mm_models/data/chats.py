@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..processing.messages import PART_KEYS, Message, empty_places, read_message
+from ..processing.messages import PART_KEYS, Message, read_message
 from ..processing.pieces import ImagePart
+from ..processing.video import VideoPart
 from .fields import RowFields, without_notes
 from .options import ANSWERS, STAND_INS, folded
 from .pictures import ImageFile
 from .values import FieldError, as_json, as_rows, as_text, blame, is_blank, is_structure, parsed
 
-MARKER = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # LLaVA's line break belongs to the marker
+MARKER = r"(?:\r?\n)?<({})>(?:\r?\n)?"  # LLaVA's line break belongs to the marker
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 ROLES = {"human": "user", "gpt": "assistant", "user": "user", "assistant": "assistant", "system": "system"}
 CHOICE_PROMPT = "Answer with the option's letter."
@@ -48,7 +49,7 @@ def read_prompt(fields: RowFields, name: str) -> list[Turn]:
     else:
         text = with_input(fields, name)
         content = text if fields.has("image") else [text]  # with no picture to stand for, a marker is text
-        messages = [read_message(as_typed({"role": "user", "content": content}), "the prompt")]
+        messages = [read_message(as_typed({"role": "user", "content": content}, fields), "the prompt")]
     return with_pictures(pictures_first(history(fields) + messages, fields), fields, name)
 
 
@@ -119,7 +120,7 @@ def read_answer(fields: RowFields, name: str | None = None) -> list[Turn]:
     if name in ("completion", "chosen", "rejected") and (written := as_messages(fields.value(name))):
         with blame(fields.column(name)):
             messages = read_messages(written, fields)
-            if empty_places(messages):
+            if open_places(messages):
                 raise InputError("A picture here must name its own file, as the row's pictures go to the prompt.")
             return filled(messages, [], fields)
     return [Turn("assistant", [answer_text(fields, name)])]
@@ -140,7 +141,7 @@ def read_messages(written: Any, fields: RowFields) -> list[Message]:
     written = as_rows(written)
     if not isinstance(written, list | tuple):
         raise InputError(f"Expected a list of messages, but got {written!r:.60}.")
-    typed = [without_notes(as_typed(message), fields) for message in written]
+    typed = [without_notes(as_typed(message, fields), fields) for message in written]
     if fields.reading.answers != "required" and len(typed) > 1 and is_answer_left_open(typed[-1]):
         typed.pop()
     messages = [read_message(message, f"message {number}") for number, message in enumerate(typed, 1)]
@@ -154,8 +155,11 @@ def is_answer_left_open(message: Any) -> bool:
     return isinstance(message, Mapping) and message.get("role") == "assistant" and not message.get("content")
 
 
-def as_typed(message: Any) -> Any:
-    """The message with ShareGPT's names replaced, and with an image part for each marker in plain content."""
+def as_typed(message: Any, fields: RowFields | None = None) -> Any:
+    """The message with ShareGPT's names replaced, and an empty part for each marker in plain content.
+
+    <video> is a marker only in a row that has videos.
+    """
     if not isinstance(message, Mapping):
         return message
     typed = {SHAREGPT_KEYS.get(key, key): value for key, value in message.items() if value is not None}
@@ -163,8 +167,9 @@ def as_typed(message: Any) -> Any:
     if isinstance(role, str):
         typed["role"] = ROLES.get(role.strip().lower(), role)
     if isinstance(content, str):
-        first, *rest = MARKER.split(content)
-        parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
+        kinds = "image|video" if "<video>" in content and fields and fields.has_videos else "image"
+        chunks = re.split(MARKER.format(kinds), content)
+        parts = [{"type": chunk} if index % 2 else chunk for index, chunk in enumerate(chunks)]
         typed["content"] = [part for part in parts if not isinstance(part, str) or part.strip()]
     elif typed.get("role") == "assistant" and is_json_answer(content):
         typed["content"] = [as_json(content)]
@@ -189,7 +194,7 @@ def pictures_first(messages: list[Message], fields: RowFields) -> list[Message]:
 
 
 def with_pictures(messages: list[Message], fields: RowFields, name: str) -> list[Turn]:
-    places = empty_places(messages)
+    places = len(open_places(messages))
     only_provenance = not places and folded(fields.column("image")) in STAND_INS and any(m.images for m in messages)
     images = [] if only_provenance else fields.any_images
     if places != len(images):
@@ -204,13 +209,24 @@ def with_pictures(messages: list[Message], fields: RowFields, name: str) -> list
         return filled(messages, images, fields)
 
 
+def open_places(messages: list[Message]) -> list[ImagePart]:
+    return [part for message in messages for part in message.images if part.source is None]
+
+
 def filled(messages: list[Message], images: list[ImageFile], fields: RowFields) -> list[Turn]:
-    remaining = iter(images)
+    """<image> may stand for a video, as in LLaVA's data, unless the row marks some place as a video's."""
+    by_kind = any(isinstance(part, VideoPart) for part in open_places(messages))
+    videos = iter([file for file in images if by_kind and file.kind == "video"])
+    others = iter([file for file in images if not (by_kind and file.kind == "video")])
 
     def found(part: str | ImagePart) -> str | ImageFile:
         if isinstance(part, str):
             return part
-        return next(remaining) if part.source is None else fields.image(part.source)
+        if part.source is not None:
+            return fields.image(part if isinstance(part, VideoPart) else part.source)
+        if (file := next(videos if isinstance(part, VideoPart) else others, None)) is None:
+            raise InputError("The <image> and <video> markers do not match the row's pictures and videos.")
+        return file
 
     return [Turn(message.role, [found(part) for part in message.parts]) for message in messages]
 

@@ -17,7 +17,7 @@ from ..processing.processor import MultimodalProcessor
 
 PADDING_KEYWORDS = ("padding", "padding_side", "pad_to_multiple_of")
 # Parts of a prompt that other formats keep beside the messages.
-UNREAD_COLUMNS = ("system", "history", "choices", "options", "A", "objects", "video", "videos", "audio", "audios")
+UNREAD_COLUMNS = ("system", "history", "choices", "options", "A", "objects", "video", "audio", "audios")
 
 Processor = MultimodalProcessor[Any]
 Row = Mapping[str, Any]
@@ -26,7 +26,7 @@ Row = Mapping[str, Any]
 class ConversationCollator:
     """A `data_collator` for `Trainer` that labels the assistant's turns and nothing else.
 
-    Each row has "messages", and "images" if its image parts name none. Its "tools", "documents" and
+    Each row has "messages", and "images" or "videos" for parts that name none. Its "tools", "documents" and
     "chat_template_kwargs" go to the chat template, and are refused if that has no place for them.
 
     Args:
@@ -78,6 +78,7 @@ class ConversationCollator:
         return self.processor.apply_chat_template(
             [row["messages"] for row in rows],
             images=[row.get("images") for row in rows],
+            videos=[row.get("videos") for row in rows],
             tokenize=True,
             return_dict=True,
             return_tensors="pt",

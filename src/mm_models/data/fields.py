@@ -9,12 +9,13 @@ from typing import Any
 
 from ..errors import InputError, printable
 from ..processing.messages import MESSAGE_KEYS, as_list, checked_text
+from ..processing.video import VideoPart
 from .options import ANSWERS, PROMPTS, STAND_INS, Reading, field_named, folded
 from .pictures import ImageFile, Pictures, looks_like_picture
 from .values import FieldError, Record, as_json, as_text, blame, is_blank, is_structure, parsed
 
 UNSUPPORTED = {
-    **dict.fromkeys(("video", "videos"), "These models take no video."),
+    "video": "This form of row has no place for a video beside its pictures.",
     **dict.fromkeys(("audio", "audios"), "These models take no sound."),
     **dict.fromkeys(("tools", "functions"), "A data set cannot hold tools. Give such rows to ConversationCollator."),
     **dict.fromkeys(("rejected_messages", "rejected_images"), "Only the last answer of a preference may differ."),
@@ -33,7 +34,9 @@ LEARNT_IF = {
     **dict.fromkeys(("mask", "masked"), ("0", "false")),
 }
 LETTERS = string.ascii_uppercase
-MESSAGE_PARTS = ("image", "images", "tool_calls", "function_call", "function_calls", "reasoning_content", *UNSUPPORTED)
+MESSAGE_PARTS = (
+    *("image", "images", "videos", "tool_calls", "function_call", "function_calls", "reasoning_content", *UNSUPPORTED),
+)
 
 
 def columns_by_field(
@@ -64,11 +67,23 @@ def with_document(columns: dict[str, list[str]], cells: Mapping[str, Any]) -> di
     return columns
 
 
+def with_video(columns: dict[str, list[str]], cells: Mapping[str, Any]) -> dict[str, list[str]]:
+    """In a row without pictures, the videos take their place in every form."""
+
+    def is_filled(name: str) -> bool:
+        return any(not (is_blank(cells[column]) or is_nothing(cells[column])) for column in columns.get(name, []))
+
+    if not is_filled("video") or is_filled("image"):
+        return columns
+    return {"image" if key == "video" else key: found for key, found in columns.items() if key != "image"}
+
+
 class RowFields:
     def __init__(self, record: Record, columns: dict[str, list[str]], reading: Reading, pictures: Pictures):
         self.record = record
         self.cells = record.cells | (record.meant or {})
-        self.columns = columns = with_document(columns, record.cells)
+        self.video_columns = columns.get("video", [])
+        self.columns = columns = with_video(with_document(columns, record.cells), record.cells)
         self.reading = reading
         self.pictures = pictures
         self.filled = {
@@ -162,12 +177,18 @@ class RowFields:
         value = self.value(name)
         if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
             value = self.nested(name)
+        are_videos = self.column(name) in self.video_columns
         with blame(self.column(name)):
-            return [self.image(source) for source in as_list(value)]
+            return [self.image(VideoPart(source) if are_videos else source) for source in as_list(value)]
 
     @cached_property
     def any_images(self) -> list[ImageFile]:
-        return self.images("image") if self.has("image") else []
+        beside = self.images("video") if self.has("video") and not is_nothing(self.unused().get("video")) else []
+        return (self.images("image") if self.has("image") else []) + beside
+
+    @property
+    def has_videos(self) -> bool:
+        return any(file.kind == "video" for file in self.any_images)
 
     def some_images(self, name: str) -> list[ImageFile]:
         if not (images := self.images(name)):
@@ -178,6 +199,8 @@ class RowFields:
         images = [page for image in self.images(name) for page in image.pages or [image]]
         if len(images) != 1:
             raise FieldError(self.column(name), f"Expected one picture, but got {len(images)}.")
+        if images[0].kind == "video":
+            raise FieldError(self.column(name), "Expected a picture, but got a video.")
         return images[0]
 
     def choices(self) -> dict[str, str]:

@@ -126,9 +126,10 @@ def read_question(fields: RowFields) -> list[Turn]:
         return read_prompt(fields, "question")  # Alpaca's or ms-swift's row, mapped by hand
     column = fields.column("question")
     # A picture that is missing by mistake must not turn the row into text alone.
-    if "image" in fields.columns and not fields.any_images:
+    name = "video" if "image" not in fields.columns and not fields.has("video") else "image"
+    if name in fields.columns and not fields.any_images:
         hint = f'If rows without a picture are meant, pass columns={{"prompt": "{column}"}}.'
-        raise FieldError(fields.column("image"), f"It is empty. {hint}")
+        raise FieldError(fields.column(name), f"It is empty. {hint}")
     if fields.any_images and "<image>" in fields.text("question"):
         hint = f'If it marks the picture\'s place, pass columns={{"prompt": "{column}"}}.'
         fields.reading.tell(

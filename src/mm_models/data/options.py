@@ -25,16 +25,17 @@ PROMPTS = ("question", "prompt", "query", "instruction")
 ANSWERS = ("answer", "completion", "response", "output", "answers")
 FIELDS = (
     *("messages", "conversations", "texts", "system", "image", *PROMPTS, "input", "history", "choices", *ANSWERS),
-    *("chosen", "rejected", "text", "source", "target", "instruction_list", "label", "points", "boxes"),
+    *("video", "chosen", "rejected", "text", "source", "target", "instruction_list", "label", "points", "boxes"),
 )
 # These give way to a column that has the field's own name. Beside pictures, `file_name` only says where they came from.
 STAND_INS = {
     **dict.fromkeys(("file_name", "filename", "image_path", "image_url", "image_list"), "image"),
+    **dict.fromkeys(("video_path", "video_url"), "video"),
     **dict.fromkeys(("caption", "captions"), "text"),
     "rejected_response": "rejected",
     "options": "choices",
 }
-SYNONYMS = {"images": "image", **STAND_INS}
+SYNONYMS = {"images": "image", "videos": "video", **STAND_INS}
 
 logger = logging.getLogger("mm_models.data")
 
@@ -62,6 +63,7 @@ class Reading:
     evaluating: bool = False  # whether to prefer a split that is not trained on
     ignore: Collection[str | os.PathLike[str]] = ()  # files and folders that are not data
     only_pictures: bool = False  # whether to pass over a folder's data files
+    videos: bool = False  # whether a folder's videos are asked about, like its pictures
     told: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:

@@ -1,10 +1,10 @@
-"""The pictures that rows name: found on the disk, kept within the data's folders, and checked."""
+"""The pictures and videos that rows name: found on the disk, kept within the data's folders, and checked."""
 
 import io
 import os
 import zlib
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from ..errors import InputError
 from ..processing.images import as_stored, decode_data_url, local_path, read_picture
 from ..processing.messages import checked_text
 from ..processing.pages import Document, Page, as_pictures, fetched
+from ..processing.video import VIDEO_OPTIONS, VideoPart, holds_frames, is_video
+from ..processing.video_file import open_video
 from .options import Reading
 
 CACHED_FILES = 256  # the rows about one picture tend to be neighbours
@@ -45,11 +47,16 @@ class ImageFile(NamedTuple):
     size: tuple[int, int] = (0, 0)
     checksum: int = 0
     pages: tuple["ImageFile", ...] = ()  # which stand for it, if it is a document of several
+    kind: str = "image"  # or "video": the type of its part in a message
 
 
 def is_image_name(name: str) -> bool:
     suffix = name[name.rfind(".") :].strip().lower()
     return suffix in OTHER_SUFFIXES or Image.registered_extensions().get(suffix) in Image.OPEN
+
+
+def is_media_name(name: str) -> bool:
+    return is_image_name(name) or is_video(name)
 
 
 def looks_like_picture(value: Any) -> bool:
@@ -59,7 +66,7 @@ def looks_like_picture(value: Any) -> bool:
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, str | os.PathLike):
         name = str(value).partition("?")[0].rstrip("\"'] ")
-        return name.startswith(("data:image/", "data:application/pdf", *BARE_BASE64)) or is_image_name(name)
+        return name.startswith(("data:image/", "data:application/pdf", *BARE_BASE64)) or is_media_name(name)
     if isinstance(value, np.ndarray | torch.Tensor):  # as opposed to a list of points or boxes
         return value.ndim == 3 or (value.ndim == 2 and value.shape[1] > 4)
     return isinstance(value, bytes | Image.Image)
@@ -81,9 +88,12 @@ class Pictures:
         named = [home, constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE, home if self.is_in_memory else source]
         self.allowed = [*self.roots, *map(real_path, named)]
         self.real_folder = lru_cache(CACHED_FILES)(os.path.realpath)
-        self.from_file = lru_cache(CACHED_FILES)(self.find)
+        self.from_file = lru_cache(CACHED_FILES)(self.from_path)
+        self.video = lru_cache(CACHED_FILES)(partial(self.checked_video, content=None))
 
     def read(self, source: Any, folder: Path) -> ImageFile:
+        if isinstance(source, VideoPart) or is_video(source.get("path") if isinstance(source, Mapping) else source):
+            return self.read_video(source if isinstance(source, VideoPart) else VideoPart(source), folder)
         source, pages = (source.file, source.pages) if isinstance(source, Document) else (source, None)
         if isinstance(source, Image.Image) and len(as_pictures(source)) > 1:
             return self.of_pages(as_pictures(Document(source, pages)))
@@ -99,13 +109,37 @@ class Pictures:
             return self.checked(None, source, pages)
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Expected a picture, or its path, URL or bytes, but got {source!r:.60}.")
-        is_found = isinstance(source, FoundPath)
-        return self.from_file(str(folder.absolute() / source) if is_found else os.fspath(source).strip(), folder, pages)
+        return self.from_file(as_written(source, folder), folder, pages)
 
-    def find(self, written: str, folder: Path, pages: PageNumbers = None) -> ImageFile:
-        """By an absolute path or a URL, so that the picture is found from any working directory."""
+    def read_video(self, part: VideoPart, folder: Path) -> ImageFile:
+        """It stays a file, since the model's processor decides which frames are read."""
+        if options := [name for name in VIDEO_OPTIONS if getattr(part, name) is not None]:
+            raise InputError(f"A video part has {options[0]!r}, but a data set's videos are all sampled alike.")
+        source = part.source
+        if isinstance(source, Mapping) and isinstance(source.get("bytes"), bytes):
+            return self.checked_video(source.get("path"), source["bytes"])
+        if isinstance(source, bytes):
+            return self.checked_video(None, source)
+        source = source.get("path") or source.get("url") if isinstance(source, Mapping) else source
+        if holds_frames(source):
+            raise InputError("A data set's video must be a file. Put a list of frames in the column of pictures.")
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"Expected a video's path, URL or bytes, but got {source!r:.60}.")
+        return self.video(self.find(as_written(source, folder), folder))
+
+    def checked_video(self, path: str | None, content: bytes | None) -> ImageFile:
+        if not self.decode:
+            return ImageFile(path, content, kind="video")
+        with open_video({"path": path, "bytes": content}) as video:
+            return ImageFile(path, content, next(video.frames([0])).size, video.checksum(), kind="video")
+
+    def from_path(self, written: str, folder: Path, pages: PageNumbers = None) -> ImageFile:
+        return self.checked(self.find(written, folder), None, pages)
+
+    def find(self, written: str, folder: Path) -> str:
+        """An absolute path or a URL, so that the file is found from any working directory."""
         if (name := local_path(checked_text(written, "the path"))) is None:
-            return self.checked(written, None, pages)
+            return written
         path = below(self.reading.roots[0] if self.roots else folder, name)
         if self.roots and not os.path.lexists(path) and self.is_within(below(folder, name), self.roots):
             path = below(folder, name)  # the root was named to allow this path, and not to move its start
@@ -117,7 +151,7 @@ class Pictures:
                 f"{real} lies outside the data's folder. If it is meant to be read, "
                 f'name its folder or one above it: image_root="{real.parent}". Several may be given.'
             )
-        return self.checked(written if written[:6].lower() == "file:/" else str(path.absolute()), None, pages)
+        return written if written[:6].lower() == "file:/" else str(path.absolute())
 
     def is_within(self, path: Path, folders: list[str]) -> bool:
         is_link = os.path.islink(path)  # noqa: PTH114 (this one never raises)
@@ -138,6 +172,10 @@ class Pictures:
     def of_pages(self, unread: list[Page]) -> ImageFile:
         pages = tuple(self.checked(None, as_png(page)) for page in unread)
         return pages[0]._replace(pages=pages) if len(pages) > 1 else pages[0]
+
+
+def as_written(source: str | os.PathLike[str], folder: Path) -> str:
+    return str(folder.absolute() / source) if isinstance(source, FoundPath) else os.fspath(source).strip()
 
 
 def below(folder: Path, name: Path) -> Path:

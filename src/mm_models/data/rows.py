@@ -152,7 +152,7 @@ def asked(fields: RowFields, prompt: str) -> list[Sample]:
             f'columns={{"{fields.column(own)}": None}}. To ask it alone, map their columns to None.',
         )
     if fields.has("image") or not (own or fields.has("text")):
-        found = fields.some_images("image")
+        found = fields.any_images or fields.some_images("image")
     else:
         found = list(images(read_samples(fields)[0].turns))
     if not found:
@@ -164,7 +164,7 @@ def as_message(turn: Turn) -> dict[str, Any]:
     parts = [
         {"type": "text", "text": str(part)}
         if isinstance(part, str)
-        else {"type": "image", "image": part.path if part.content is None else part.content}
+        else {"type": part.kind, "image": part.path if part.content is None else part.content}
         for part in turn.parts
     ]
     return {"role": turn.role, "content": parts}

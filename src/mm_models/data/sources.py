@@ -14,10 +14,11 @@ import pandas as pd
 
 from ..errors import InputError
 from ..processing.images import as_stored
+from ..processing.video import is_video
 from .benchmarks import as_published
 from .json_files import read_json
 from .options import Reading
-from .pictures import FoundPath, is_image_name
+from .pictures import FoundPath, is_image_name, is_media_name
 from .splits import Splits, choose_split, is_split, rows_of_split, split_of
 from .tables import filled_lines, read_csv, read_dataset, read_lines, read_objects, read_parquet
 from .values import BadRow, Record
@@ -97,7 +98,7 @@ def file_splits(path: Path, reading: Reading, own: str | None = None) -> Splits:
         return {own: partial(READERS[suffix], path, reading)}
     if reading.answers != "required" and suffix == ".txt":
         return {own: lambda: (Record(at, {"prompt": text}, path.parent) for at, text in filled_lines(path, reading))}
-    if reading.answers != "required" and is_image_name(path.name):
+    if reading.answers != "required" and is_media_name(path.name):
         return {own: lambda: [Record(str(path), {"image": FoundPath(path.name)}, path.parent)]}
     raise InputError(f"Cannot read {path}: a data file's name ends in one of {', '.join(DATA_SUFFIXES)}.")
 
@@ -154,7 +155,7 @@ def data_files(folder: Path, reading: Reading) -> list[Path]:
         found = [file for file in found if not ledger_of(file).exists()]
     if any(file.suffix.lower() == ".json" for file in found):  # downloaders leave pear.json beside pear.jpg
         stems = {file.with_suffix("") for file in found if file.suffix.lower() == ".json"}
-        stems = stems.intersection(file.with_suffix("") for file in walk(folder, reading) if is_image_name(file.name))
+        stems = stems.intersection(file.with_suffix("") for file in walk(folder, reading) if is_media_name(file.name))
         if reading.answers != "ignored":
             stems = {stem for stem in stems if caption_beside(stem.with_name(f"{stem.name}.json"))}
         found = [file for file in found if file.with_suffix("") not in stems]
@@ -217,12 +218,16 @@ def caption_beside(image: Path) -> Path | None:
 def pictures_below(folder: Path, reading: Reading) -> Iterator[Path]:
     others: list[Path] = []
     for file in walk(folder, reading):
-        if is_image_name(file.name):
+        # Phones keep clips among their photos, and most models take none.
+        is_wanted = is_video(file.name) and (reading.videos if reading.answers == "ignored" else caption_beside(file))
+        if is_image_name(file.name) or is_wanted:
             yield file
         elif file.suffix.lower() not in (".txt", *DATA_SUFFIXES):
             others.append(file)
     if others:
-        reading.tell(f"Left out {len(others)} file(s) that are no pictures: {names(others, folder)}.", logging.WARNING)
+        hint = " Videos need a model for video, or `num_frames`." if reading.answers == "ignored" else ""
+        left_out = f"Left out {len(others)} file(s) that are no pictures: {names(others, folder)}."
+        reading.tell(left_out + hint * any(map(is_video, others)), logging.WARNING)
 
 
 def read_pictures(folder: Path, reading: Reading) -> Iterator[Record]:

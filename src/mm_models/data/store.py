@@ -18,7 +18,7 @@ from .chats import Turn
 from .forms import Sample
 from .pictures import ImageFile
 
-# One schema for every form, so that any two results can be concatenated.
+# One schema for every form, so that any two results can be concatenated. A video's file is under "image" too.
 PART = {"type": Value("string"), "text": Value("string"), "image": {"bytes": Value("binary"), "path": Value("string")}}
 MESSAGES = List({"role": Value("string"), "content": List(PART)})
 EXTRAS = {
@@ -124,4 +124,4 @@ def as_message(turn: Turn) -> dict[str, Any]:
 def as_part(part: str | ImageFile) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    return {"type": "image", "image": {"bytes": part.content, "path": part.path}}
+    return {"type": part.kind, "image": {"bytes": part.content, "path": part.path}}

@@ -11,7 +11,6 @@ from transformers.utils.logging import tqdm
 from ..core.ranks import is_main_rank
 from ..errors import InputError
 from ..processing.batching import BatchOptions
-from ..processing.images import read_picture
 from ..processing.messages import read_conversation
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request, has_image_answer
@@ -78,7 +77,7 @@ class Example:
         return bool(self.prompt) and any(message.images for message in read_conversation(self.prompt))
 
     def images(self) -> list[Image.Image]:
-        return [read_picture(part.source) for message in read_conversation(self.prompt) for part in message.images]
+        return [part.picture() for message in read_conversation(self.prompt) for part in message.images]
 
 
 def text_of(messages: Messages) -> str:

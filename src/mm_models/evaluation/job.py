@@ -32,6 +32,8 @@ def evaluate(
     max_new_tokens: int | None = None,
     max_length: int | None = None,
     longest_edge: int | None = None,
+    num_frames: int | None = None,
+    fps: float | None = None,
     revision: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -55,6 +57,8 @@ def evaluate(
         max_new_tokens: By default 512, or twice the expected answer's length if that is more.
         max_length: Cut longer rows to this many tokens for the loss.
         longest_edge: Lowers pictures to this many pixels, for speed.
+        num_frames: As in `load`.
+        fps: As in `load`.
         revision: A branch, tag or commit of `model` on the Hub.
         device: As in `load`.
         dtype: As in `load`.
@@ -78,7 +82,8 @@ def evaluate(
         check_report_path(Path(output).expanduser(), overwrite)
     chosen = named_metrics(metrics or [])
     checkpoints = [*([] if compare is None else [Checkpoint.find(compare)]), Checkpoint.find(model, revision)]
-    processors = [checkpoint.processor(longest_edge=longest_edge) for checkpoint in checkpoints]
+    settings = {"longest_edge": longest_edge, "num_frames": num_frames, "fps": fps}
+    processors = [checkpoint.processor(**settings) for checkpoint in checkpoints]
 
     data_name = str(data) if isinstance(data, str | os.PathLike) else "the data set"
     rows = read_data(data, answers=needed_answers(chosen), evaluating=True, **data_options).rows

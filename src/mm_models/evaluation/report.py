@@ -14,7 +14,6 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from ..errors import InputError
-from ..processing.images import read_picture
 from ..processing.messages import read_conversation
 from ..processing.points import draw_points, parse_points
 from .comparing import Fields, field_name, read_fields, wrong_fields
@@ -215,7 +214,7 @@ def marked_picture(answer: str, example: Example) -> Image.Image:
 
 def message_tags(messages: Messages) -> str:
     parts = [part for message in read_conversation(messages) for part in message.parts] if messages else []
-    return "".join(paragraph(part) if isinstance(part, str) else image_tag(read_picture(part.source)) for part in parts)
+    return "".join(paragraph(part) if isinstance(part, str) else image_tag(part.picture()) for part in parts)
 
 
 def paragraph(text: str) -> str:

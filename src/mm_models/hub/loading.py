@@ -37,6 +37,8 @@ def load(
     bits: int | None = None,
     revision: str | None = None,
     longest_edge: int | None = None,
+    num_frames: int | None = None,
+    fps: float | None = None,
     **settings: Any,
 ) -> tuple[MultimodalForCausalLM, MultimodalProcessor[Any]]:
     """Load a model and its processor, on the device and in the precision that the commands would choose.
@@ -48,6 +50,8 @@ def load(
         bits: 8 or 4, to round the decoder's weights while they load. This approximates.
         revision: A branch, tag or commit of a Hub repository.
         longest_edge: Lowers pictures to this many pixels, for speed.
+        num_frames: Of a video, at most. With it, a model that was not trained on video sees them as pictures.
+        fps: Frames for each second of a video, up to `num_frames`.
         **settings: Other settings of the family's processor.
 
     Returns:
@@ -59,7 +63,7 @@ def load(
         ```
     """
     checkpoint = Checkpoint.find(name, revision)
-    processor = checkpoint.processor(longest_edge=longest_edge, **settings)
+    processor = checkpoint.processor(longest_edge=longest_edge, num_frames=num_frames, fps=fps, **settings)
     return checkpoint.model(device, dtype, bits), processor
 
 

@@ -231,7 +231,8 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
             raise cannot_draw(self.family)
         parsed = [self.parse(checked_text(prompt, "the prompt")) for prompt in as_list(text)]
         shares = share_out(images, [sum(isinstance(piece, ImagePart) for piece in pieces) for pieces in parsed])
-        parsed = videos.placed_in(parsed, samples=bool({"num_frames", "fps"} & flattened(keywords).keys()))
+        if processor.has_video_prompt:
+            parsed = videos.placed_in(parsed, samples=bool({"num_frames", "fps"} & flattened(keywords).keys()))
         prompts = []
         for pieces, sources in zip(parsed, map(iter, shares), strict=True):
             prompt: list[Piece] = []

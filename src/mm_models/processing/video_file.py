@@ -2,6 +2,7 @@
 
 import io
 import os
+import zlib
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -142,6 +143,13 @@ class VideoFile:
         if "mp4" not in container.format.name and max(ends, default=0) < 0.99 * stated - 0.5:
             raise InputError(f"{CUT_SHORT}: it ends at {float(max(ends, default=0)):.1f} of {float(stated):.1f} s")
         return frames
+
+    def checksum(self) -> int:
+        self.file.seek(0)
+        value = 0
+        while block := self.file.read(2**20):
+            value = zlib.crc32(block, value)
+        return value
 
     def check_size(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:

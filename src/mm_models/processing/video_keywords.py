@@ -56,8 +56,6 @@ class VideoKeywords(NamedTuple):
 
     def placed_in(self, prompts: list[list[Piece]], samples: bool) -> list[list[Piece]]:
         """Low-level prompts with a video for each marker. Decoded frames all stay, unless `samples`."""
-        if not self.videos:
-            return prompts
         texts = [piece.text for pieces in prompts for piece in pieces if isinstance(piece, Text)]
         parts = iter(self.completed([VideoPart()] * sum(text.count(VIDEO_MARKER) for text in texts)))
 

@@ -61,6 +61,8 @@ def finetune(
     dtype: str | None = None,
     device: str | None = None,
     longest_edge: int | None = None,
+    num_frames: int | None = None,
+    fps: float | None = None,
     max_length: int | None = None,
     pack: bool = False,
     held_out: int | None = None,
@@ -101,6 +103,8 @@ def finetune(
         dtype: Of the loaded weights. By default bfloat16 on a GPU, and float32 on a CPU.
         device: By default the first GPU, or the CPU.
         longest_edge: Lowers pictures to this many pixels, for speed. It is saved with the result's processor.
+        num_frames: As in `load`. It is saved too.
+        fps: As in `load`. It is saved too.
         max_length: Cuts longer rows to this many tokens.
         pack: Lay a batch's rows end to end, without padding.
         held_out: How many rows to evaluate on instead of training on them. By default a tenth, up to 100.

@@ -38,6 +38,7 @@ HARMLESS = (
     *("save_", "eval_", "logging_", "report_to", "disable_tqdm"),
     *("dataloader_num_workers", "dataloader_persistent_workers", "dataloader_prefetch_factor"),
 )
+VIDEO_SETTINGS = ("num_frames", "fps")  # recorded only where a model takes video
 
 logger = logging.getLogger("mm_models.training")
 logger.addFilter(lambda _: is_main_rank())
@@ -61,8 +62,9 @@ class Plan:
 def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[str, Any]) -> Plan:
     """No weight is loaded. `earlier` is the summary of the run that is resumed, or empty."""
     recipe = start.recipe
-    edge = recipe.longest_edge or earlier.get("settings", {}).get("longest_edge")
-    processor = start.checkpoint.processor(longest_edge=edge)
+    given = {name: getattr(recipe, name) for name in ("longest_edge", *VIDEO_SETTINGS)}
+    kept = {name: earlier.get("settings", {}).get(name) for name, value in given.items() if value is None}
+    processor = start.checkpoint.processor(**given | kept)
     skeleton = start.checkpoint.skeleton()
     start.weight_settings(skeleton, draws=False)  # misspelt parts and metrics are refused before the data is read
     metrics = named_metrics(recipe.metrics or recipe.rewards)
@@ -114,6 +116,7 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
             **start.weight_settings(skeleton, checked[0].draws),
             **{name: getattr(recipe, name) for name in ("dtype", "max_length", "max_new_tokens", "pack")},
             "longest_edge": processor.settings.longest_edge,
+            **{name: value for name in VIDEO_SETTINGS if (value := getattr(processor.settings, name))},
             "processes": args.world_size,
             "tensor_parallel": recipe.tensor_parallel,
             "zero": recipe.zero,

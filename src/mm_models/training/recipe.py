@@ -57,6 +57,8 @@ class Recipe:
     dtype: str | None = None
     device: str | None = None
     longest_edge: int | None = None
+    num_frames: int | None = None
+    fps: float | None = None
     max_length: int | None = None
     pack: bool = False
     feature_cache: str | os.PathLike[str] | bool | None = None

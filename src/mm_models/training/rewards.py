@@ -23,6 +23,8 @@ from ..integrations.trl import grpo_trainer
 from ..processing.images import read_picture
 from ..processing.messages import Message, read_conversation
 from ..processing.pieces import Piece, Text
+from ..processing.video import VideoPart
+from ..processing.video_keywords import VIDEO_MARKER
 from .objectives import StepSize, TrlObjective, marked_example
 from .recipe import Recipe
 
@@ -75,6 +77,8 @@ class Rewards(TrlObjective):
         super().check_example(example)
         if example.rejected:
             raise InputError("It has a rejected answer, which a reward would ignore. Leave out `rewards` to run DPO.")
+        if any(isinstance(part, VideoPart) for message in read_conversation(example.prompt) for part in message.parts):
+            raise InputError("It has a video, which TRL's GRPO cannot pass on. Learn from answers or preferences.")
         if not any(metric.applies(example) for metric in self.metrics):
             raise InputError(f"The reward {self.metrics[0].name} needs {self.metrics[0].needs}.")
         if not self.given_limit:
@@ -137,9 +141,8 @@ def without_spelled_tokens(processor: Processor) -> Processor:
     def harmless(piece: Piece) -> Piece:
         if not isinstance(piece, Text):
             return piece
-        return replace(
-            piece, text=" ".join(part.text for part in processor.parse(piece.text) if isinstance(part, Text))
-        )
+        parts = processor.parse(piece.text.replace(VIDEO_MARKER, " "))
+        return replace(piece, text=" ".join(part.text for part in parts if isinstance(part, Text)))
 
     other = copy.copy(processor)
     other.spell = lambda pieces: processor.spell([harmless(piece) for piece in pieces])  # type: ignore[method-assign]

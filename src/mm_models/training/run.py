@@ -41,6 +41,8 @@ ON_CARD = (
     "bits",
     "dtype",
     "longest_edge",
+    "num_frames",
+    "fps",
     "max_length",
     "pack",
 )
@@ -267,7 +269,7 @@ def write_run_card(output: Path, plan: Plan, after: Evaluation | None) -> None:
     recipe = plan.start.recipe
     data, settings, results = (plan.summary[key] for key in ("data", "settings", "results"))
     told = {
-        **{name: settings[name] for name in ON_CARD if settings[name]},
+        **{name: settings[name] for name in ON_CARD if settings.get(name)},
         "rows": data["rows"],
         **{name: results[name] for name in ("steps", "best_step") if name in results},
         "learning_rate": settings["arguments"]["learning_rate"],
