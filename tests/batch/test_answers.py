@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_models import Chat, Engine, load_conversations, run_batch
-from mm_models.batch.outputs import WRITERS, harmless, kind_of
+from mm_models.batch.outputs import WRITERS, arrow_type, harmless, kind_of
 from mm_models.errors import InputError
 from tests.batch.helpers import PICTURES, Echo, column, counts, files, table
 from tests.checkpoints import FAMILIES
@@ -128,7 +128,7 @@ def test_answers_follow_a_schema_and_cut_json_is_an_error(batch, schema):
     for row in table("out.jsonl"):
         assert (row["answer"], row["finish_reason"]) == (None, "length") and "Raise that limit" in row["error"]
     assert batch("photos", "out.jsonl", json_schema=schema, max_new_tokens=40).new == 3
-    assert all(json.loads(answer) in ({"ok": True}, {"ok": False}) for answer in column("out.jsonl"))
+    assert all(answer in ({"ok": True}, {"ok": False}) for answer in column("out.jsonl"))
     assert column("out.jsonl", "finish_reason") == ["stop"] * 3
 
 
@@ -180,7 +180,7 @@ def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path):
 @given(st.lists(st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | st.text("ab"), min_size=1))
 def test_parquet_loses_no_value_of_a_mixed_column(tmp_path_factory, values):
     file = tmp_path_factory.getbasetemp() / "mixed.parquet"
-    WRITERS[".parquet"](file, {"x": set(map(kind_of, values))}, ({"x": value} for value in values))
+    WRITERS[".parquet"](file, {"x": arrow_type(set(map(kind_of, values)))}, ({"x": value} for value in values))
     assert all(found in (value, json.dumps(value)) for found, value in zip(column(file, "x"), values, strict=True))
 
 
@@ -223,10 +223,11 @@ def test_the_command_names_its_flags(command):
     assert "--guidance is for drawing" in command("batch", "photos", "--output", "out.csv", "--guidance", 0).code
 
 
-def test_a_schema_that_cannot_be_enforced_ends_the_run(batch):
+@pytest.mark.parametrize(("schema", "output"), [({"type": "colour"}, "out.csv"), ({"type": {}}, "out.parquet")])
+def test_a_schema_that_cannot_be_enforced_ends_the_run(batch, schema, output):
     before = files()
     with pytest.raises(InputError, match="cannot be enforced"):
-        batch("photos", "out.csv", json_schema={"type": "colour"})
+        batch("photos", output, json_schema=schema)
     assert files() == before
 
 

@@ -57,7 +57,7 @@ def test_a_higher_limit_redoes_the_answers_that_may_have_been_cut(echo):
 
 def test_an_interrupted_run_resumes():
     assert counts(run_batch(**INTERRUPTED)) == (1, 2, 0)
-    assert column("interrupted.jsonl")[:2] == ["7", "0"]
+    assert column("interrupted.jsonl")[:2] == [7, 0]
     assert column("interrupted.jsonl", "finish_reason") == [None, None, "stop"]
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from mm_models import read_picture
 from mm_models.engine.prompt import read_prompt
+from mm_models.processing import images, pages
 from mm_models.processing.pages import page_numbers, read_pages
 from tests.batch.helpers import counts, table, write_pdf
 from tests.checkpoints import FAMILIES
@@ -34,13 +35,13 @@ def test_pages_keep_their_pixels_and_their_rotation(tmp_path):
 @pytest.mark.parametrize("name", sweep(FAMILIES, "mllama"))
 def test_ask_reads_the_chosen_pages(command, checkpoint, monkeypatch, name):
     write_pdf("scan.pdf", PAGES)
-    pages, seen = read_pages("scan.pdf"), []
+    shown, seen = read_pages("scan.pdf"), []
     monkeypatch.setattr(
         "mm_models.engine.chat.read_prompt", lambda *given: seen.append(given[1]) or read_prompt(*given)
     )
     result = command("ask", "What?", "scan.pdf", "--pages", "3,1", "--model", checkpoint(name), "--max-new-tokens", 3)
     assert result.code == 0
-    assert [part["image"] for part in seen[0][-1]["content"] if "image" in part] == [pages[2], pages[0]]
+    assert [part["image"] for part in seen[0][-1]["content"] if "image" in part] == [shown[2], shown[0]]
 
 
 def test_batch_answers_each_page(batch, alone):
@@ -53,6 +54,50 @@ def test_batch_answers_each_page(batch, alone):
         ("scan.pdf", number, answer) for number, answer in enumerate(wanted, 1)
     ]
     assert "Cannot read the PDF" in torn["error"]
+
+
+@pytest.mark.parametrize("name", sweep(FAMILIES, "mllama"))
+def test_batch_answers_each_document(command, checkpoint, alone, name):
+    write_pdf("photos/scan.pdf", PAGES)
+    write_pdf("photos/thick.pdf", [Image.new("RGB", (8, 8))] * 21)
+    WIDE.save("photos/scan.tif", save_all=True, append_images=[TALL.copy()])
+    briefly = ["--model", checkpoint(name), "--max-new-tokens", 5, "--temperature", 0, "--dtype", "float32"]
+    assert command("batch", "photos", "--per", "document", "--output", "out.jsonl", *briefly).code == 0
+    first, *_, pdf, tiff, thick = table("out.jsonl")
+    wanted = [alone(pictures, model=name) for pictures in (WIDE, read_pages("photos/scan.pdf"), [WIDE, TALL])]
+    assert [row["answer"] for row in (first, pdf, tiff)] == wanted
+    assert (pdf["image"], "page" in pdf) == ("scan.pdf", False)
+    assert "has 21 pages, but one prompt takes 20" in thick["error"]
+
+
+def test_a_run_by_document_resumes_only_by_document(batch, echo):
+    write_pdf("scan.pdf", PAGES)
+    rows = [{"document": "scan.pdf", "question": "Total?"}]
+    assert counts(batch(rows, "out.csv", per="document")) == (1, 0, 0)
+    with pytest.raises(ValueError, match="had `per` 'document', not 'page'"):
+        batch(rows, "out.csv")
+    with pytest.raises(ValueError, match="`per` must be page or document"):
+        batch(rows, "out.csv", per="file")
+    write_pdf("scan.pdf", PAGES[:2])
+    assert counts(batch(rows, "out.csv", per="document")) == (1, 0, 0)
+    Path("scan.pdf").unlink()
+    assert counts(batch(rows, "out.csv", per="document")) == (0, 1, 0) and table("out.csv")[0]["answer"] == "2"
+
+
+def test_pages_are_rendered_in_turn_from_one_download(batch, echo, monkeypatch):
+    write_pdf("book.pdf", [Image.new("RGB", (8, 8))] * 30)
+    downloads, calls_at_rendering, render = [], [], pages.rendered
+    monkeypatch.setattr(images, "download", lambda url: downloads.append(url) or Path("book.pdf").read_bytes())
+    monkeypatch.setattr(pages, "rendered", lambda page: calls_at_rendering.append(echo.calls) or render(page))
+    assert batch([{"image": "https://example.com/book.pdf"}], "out.csv").new == 30
+    assert len(downloads) == 2  # to count the pages, and to read them
+    assert calls_at_rendering == list(range(30))
+
+
+def test_a_document_gets_one_caption(batch, echo):
+    write_pdf("scan.pdf", PAGES)
+    assert batch("scan.pdf", ".txt", per="document").new == 1
+    assert Path("scan.txt").read_text() == "1\n"
 
 
 def test_each_page_gets_a_caption(batch, echo):

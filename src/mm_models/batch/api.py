@@ -38,6 +38,7 @@ def run_batch(
     prompt: str | None = None,
     system: str | None = None,
     json_schema: Any = None,
+    per: str = "page",
     overwrite: bool = False,
     think: bool = False,
     max_new_tokens: int | None = None,
@@ -64,7 +65,7 @@ def run_batch(
     ray: str | None = None,
     workers: int | None = None,
 ) -> BatchResult:
-    """Answer or draw for every picture, page or row. After an interruption, the same call resumes.
+    """Answer or draw for every picture, page, document or row. After an interruption, the same call resumes.
 
     Args:
         data: What `load_conversations` takes, a picture or a folder of them, a PDF, or a text file of prompts.
@@ -73,7 +74,9 @@ def run_batch(
         revision: The model's branch, tag or commit on the Hub.
         prompt: Asked of each row's pictures, in place of the row's own prompt. The row's options follow it.
         system: A system message for every row.
-        json_schema: A schema that every answer follows: a dict, a pydantic class, JSON text or its file.
+        json_schema: A schema that every answer follows: a dict, a pydantic class, JSON text or its file. JSON Lines
+            and Parquet then hold `answer` as an object, and CSV has a column for each field.
+        per: `"page"` makes a row of each page of a PDF or a TIFF, and `"document"` one row of all, up to 20.
         overwrite: Start again, and replace what is there. An unfinished run with the same settings still resumes.
         think: Let BAGEL think first.
         max_new_tokens: The limit of an answer. A rerun with a higher one redoes the rows that were cut.
@@ -108,10 +111,11 @@ def run_batch(
         result = mm_models.run_batch("photos", "answers.csv", prompt="What is this?")
         ```
     """
-    destination = output_for(os.fspath(output), data)
+    json_schema = plain_schema(json_schema)
+    destination = output_for(os.fspath(output), data, json_schema)
     draws = isinstance(destination, Drawings)
     captions = isinstance(destination, Captions)
-    answering = given(json_schema=plain_schema(json_schema), max_new_tokens=max_new_tokens, temperature=temperature)
+    answering = given(json_schema=json_schema, max_new_tokens=max_new_tokens, temperature=temperature)
     drawing = given(guidance_scale=guidance, image_guidance_scale=image_guidance, num_inference_steps=steps)
     loading = {"device": device, "dtype": dtype, "bits": bits}
     limits = {
@@ -131,6 +135,8 @@ def run_batch(
         refuse(given(workers=workers), "is for `ray`. One process answers `max_batch_size` rows at a time")
     elif device not in (None, "auto", "cpu"):
         raise InputError("Ray gives each worker its GPU. Leave `device` out, or pass cpu.")
+    if per not in ("page", "document"):
+        raise InputError(f"`per` must be page or document, not {per!r}.")
     if not 0 <= seed <= 2**62:
         raise InputError(f"`seed` must be from 0 to 2**62, not {seed}.")
 
@@ -145,7 +151,7 @@ def run_batch(
         ignore=[] if captions else [destination.place],
         **reading,
     )
-    rows = rows_of(prompts, home_of(data), system)
+    rows = rows_of(prompts, home_of(data), system, per)
     preview = list(islice(rows, ROWS_PREVIEWED))
     if model is None:
         drawing_model = DEFAULT_EDITING_MODEL if any(row.pictures for row in preview) else DEFAULT_DRAWING_MODEL
@@ -161,7 +167,7 @@ def run_batch(
         "input": destination.name_for(data) if isinstance(data, str | os.PathLike) else "data in memory",
         **reading,
         "image_root": first_root and destination.name_for(first_root),
-        **given(prompt=prompt, system=system, pictures=pictures, seed=seed, longest_edge=longest_edge),
+        **given(prompt=prompt, per=per, system=system, pictures=pictures, seed=seed, longest_edge=longest_edge),
         **given(model=model_identity(model), dtype=dtype, bits=bits, vq_decoder=vq_decoder),
         **{name: value for name, value in options.items() if name != "max_new_tokens"},  # that one may be raised
     }

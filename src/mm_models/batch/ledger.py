@@ -75,6 +75,8 @@ class Ledger:
         settings, is_finished = self.first("SELECT * FROM run") or ("{}", False)
         self.is_finished = bool(is_finished)
         self.settings: dict[str, Any] = json.loads(settings)
+        if self.settings:
+            self.settings.setdefault("per", "page")  # as every run did that does not say
         (version,) = self.first("PRAGMA user_version")
         if version > VERSION:
             raise InputError(f"A later mm_models wrote {path}. Upgrade, or choose another `output`.")

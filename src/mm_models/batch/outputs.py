@@ -19,12 +19,12 @@ from ..data.options import folded
 from ..data.pictures import is_image_name
 from ..data.sources import ledger_of
 from ..errors import InputError
-from ..processing.pages import Page
+from .json_answers import answers_for
 from .ledger import Entry
-from .rows import BatchRow
+from .rows import BatchRow, file_of
 
 Cells = Mapping[str, Any]  # values of the types that JSON has
-Columns = Mapping[str, set[str]]  # in order, each with the kinds of its values
+Columns = Mapping[str, pa.DataType]  # in order
 
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001 (Asian spreadsheets obey the wide signs too)
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
@@ -37,8 +37,9 @@ class Table:
 
     own_columns: tuple[str, ...] = ("answer", "finish_reason", "error")
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, json_schema: dict[str, Any] | None = None) -> None:
         self.path = path
+        self.json_schema = json_schema
         self.place = path  # as the user knows the output
         self.ledger = ledger_of(path)
 
@@ -59,22 +60,31 @@ class Table:
     def write(self, draft: Path, planned: Iterable[Entry], finished: Iterable[Entry]) -> None:
         """Both are the same rows. The first pass finds the columns, and the second waits for each answer."""
         kinds: dict[str, set[str]] = {}
-        leading = {"image": {"str"}}
+        leading = {"image": pa.string()}
         for entry in planned:
             if entry["page"]:
-                leading["page"] = {"int"}
+                leading["page"] = pa.int64()
             for column, value in json.loads(entry["cells"]).items():
                 kinds.setdefault(column, set()).add(kind_of(value))
         del kinds["image"]
         names = free_names(kinds, taken=[*leading, *self.own_columns])
-        columns = leading | {names[column]: kinds[column] for column in kinds}
-        columns |= {column: {"str"} for column in self.own_columns}
+        columns = leading | {names[column]: arrow_type(kinds[column]) for column in kinds}
+        own = dict.fromkeys(self.own_columns, pa.string())
+        suffix = self.path.suffix.lower()
+        answers = None if self.json_schema is None else answers_for(suffix, self.json_schema, [*columns, *own])
+        typed = answers.columns if answers else {}
 
         def cells(entry: Entry) -> Cells:
             given = {names.get(column, column): value for column, value in json.loads(entry["cells"]).items()}
-            return {"page": entry["page"], **given, **self.own_cells(entry)}
+            row = {"page": entry["page"], **given, **self.own_cells(entry)}
+            if answers and entry["answer"] is not None:
+                try:
+                    row |= answers.cells(entry["answer"])
+                except (ValueError, OverflowError):
+                    row |= {"answer": None, "error": f"This answer does not fit the table's types: {entry['answer']}"}
+            return row
 
-        WRITERS[self.path.suffix.lower()](draft, columns, map(cells, finished))
+        WRITERS[suffix](draft, columns | typed | own | typed, map(cells, finished))
 
 
 class Drawings(Table):
@@ -112,7 +122,7 @@ class Captions(Table):
 
     def file_for(self, row: BatchRow) -> Path:
         (source,) = row.pictures
-        picture = Path(os.fsdecode(source.file if isinstance(source, Page) else source))
+        picture = Path(os.fsdecode(file_of(source)))
         if row.page:
             return picture.with_name(f"{picture.name}.page-{row.page}.txt")
         if self.stems(picture.parent)[picture.stem.casefold()] > 1:
@@ -120,7 +130,7 @@ class Captions(Table):
         return picture.with_suffix(".txt")
 
 
-def output_for(output: str, data: Any) -> Table:
+def output_for(output: str, data: Any, json_schema: dict[str, Any] | None) -> Table:
     path = Path(output).expanduser()
     source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if output in (".txt", "*.txt"):
@@ -140,7 +150,7 @@ def output_for(output: str, data: Any) -> Table:
             f"Cannot write {output}. `output` takes a file that ends in {', '.join(WRITERS)}; just .txt, for a text "
             "file beside each picture; or a folder to draw into."
         )
-    return Table(path)
+    return Table(path, json_schema)
 
 
 def free_names(columns: Iterable[str], taken: list[str]) -> dict[str, str]:
@@ -201,7 +211,7 @@ def as_cell(value: Any) -> str | None:
 
 
 def write_parquet(path: Path, columns: Columns, rows: Iterable[Cells]) -> None:
-    schema = pa.schema({column: arrow_type(kinds) for column, kinds in columns.items()})
+    schema = pa.schema(columns)
     texts = {column.name for column in schema if column.type == pa.string()}
     typed = ({name: as_cell(value) if name in texts else value for name, value in row.items()} for row in rows)
     with parquet.ParquetWriter(path, schema) as writer:

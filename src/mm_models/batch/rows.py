@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from ..data.rows import PromptRow
 from ..data.values import json_safe
 from ..generation.png_record import DrawingRecord
 from ..processing.images import local_path
-from ..processing.pages import Page, pages_of
+from ..processing.pages import MAX_PAGES, Document, Page, page_count, pages_of
 
 Messages = list[dict[str, Any]]
 
@@ -58,18 +59,20 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def picture_name(source: str | bytes | Page, home: Path) -> str:
+def file_of(picture: Any) -> Any:
+    return picture.file if isinstance(picture, Page | Document) else picture
+
+
+def picture_name(picture: str | bytes | Page | Document, home: Path) -> str:
     """The same whether or not the file is there, and wherever `home` is moved."""
-    if isinstance(source, Page):
-        return picture_name(source.file, home)
-    if isinstance(source, bytes):
+    if isinstance(source := file_of(picture), bytes):
         return hashlib.sha256(source).hexdigest()
     address = os.path.normpath(source) if Path(source).is_absolute() else source
     return address.removeprefix(os.path.normpath(home.absolute()) + os.sep)
 
 
 def stamp_of(pictures: list[Any]) -> str | None:
-    sources = [picture.file if isinstance(picture, Page) else picture for picture in pictures]
+    sources = map(file_of, pictures)
     try:
         files = [local_path(source) for source in sources if isinstance(source, str)]
         statuses = [file.stat() for file in files if file]
@@ -78,12 +81,12 @@ def stamp_of(pictures: list[Any]) -> str | None:
     return digest([(status.st_size, status.st_mtime_ns) for status in statuses])
 
 
-def rows_of(prompts: Iterable[PromptRow], home: Path, system: str | None) -> Iterator[BatchRow]:
+def rows_of(prompts: Iterable[PromptRow], home: Path, system: str | None, per: str) -> Iterator[BatchRow]:
     """`home` is where the names of pictures start, for data that has no `image` column to name them."""
     for prompt in prompts:
         row = BatchRow(prompt.where, cells_of(prompt, home), prompt.messages or [], prompt.error)
-        row = replace(row, stamp=stamp_of(row.pictures))
-        yield from by_page(with_system(row, system))
+        row = with_system(replace(row, stamp=stamp_of(row.pictures)), system)
+        yield from by_page(row) if per == "page" else [by_document(row)]
 
 
 def cells_of(prompt: PromptRow, home: Path) -> dict[str, Any]:
@@ -103,6 +106,15 @@ def with_system(row: BatchRow, system: str | None) -> BatchRow:
     if row.messages[0]["role"] == "system":
         return replace(row, error="The row has a system message of its own. Leave out `system`.")
     return replace(row, messages=[{"role": "system", "content": [{"type": "text", "text": system}]}, *row.messages])
+
+
+def by_document(row: BatchRow) -> BatchRow:
+    for picture in row.pictures:
+        with suppress(ValueError, OSError):  # if the row still needs an answer, its worker names the fault
+            if (count := page_count(picture)) > MAX_PAGES:
+                cause = f"The document has {count} pages, but one prompt takes {MAX_PAGES}"
+                return replace(row, error=f"{cause}. Split the file, or set `per` to page.")
+    return replace(row, messages=with_pictures(row.messages, lambda picture: [Document(picture)]))
 
 
 def by_page(row: BatchRow) -> Iterator[BatchRow]:

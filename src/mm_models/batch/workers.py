@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +15,7 @@ from ..errors import InputError
 from ..generation.drawing_request import DrawingRequest
 from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
-from ..processing.pages import read_pages
+from ..processing.pages import Page, as_pictures, fetched
 from .rows import BatchRow, Outcome, with_pictures
 
 # What one row can cause. Anything else ends the run.
@@ -52,7 +53,7 @@ class AnswerJob:
         return engine
 
     def submit(self, engine: Engine, row: BatchRow) -> Submitted:
-        messages = with_pictures(row.messages, read_pages)
+        messages = with_pictures(row.messages, as_pictures)
         return engine.submit(messages, seed=self.seed + row.number - 1, **self.options), self.outcome
 
     def outcome(self, answer: Answer) -> Outcome:
@@ -94,7 +95,7 @@ class DrawJob:
         *others, last = row.messages[0]["content"]
         if len(row.messages) > 1 or "text" not in last or len(others) != len(row.pictures):
             raise InputError("A row to draw has one message: any pictures to edit, and then one text.")
-        pictures = [picture for source in row.pictures for picture in read_pages(source)]
+        pictures = [picture for source in row.pictures for picture in as_pictures(source)]
         request = DrawingRequest(last["text"], pictures, self.seed + row.number - 1, settings=self.options)
         name = "a loaded model" if self.checkpoint.loaded else self.checkpoint.name  # its files may hold other weights
         record = request.record(
@@ -121,9 +122,16 @@ class Worker:
                 except ROW_FAULTS as error:
                     yield number, Outcome(error=str(error) or repr(error))
 
+        fetch = lru_cache(1)(fetched)  # one download serves all of a document's pages
+
+        def at_hand(picture: Any) -> list[Any]:
+            return [Page(fetch(picture.file), picture.number) if isinstance(picture, Page) else picture]
+
         for row in rows:
             try:
-                future, outcome_of = self.job.submit(self.engine, row)
+                future, outcome_of = self.job.submit(
+                    self.engine, replace(row, messages=with_pictures(row.messages, at_hand))
+                )
                 running[future] = row.number, outcome_of
             except ROW_FAULTS as error:
                 yield row.number, Outcome(error=str(error) or repr(error))

@@ -23,6 +23,7 @@ def batch(
     output: Annotated[str, typer.Option(help=OUTPUT_HELP)],
     prompt: Annotated[str | None, typer.Option(help="Asked of each row's pictures.", show_default="the row's")] = None,
     json_schema: JsonSchema = None,
+    per: Annotated[str, typer.Option(metavar="page|document", help="What makes a row of a PDF or a TIFF.")] = "page",
     model: Annotated[str | None, typer.Option(show_default="SmolVLM; to draw, Janus-Pro-1B; to edit, BAGEL")] = None,
     revision: Revision = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there already.")] = False,
@@ -52,7 +53,7 @@ def batch(
     ray: Annotated[str | None, ray_option(metavar="ADDRESS", help="A running Ray cluster: HOST:PORT, or auto.")] = None,
     workers: Annotated[int | None, ray_option(min=1, show_default="one for each GPU, or else for each machine")] = None,
 ) -> None:
-    """Answer or draw for every picture, page or row. After an interruption, the same command resumes."""
+    """Answer or draw for every picture, page, document or row. After an interruption, the same command resumes."""
     keywords = data_keywords(locals())
     require_extra("batch", "mm-models batch", "datasets")
     from ..batch.api import run_batch
