@@ -13,6 +13,10 @@ class InputError(ValueError):
     """A caller's argument, file or option cannot be used. The commands print it without a traceback."""
 
 
+class ContextLengthError(InputError):
+    """A prompt does not fit the model's context, or the engine's memory."""
+
+
 class CheckpointError(Exception):
     """A checkpoint does not hold the model that its config describes.
 

@@ -12,7 +12,7 @@ from tests.data.helpers import PEAR, answers, chat, qa, seen, write_rows
     ("row", "column", "cause"),
     [
         (qa(audio="a.wav"), "audio", "no sound"),
-        (chat("Hi", "Hi", tools=[{"name": "look"}]), "tools", "cannot hold tools"),
+        (chat("Hi", "Hi", functions=[{"name": "look"}]), "functions", "offer them as tools"),
         (chat("Hi", "Go away", label=False), "label", "marks the answer as bad"),
         ({"prompt": "Hi", "completion": "Go away", "label": 0}, "label", "marks the answer as bad"),
         (qa(kto_tag=False), "kto_tag", "marks the answer as bad"),
@@ -94,7 +94,7 @@ def answered_with(folder, **keys):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"weight": 0}, {"loss": False}, {"masked": True}, {"tool_calls": [{"name": "f"}]}, {"photo": "pear.jpg"}],
+    [{"weight": 0}, {"loss": False}, {"masked": True}, {"function_call": {"name": "f"}}, {"photo": "pear.jpg"}],
     ids=str,
 )
 def test_a_messages_key_that_changes_its_meaning_is_refused_until_it_is_waived(folder, keys):

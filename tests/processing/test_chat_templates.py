@@ -180,8 +180,8 @@ def test_tools_and_variables_reach_a_template_that_has_them(tiny):
 @pytest.mark.parametrize(
     ("template", "keywords", "named"),
     [
-        (None, {"tools": [WEATHER]}, "no tools"),
-        ("{{ messages[0].content }}", {"tools": [WEATHER]}, "no tools"),
+        (None, {"documents": [{"text": "A pear."}]}, "no documents"),
+        ("{{ messages[0].content }}", {"documents": [{"text": "A pear."}]}, "no documents"),
         ("{{ messages[0].content }}", {"think": True}, "no think"),
         ("{{ messages[0].content }}", {"generation_mode": "image"}, "draws only from its built-in format"),
         ("{{ messages[0].content[1].text }}", {}, "0 times for 1 pictures"),

@@ -49,7 +49,7 @@ def test_rows_without_messages_or_an_answer_are_refused(tiny):
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_each_rows_tools_reach_its_prompt_or_are_refused(pack, tiny):
+def test_each_rows_tools_reach_its_prompt(pack, tiny):
     processor = tiny("smolvlm")[1]
     weather, clock = ([{"type": "function", "function": {"name": name}}] for name in ("weather", "clock"))
     rows = [
@@ -57,8 +57,6 @@ def test_each_rows_tools_reach_its_prompt_or_are_refused(pack, tiny):
         TEXT_ROWS[0] | {"tools": weather},
         TEXT_ROWS[1] | {"tools": json.dumps(clock)},
     ]
-    with pytest.raises(ValueError, match="no tools"):
-        ConversationCollator(processor, pack=pack)(rows)
     batch = ConversationCollator(processor, pack=pack, chat_template=TOOL_TEMPLATE)(rows)
     alone = [
         ConversationCollator(processor, chat_template=TOOL_TEMPLATE, tools=tools)([{"messages": row["messages"]}])

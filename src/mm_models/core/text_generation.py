@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLogitsProcessor
 
-from ..errors import InputError, cannot_draw
+from ..errors import ContextLengthError, InputError, cannot_draw
 from ..integrations.transformers_generation import CACHE_NAME, HookedGenerationMixin
 from ..processing.batching import pad_on_the_left
 from ..processing.image_batch import pack_images, unpack_images
@@ -101,7 +101,7 @@ class TextGenerationMixin(HookedGenerationMixin):
         """Refuse a prompt that is too long or lacks pictures. Returns its pictures, less those that a cache holds."""
         visible = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) != 0
         if (length := int(visible.sum(1).max())) > self.config.context_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"The prompt has {length} tokens, but the model's context is {self.config.context_length}."
             )
         repeated = past if visible.shape[1] == ids.shape[1] else 0  # after a cache, the ids may be the new ones alone

@@ -3,13 +3,15 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..processing.messages import PART_KEYS, Message, read_message
+from ..processing.messages import KEYS_PART, PART_KEYS, TOOL_ROLES, Message, as_list, read_message
 from ..processing.pieces import ImagePart
+from ..processing.tools import functions_of, tool_schemas
 from ..processing.video import VideoPart
-from .fields import RowFields, without_notes
+from .fields import RowFields, is_nothing, without_notes
 from .options import ANSWERS, STAND_INS, folded
 from .pictures import ImageFile
 from .values import FieldError, as_json, as_rows, as_text, blame, is_blank, is_structure, parsed
@@ -17,9 +19,19 @@ from .values import FieldError, as_json, as_rows, as_text, blame, is_blank, is_s
 MARKER = r"(?:\r?\n)?<({})>(?:\r?\n)?"  # LLaVA's line break belongs to the marker
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 ROLES = {"human": "user", "gpt": "assistant", "user": "user", "assistant": "assistant", "system": "system"}
+ROLES |= dict.fromkeys(("tool", "observation", "tool_response", "function_response"), "tool")
+CALL_ROLES = ("function_call", "tool_call")  # LLaMA-Factory's and ms-swift's: the content is the call
 CHOICE_PROMPT = "Answer with the option's letter."
 ANSWER_PARTS = ("text", "image", "image_url")  # so {"type": "document", "pages": 3} is an answer in JSON
 ANSWER_PART_KEYS = {key for kind in ANSWER_PARTS for key in PART_KEYS[kind]}
+
+
+class MessageKeys(str):
+    """A turn's tools, calls or `tool_call_id`, as JSON. It is stored as one of the turn's parts."""
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": KEYS_PART if isinstance(text, MessageKeys) else "text", "text": str(text)}
 
 
 class Turn(NamedTuple):
@@ -133,7 +145,8 @@ def as_messages(value: Any) -> list[Any]:
         value = as_rows(value) if isinstance(value.get("role", value.get("from")), list) else [value]
     if not isinstance(value, list) or not all(isinstance(item, Mapping) for item in value):
         return []
-    are_messages = all({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys() for item in value)
+    layouts = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    are_messages = all(any(keys <= item.keys() for keys in layouts) for item in value)
     return value if are_messages else []
 
 
@@ -146,13 +159,61 @@ def read_messages(written: Any, fields: RowFields) -> list[Message]:
         typed.pop()
     messages = [read_message(message, f"message {number}") for number, message in enumerate(typed, 1)]
     for number, message in enumerate(messages, 1):
-        if message.role != "system" and not (message.images or "".join(message.texts).strip()):
+        if message.role != "system" and not (message.uses_tools or message.images or "".join(message.texts).strip()):
             raise InputError(f"Message {number}, the {'answer' if message.is_answer else 'prompt'}, is empty.")
-    return messages
+    return with_calls_joined(messages)
+
+
+def with_calls_joined(messages: list[Message]) -> list[Message]:
+    """Some formats give each call of one answer a message of its own."""
+    turns: list[Message] = []
+    for message in messages:
+        if turns and turns[-1].is_answer and "tool_calls" in message.extras and not any(message.parts):
+            calls = [*turns[-1].extras.get("tool_calls", ()), *message.extras["tool_calls"]]
+            turns.append(Message("assistant", turns.pop().parts, {"tool_calls": calls}))
+        else:
+            turns.append(message)
+    return turns
+
+
+def row_tools(fields: RowFields) -> list[dict[str, Any]]:
+    if not fields.has("tools") or is_nothing(fields.value("tools")):
+        return []
+    with blame(fields.column("tools")):
+        tools = tool_schemas([without_padding(parsed(tool)) for tool in as_list(as_rows(fields.nested("tools")))])
+        functions_of(tools)
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def without_padding(value: Any) -> Any:
+    """Arrow gives each tool the parameters of all others, as None."""
+    if isinstance(value, Mapping):
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    return list(map(without_padding, value)) if isinstance(value, list) else value
+
+
+def with_row_tools(turns: list[Turn], fields: RowFields) -> list[Turn]:
+    if not (tools := row_tools(fields)):
+        return turns
+    return [Turn(turns[0].role, [*turns[0].parts, MessageKeys(as_json({"tools": tools}))]), *turns[1:]]
+
+
+def checked_call(call: dict[str, Any], fields: RowFields) -> dict[str, Any]:
+    """A model would learn a broken call as it is."""
+    name, arguments = call["function"]["name"], call["function"].get("arguments", {})
+    functions = functions_of(row_tools(fields))
+    if functions and name not in functions:
+        raise InputError(f"The answer calls {name!r}, which is not among the row's tools.")
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"The arguments of {name!r} are not a JSON object: {arguments!r:.60}.")
+    listed = functions.get(name, {}).get("parameters", {}).get("properties", {})
+    kept = {key: value for key, value in arguments.items() if value is not None or key in listed}  # Arrow pads these
+    return call | {"function": {"name": name, "arguments": kept}}
 
 
 def is_answer_left_open(message: Any) -> bool:
-    return isinstance(message, Mapping) and message.get("role") == "assistant" and not message.get("content")
+    is_answer = isinstance(message, Mapping) and message.get("role") == "assistant"
+    return is_answer and not message.get("content") and not message.get("tool_calls")
 
 
 def as_typed(message: Any, fields: RowFields | None = None) -> Any:
@@ -166,7 +227,13 @@ def as_typed(message: Any, fields: RowFields | None = None) -> Any:
     role, content = typed.get("role"), typed.get("content")
     if isinstance(role, str):
         typed["role"] = ROLES.get(role.strip().lower(), role)
-    if isinstance(content, str):
+    if role in CALL_ROLES:
+        return {"role": "assistant", "tool_calls": parsed(content) or [content]}
+    if "tool_calls" in typed:
+        typed["tool_calls"] = parsed(typed["tool_calls"])
+    if typed.get("role") in TOOL_ROLES and not isinstance(content, str):
+        typed["content"] = as_json(content) if isinstance(content, Mapping) or is_json_answer(content) else content
+    elif isinstance(content, str):
         kinds = "image|video" if "<video>" in content and fields and fields.has_videos else "image"
         chunks = re.split(MARKER.format(kinds), content)
         parts = [{"type": chunk} if index % 2 else chunk for index, chunk in enumerate(chunks)]
@@ -189,7 +256,7 @@ def pictures_first(messages: list[Message], fields: RowFields) -> list[Message]:
     first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
     if first is None or any(message.images for message in messages):
         return messages
-    opening = Message("user", (*[ImagePart() for _ in fields.any_images], *messages[first].parts))
+    opening = replace(messages[first], parts=(*[ImagePart() for _ in fields.any_images], *messages[first].parts))
     return [*messages[:first], opening, *messages[first + 1 :]]
 
 
@@ -228,7 +295,15 @@ def filled(messages: list[Message], images: list[ImageFile], fields: RowFields) 
             raise InputError("The <image> and <video> markers do not match the row's pictures and videos.")
         return file
 
-    return [Turn(message.role, [found(part) for part in message.parts]) for message in messages]
+    def turn(message: Message) -> Turn:
+        if not message.uses_tools:
+            return Turn(message.role, list(map(found, message.parts)))
+        keys = dict(message.extras)
+        if message.is_answer and "tool_calls" in keys:
+            keys["tool_calls"] = [checked_call(call, fields) for call in keys["tool_calls"]]
+        return Turn(message.role, [*map(found, filter(None, message.parts)), MessageKeys(as_json(keys))])
+
+    return list(map(turn, messages))
 
 
 def is_preference(fields: RowFields) -> bool:

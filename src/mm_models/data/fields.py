@@ -17,7 +17,7 @@ from .values import FieldError, Record, as_json, as_text, blame, is_blank, is_st
 UNSUPPORTED = {
     "video": "This form of row has no place for a video beside its pictures.",
     **dict.fromkeys(("audio", "audios"), "These models take no sound."),
-    **dict.fromkeys(("tools", "functions"), "A data set cannot hold tools. Give such rows to ConversationCollator."),
+    "functions": 'To offer them as tools, pass columns={"tools": "functions"}.',
     **dict.fromkeys(("rejected_messages", "rejected_images"), "Only the last answer of a preference may differ."),
 }
 # The values that mark an answer as bad, in KTO's data and the like.
@@ -35,8 +35,9 @@ LEARNT_IF = {
 }
 LETTERS = string.ascii_uppercase
 MESSAGE_PARTS = (
-    *("image", "images", "videos", "tool_calls", "function_call", "function_calls", "reasoning_content", *UNSUPPORTED),
+    *("image", "images", "videos", "tools", "function_call", "function_calls", "reasoning_content", *UNSUPPORTED),
 )
+READ_KEYS = (*MESSAGE_KEYS, "tool_calls", "tool_call_id")
 
 
 def columns_by_field(
@@ -295,7 +296,7 @@ def without_notes(message: Any, fields: RowFields) -> Any:
     is_learnt = message.get("role") == "assistant" and reading.answers != "ignored"
     for key, value in message.items():
         name = folded(str(key))
-        if key in MESSAGE_KEYS or name in reading.unread or is_nothing(value):
+        if key in READ_KEYS or name in reading.unread or is_nothing(value):
             continue
         if name in MESSAGE_PARTS or looks_like_picture(value):
             raise InputError(f"A message's {key!r} cannot be read: all of it belongs in 'content'. {unread_hint(key)}")
@@ -303,7 +304,9 @@ def without_notes(message: Any, fields: RowFields) -> Any:
             reading.tell(f"The key {key!r} of messages is not read. {unread_hint(key)}", logging.WARNING)
         elif is_learnt and str(value).lower() not in LEARNT_IF[name]:
             raise InputError(f"An answer has {key!r} {value!s:.20}, but all are learnt alike. {unread_hint(key)}")
-    return {key: value for key, value in message.items() if key in MESSAGE_KEYS}
+    return {
+        key: message[key] for key in READ_KEYS if key in message and (key in MESSAGE_KEYS or key not in reading.unread)
+    }
 
 
 def is_nothing(value: Any) -> bool:

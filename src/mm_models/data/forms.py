@@ -18,6 +18,7 @@ from .chats import (
     read_prompt,
     read_texts,
     with_input,
+    with_row_tools,
 )
 from .fields import RowFields, alternatives, is_list_of_texts, mapping_hint, refuse_unasked_question
 from .options import ANSWERS, POINT_UNITS, PROMPTS, folded
@@ -227,14 +228,12 @@ def finished(turns: list[Turn], fields: RowFields, form: str) -> list[Turn]:
         Turn(turn.role, [page for part in turn.parts for page in getattr(part, "pages", ()) or [part]])
         for turn in turns
     ]
-    if not fields.has("system"):
-        return turns
-    system = Turn("system", [fields.text("system")])
-    if turns[0].role != "system":
-        return [system, *turns]
-    if turns[0] != system:
-        raise FieldError(fields.column("system"), "The conversation starts with another system message. Keep one.")
-    return turns
+    if fields.has("system"):
+        system = Turn("system", [fields.text("system")])
+        if turns[0].role == "system" and turns[0] != system:
+            raise FieldError(fields.column("system"), "The conversation starts with another system message. Keep one.")
+        turns = turns if turns[0] == system else [system, *turns]
+    return with_row_tools(turns, fields)
 
 
 def read_marks(fields: RowFields, label: str, size: tuple[int, int]) -> tuple[str, list[list[float]] | None]:

@@ -26,6 +26,7 @@ ANSWERS = ("answer", "completion", "response", "output", "answers")
 FIELDS = (
     *("messages", "conversations", "texts", "system", "image", *PROMPTS, "input", "history", "choices", *ANSWERS),
     *("video", "chosen", "rejected", "text", "source", "target", "instruction_list", "label", "points", "boxes"),
+    "tools",
 )
 # These give way to a column that has the field's own name. Beside pictures, `file_name` only says where they came from.
 STAND_INS = {

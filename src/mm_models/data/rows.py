@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import InputError, printable
-from .chats import Turn, with_choices
+from .chats import Turn, text_part, with_choices
 from .fields import RowFields, check_unused, columns_by_field
 from .forms import Sample, finished, read_samples
 from .options import PROMPTS, Reading, folded
@@ -162,7 +162,7 @@ def asked(fields: RowFields, prompt: str) -> list[Sample]:
 
 def as_message(turn: Turn) -> dict[str, Any]:
     parts = [
-        {"type": "text", "text": str(part)}
+        text_part(part)
         if isinstance(part, str)
         else {"type": part.kind, "image": part.path if part.content is None else part.content}
         for part in turn.parts

@@ -14,7 +14,7 @@ import datasets
 import pyarrow as pa
 from datasets import Features, List, Value
 
-from .chats import Turn
+from .chats import Turn, text_part
 from .forms import Sample
 from .pictures import ImageFile
 
@@ -123,5 +123,5 @@ def as_message(turn: Turn) -> dict[str, Any]:
 
 def as_part(part: str | ImageFile) -> dict[str, Any]:
     if isinstance(part, str):
-        return {"type": "text", "text": part}
+        return text_part(part)
     return {"type": part.kind, "image": {"bytes": part.content, "path": part.path}}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core.causal_lm import MultimodalForCausalLM
-from ..errors import InputError
+from ..errors import ContextLengthError
 from ..integrations.deepspeed import shard_count, shard_group
 from .adapters import Adapters
 from .decoding_step import plain_inference
@@ -73,7 +73,7 @@ class EngineCore:
 
     def check_fits(self, request: TokenRequest) -> None:
         if not self.grows and request.max_pages > (pages := self.scheduler.pool.num_pages):
-            raise InputError(
+            raise ContextLengthError(
                 f"The prompt and its answer need room for {request.max_pages * PAGE_SIZE} tokens, but "
                 f"`kv_memory` holds {pages * PAGE_SIZE}. Raise that, or lower `max_new_tokens`."
             )
@@ -201,6 +201,8 @@ class EngineCore:
         if isinstance(request, TextRequest):
             if piece := request.new_text():
                 handle.tell(piece)
+            for call in request.new_calls():
+                handle.tell(*call)
             if request.finish_reason:
                 self.end(handle, request.answer(request.finish_reason))
         else:

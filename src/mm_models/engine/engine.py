@@ -17,8 +17,10 @@ from ..core.ranks import has_process_group
 from ..errors import InputError
 from ..generation.answers import MODEL_INPUTS, unwrapped
 from ..generation.drawing import DrawingOutput, DrawingSteps, check_options
+from ..generation.tool_calls import ToolCall, ToolChoice, read_offer
 from ..kernels.cpu.packed_linear import PackedLinear, pack_linears
 from ..processing.processor import MultimodalProcessor
+from ..processing.tools import Tool
 from .adapters import Adapters
 from .core import EngineCore, ranks_of
 from .drawings import Drawing
@@ -59,6 +61,7 @@ class Engine:
         kv_memory: Bytes for keys and values. By default what is free on a GPU, and half of that on a CPU.
         reuse_memory: Bytes that the prefix cache, and the encoder cache, may each keep. 0 turns them off.
         adapters: LoRA adapters' folders, by the names that requests choose them with.
+        processors: For those of the `adapters` that have their own picture size or chat template.
 
     Example:
         >>> with mm_models.Engine(model, processor) as engine:
@@ -75,8 +78,12 @@ class Engine:
         kv_memory: int | None = None,
         reuse_memory: int | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        processors: Mapping[str, MultimodalProcessor[Any]] | None = None,
     ) -> None:
         self.model, self.processor = unwrapped(model), processor
+        self.processors = dict(processors or {})
+        if unknown := self.processors.keys() - (adapters or {}).keys():
+            raise InputError(f"`processors` names {min(unknown)!r}, which is not among the `adapters`.")
         refuse_learned_prompts(model)
         self.limits = Limits(max_batch_size, max_num_batched_tokens, kv_memory, reuse_memory)
         self.max_batch_size = self.limits.on(self.model.device).max_batch_size
@@ -100,7 +107,11 @@ class Engine:
         adapter: str | None = None,
         think: bool = False,
         continue_final_message: bool = False,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
         on_text: Callable[[str], None] | None = None,
+        on_tool_call: Callable[[int, ToolCall], None] | None = None,
         **options: Any,
     ) -> Future[Answer]:
         """Ask for an answer. Its pictures are prepared on the calling thread. Raises at once if it cannot be answered.
@@ -110,19 +121,33 @@ class Engine:
             adapter: One of the engine's `adapters`, or None for the base model.
             think: Whether BAGEL thinks first.
             continue_final_message: Whether to go on with the last message, an answer that has begun.
+            tools: Python functions, or their descriptions as OpenAI writes them.
+            tool_choice: "auto", "none", "required", or `{"type": "function", "function": {"name": ...}}`.
+            parallel_tool_calls: Whether a model that knows tools may make several calls in one answer.
             on_text: Is given each piece of the answer, on the engine's thread.
+            on_tool_call: Likewise, a call's index and the call with the next piece of its arguments, at first none.
             **options: `max_new_tokens`, `seed`, `json_schema`, `logprobs`, and the sampling options.
 
         Returns:
             The future `Answer`. Cancelling it frees its place.
         """
-        self.adapters.check(adapter)
-        prompt = read_prompt(self.processor, messages, think, continues=continue_final_message)
+        processor = self.processor_of(adapter)
+        offer = read_offer(processor, tools, tool_choice, parallel_tool_calls)
+        prompt = read_prompt(processor, messages, think, continues=continue_final_message, offer=offer)
         order = TextOrder(prompt, options, adapter)
-        request = TextRequest(self.model, self.processor, *order)
+        request = TextRequest(self.model, processor, *order)
         if (core := self.core) is not None:
             core.check_fits(request)
-        return self.queue.post(order, request, on_text)
+
+        def listen(*news: Any) -> None:
+            if listener := on_text if isinstance(news[0], str) else on_tool_call:
+                listener(*news)
+
+        return self.queue.post(order, request, listen)
+
+    def processor_of(self, adapter: str | None) -> MultimodalProcessor[Any]:
+        self.adapters.check(adapter)
+        return self.processor if adapter is None else self.processors.get(adapter, self.processor)
 
     def stream(self, messages: Any, **options: Any) -> Generator[str, None, None]:
         """An answer's text, piece by piece. Closing the iterator cancels the request.
@@ -185,7 +210,9 @@ class Engine:
         Returns:
             The future log-probability of each, over the tokens that training labels: its own, and the one that ends it.
         """
-        return self.post_scoring(ScoreOrder(*read_candidates(self.processor, messages, candidates), adapter))
+        return self.post_scoring(
+            ScoreOrder(*read_candidates(self.processor_of(adapter), messages, candidates), adapter)
+        )
 
     def choose(self, messages: Any, choices: Sequence[str], *, adapter: str | None = None) -> Future[Choice]:
         """Ask for the likeliest of some answers, by their `score`.
@@ -199,10 +226,10 @@ class Engine:
             The future `Choice`, with the winner in `text` and its `probability`.
         """
         texts = checked_choices(choices)
-        return self.post_scoring(ScoreOrder(*read_candidates(self.processor, messages, texts), adapter, texts))
+        candidates = read_candidates(self.processor_of(adapter), messages, texts)
+        return self.post_scoring(ScoreOrder(*candidates, adapter, texts))
 
     def post_scoring(self, order: ScoreOrder) -> Future[Any]:
-        self.adapters.check(order.adapter)
         request = ScoreRequest(self.model, *order)
         if (core := self.core) is not None:
             core.check_fits(request)
@@ -229,9 +256,8 @@ class Engine:
         Returns:
             The future output, with its `images`. It can be cancelled.
         """
-        self.adapters.check(adapter)
-        think = options.get("think", False)
-        inputs = self.processor.apply_chat_template([messages], generation_mode="image", think=think, **MODEL_INPUTS)
+        processor, think = self.processor_of(adapter), options.get("think", False)
+        inputs = processor.apply_chat_template([messages], generation_mode="image", think=think, **MODEL_INPUTS)
         known = inspect.signature(self.model.generate_images).parameters.keys() - {"generator", "progress_bar", *inputs}
         if unknown := options.keys() - known:
             raise InputError(f"The engine cannot draw with `{min(unknown)}` on {self.processor.family}.")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..generation.tool_calls import ToolOffer
 from ..processing.batching import BatchOptions
 from ..processing.image_batch import ImageGeometry, PreparedImage
 from ..processing.messages import read_conversation
@@ -35,18 +36,27 @@ class Prompt(NamedTuple):
     ids: list[int]
     images: list[tuple[int, int, PromptImage]]  # with the start and the stop of their tokens
     continued: list[int] | None = None  # its last tokens, if it ends inside an answer
+    offer: ToolOffer | None = None  # the tools that the answer may call
 
 
 def read_prompt(
-    processor: MultimodalProcessor[Any], messages: Any, think: bool = False, known: Any = None, continues: bool = False
+    processor: MultimodalProcessor[Any],
+    messages: Any,
+    think: bool = False,
+    known: Any = None,
+    continues: bool = False,
+    offer: ToolOffer | None = None,
 ) -> Prompt:
     """The prompt for an answer to these messages, or for more of their last one. It needs no model."""
-    request = Request(add_generation_prompt=not continues, continue_final_message=continues, think=think)
+    variables = {"tools": offer.tools} if offer else {}
+    request = Request(not continues, think=think, continue_final_message=continues, variables=variables)
     pieces = processor.write(read_conversation(messages), request)
     row = processor.fitted_row(pieces, 0, BatchOptions())
     if row.images and row.images[-1].stop == len(row.ids):
         raise InputError("The engine needs a token of text after a prompt's last picture. Use model.generate.")
-    return Prompt(row.ids, prompt_images(processor, row, known), row.ids[-CONTEXT_TOKENS:] if continues else None)
+    return Prompt(
+        row.ids, prompt_images(processor, row, known), row.ids[-CONTEXT_TOKENS:] if continues else None, offer
+    )
 
 
 def prompt_images(

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.text_generation import Constraint, listed
-from ..errors import InputError
+from ..errors import ContextLengthError, InputError
 from ..generation.answer_text import AnswerText
 from ..generation.answers import ANSWER_TOKENS, RANDOM_OPTIONS, json_constraints, read_options
 from ..generation.guided import GuidedCodes
-from ..generation.structured import JsonConstraint, check_answer
+from ..generation.structured import GrammarConstraint, check_answer
+from ..generation.tool_calls import CallConstraint, CallingText, ToolCall
 from ..integrations.transformers_generation import is_plain_sampling
 from ..processing.messages import as_list
 from ..processing.processor import MultimodalProcessor
@@ -47,12 +48,13 @@ class Answer:
 
     Attributes:
         text: Without the stop string, and without whitespace at either end. A continuation keeps what it begins with.
-        finish_reason: "stop", or "length" if `max_new_tokens` or the context cut it short.
+        finish_reason: "stop", "tool_calls", or "length" if `max_new_tokens` or the context cut it short.
         prompt_tokens: The prompt's length, pictures included.
         completion_tokens: The answer's length.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         token_ids: The answer's tokens.
         logprobs: With the option `logprobs`, each token's `token_id`, `logprob` and `top` alternatives.
+        tool_calls: Each call's `name`, `arguments` as JSON text, and `id`. `text` is what came before them.
     """
 
     text: str
@@ -62,6 +64,13 @@ class Answer:
     cached_tokens: int = field(default=0, compare=False)
     token_ids: list[int] = field(default_factory=list, repr=False)
     logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a message, to add to the conversation."""
+        calls = {"tool_calls": [call.to_dict() for call in self.tool_calls]} if self.tool_calls else {}
+        return {"role": "assistant", "content": (self.text or None) if calls else self.text, **calls}
 
 
 class SamplingParams(NamedTuple):
@@ -148,10 +157,18 @@ class TextRequest(TokenRequest):
         self.counts: Tensor | None = None  # for the penalties
 
         self.schema = options.get("json_schema")
-        self.constraint: JsonConstraint | None = next(iter(json_constraints(model, processor, options)), None)
+        self.constraint: GrammarConstraint | None = next(iter(json_constraints(model, processor, options)), None)
         self.stop_tokens, self.min_new_tokens = listed(config.eos_token_id), config.min_new_tokens or 0
         self.ignore_eos = options.get("ignore_eos", False)
         self.text = AnswerText(processor.decode_answer, as_list(config.stop_strings), prompt.continued)
+        if offer := prompt.offer:
+            if self.ignore_eos or self.min_new_tokens or (offer.is_required and prompt.continued):
+                raise InputError(
+                    "A call is whole. Leave out `ignore_eos`, `min_new_tokens` and `continue_final_message`."
+                )
+            tokenizer, vocab_size = processor.tokenizer.backend_tokenizer, model.config.get_text_config().vocab_size
+            self.constraint = CallConstraint(offer, self.schema, tokenizer, vocab_size, self.stop_tokens)
+            self.text = CallingText(offer, processor, self.text.stop_strings, self.stop_tokens, prompt.continued)
         self.top_count = options.get("logprobs")
         self.logprobs: list[TokenLogprob] = []
         self.finish_reason: str | None = None
@@ -166,14 +183,19 @@ class TextRequest(TokenRequest):
             self.finish_reason = "stop" if ended or self.text.stopped else "length"
         return piece
 
+    def new_calls(self) -> list[tuple[int, ToolCall]]:
+        return self.text.take_news() if isinstance(self.text, CallingText) else []
+
     def answer(self, finish_reason: str) -> Answer:
+        calls = self.text.checked_calls(finish_reason == "stop") if isinstance(self.text, CallingText) else []
+        finish_reason = "tool_calls" if calls and finish_reason == "stop" else finish_reason
         if self.schema is not None and finish_reason == "stop":
             check_answer(self.text.text, self.schema)
         (sequence,) = self.sequences
         counts = (sequence.prompt_length, len(self.tokens), sequence.cached_tokens)
         shown = self.text.tokens_before_stop if self.text.stopped else None
         logprobs = None if self.top_count is None else self.logprobs[:shown]
-        return Answer(self.text.text, finish_reason, *counts, self.tokens, logprobs)
+        return Answer(self.text.text, finish_reason, *counts, self.tokens, logprobs, calls)
 
 
 def image_spans(model: MultimodalForCausalLM, prompt: Prompt) -> list[ImageSpan]:
@@ -199,7 +221,7 @@ def checked_options(model: MultimodalForCausalLM, prompt_length: int, given: dic
         if not (type(count := options.get(name, 0)) is int and 0 <= count < high):
             raise InputError(f"{name} must be a whole number from 0 to {high - 1}, not {count!r}.")
     if (room := model.config.context_length - prompt_length) < 1:
-        raise InputError(f"The prompt's {prompt_length} tokens leave no room in the model's context.")
+        raise ContextLengthError(f"The prompt's {prompt_length} tokens leave no room in the model's context.")
     return options | {"max_new_tokens": min(options["max_new_tokens"], room)}
 
 

@@ -14,6 +14,7 @@ from ..processing.batching import BatchOptions
 from ..processing.messages import read_conversation
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request, has_image_answer
+from ..processing.tools import in_plain_words
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -81,7 +82,7 @@ class Example:
 
 
 def text_of(messages: Messages) -> str:
-    return "".join(text for message in read_conversation(messages) for text in message.texts)
+    return "".join(text for message in in_plain_words(read_conversation(messages)) for text in message.texts)
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Rows:
     data: "Dataset"  # with the column NUMBER
     max_tokens: int  # of any row
     draws: bool  # whether any answer is a picture
+    has_tools: bool = False
 
 
 def checked_rows(
@@ -102,7 +104,7 @@ def checked_rows(
     data = data.add_column(NUMBER, range(1, len(data) + 1))
     options = BatchOptions(max_length=max_length)
     max_tokens = 0
-    draws = False
+    draws = has_tools = False
     faults = []
     rows = tqdm(data, desc="Checking rows", unit="row", leave=False, delay=QUIET_SECONDS, disable=not is_main_rank())
     for example in map(Example.of, rows):
@@ -113,6 +115,7 @@ def checked_rows(
                 pieces = processor.write(conversation, Request(add_generation_prompt=not answer))
                 max_tokens = max(max_tokens, len(processor.fitted_row(pieces, example.number, options).ids))
                 draws |= has_image_answer(conversation)
+                has_tools |= any("tools" in message.extras for message in conversation)
         except InputError as error:
             where = f"Row {example.number}"
             faults.append(str(error) if str(error).startswith(where) else f"{where}: {error}")
@@ -120,4 +123,4 @@ def checked_rows(
                 break
     if faults:
         raise InputError("\n".join([f"{name} does not suit this use of {processor.family}.", *faults]))
-    return Rows(data, max_tokens, draws)
+    return Rows(data, max_tokens, draws, has_tools)

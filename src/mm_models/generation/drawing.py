@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from ..core.causal_lm import MultimodalForCausalLM
-from ..errors import InputError
+from ..errors import ContextLengthError, InputError
 from ..processing.batching import pad_on_the_left
 from ..processing.image_batch import unpack_images
 from ..processing.pixels import to_image
@@ -118,7 +118,7 @@ class DrawingForCausalLM(MultimodalForCausalLM):
 
     def check_room(self, mask: Tensor, tokens: int) -> None:
         if (length := int(mask.sum(1).max())) + tokens > self.config.context_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"The prompt's {length} tokens and the picture's {tokens} exceed the model's context of "
                 f"{self.config.context_length}."
             )

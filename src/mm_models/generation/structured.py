@@ -28,19 +28,20 @@ def llguidance() -> Any:
     return import_module("llguidance")
 
 
-class JsonConstraint:
-    """A logits processor for one generation. Each row can only continue a valid value, and ends when that is whole."""
+class GrammarConstraint:
+    """A logits processor for one generation. Each row can only continue a valid text, and ends when that is whole."""
 
-    def __init__(self, schema: JsonSchema, tokenizer: Tokenizer, vocab_size: int, stop_tokens: Sequence[int]) -> None:
+    subject = "json_schema"  # the option that errors name
+
+    def __init__(self, lark: str, tokenizer: Tokenizer, vocab_size: int, stop_tokens: Sequence[int]) -> None:
         matcher_class = llguidance().LLMatcher
         if not stop_tokens:
-            raise InputError("json_schema needs a stop token, but the model's generation settings name none.")
-        vocabulary = vocabulary_of(tokenizer, tokenizer.get_vocab_size(), vocab_size, tuple(stop_tokens))
-        # Most formats start an answer with a space.
-        grammar = matcher_class.grammar_from_lark(f'start: " "? value\nvalue: %json {json.dumps(read_schema(schema))}')
-        if fault := matcher_class.validate_grammar(grammar, vocabulary):
-            raise InputError(f"json_schema cannot be enforced: {' '.join(fault.split())[:300]}")
-        self.fresh = matcher_class(vocabulary, grammar, log_level=0)
+            raise InputError(f"{self.subject} needs a stop token, but the model's generation settings name none.")
+        self.vocabulary = vocabulary_of(tokenizer, tokenizer.get_vocab_size(), vocab_size, tuple(stop_tokens))
+        grammar = matcher_class.grammar_from_lark(lark)
+        if fault := matcher_class.validate_grammar(grammar, self.vocabulary):
+            raise InputError(f"{self.subject} cannot be enforced: {' '.join(fault.split())[:300]}")
+        self.fresh = matcher_class(self.vocabulary, grammar, log_level=0)
         self.stop_tokens, self.vocab_size = list(stop_tokens), vocab_size
         self.rows: list[Any] = []  # a matcher for each row, or None once it has ended
         self.length = 0
@@ -65,37 +66,46 @@ class JsonConstraint:
             if token in self.stop_tokens:
                 self.rows[row] = None
             elif matcher is not None and not matcher.consume_token(token):
-                raise InputError("The other generation options leave no token that json_schema allows.")
+                raise InputError(f"The other generation options leave no token that {self.subject} allows.")
 
     def allowed(self, matcher: Any) -> Tensor:
         if matcher is None:
             return torch.ones(self.vocab_size, dtype=torch.bool)
         allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)[: self.vocab_size] > 0
         if matcher.is_error():
-            raise InputError(f"json_schema is too complex to follow: {matcher.get_error().splitlines()[0]}")
+            raise InputError(f"{self.subject} is too complex to follow: {matcher.get_error().splitlines()[0]}")
         allowed[self.stop_tokens] = matcher.is_accepting()
         return allowed
 
 
-def parsed(schema: JsonSchema) -> dict[str, Any]:
+class JsonConstraint(GrammarConstraint):
+    def __init__(self, schema: JsonSchema, tokenizer: Tokenizer, vocab_size: int, stop_tokens: Sequence[int]) -> None:
+        # Most formats start an answer with a space.
+        lark = f'start: " "? value\nvalue: %json {json.dumps(read_schema(schema))}'
+        super().__init__(lark, tokenizer, vocab_size, stop_tokens)
+
+
+def parsed(schema: JsonSchema, subject: str = "json_schema") -> dict[str, Any]:
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):  # a pydantic class
         schema = schema.model_json_schema()
     try:
         read = json.loads(schema if isinstance(schema, str | bytes) else json.dumps(schema))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"json_schema is not valid JSON: {error}") from None
+        raise InputError(f"{subject} is not valid JSON: {error}") from None
     if not isinstance(read, dict):
-        raise InputError('json_schema must be an object, such as {"type": "object"}.')
+        raise InputError(f'{subject} must be an object, such as {{"type": "object"}}.')
     return read
 
 
-def read_schema(schema: JsonSchema) -> dict[str, Any]:
-    """As llguidance should follow it."""
-    read = parsed(schema)
+def read_schema(schema: JsonSchema, subject: str = "json_schema", **guidance: bool) -> dict[str, Any]:
+    """As llguidance should follow it. Its own `x-guidance` goes before ours."""
+    read = parsed(schema, subject)
     try:
-        return closed(read, read) | {"x-guidance": LAYOUT | read.get("x-guidance", {})}
+        own = read.get("x-guidance", {})
+        layout = {} if own.get("whitespace_flexible") or own.get("whitespace_pattern") else LAYOUT
+        return closed(read, read) | {"x-guidance": layout | {"coerce_one_of": True} | guidance | own}
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"json_schema is malformed, or combines a definition with itself: {error!r}") from None
+        raise InputError(f"{subject} is malformed, or combines a definition with itself: {error!r}") from None
 
 
 def closed(schema: Any, root: dict[str, Any], is_whole: bool = True) -> Any:
@@ -114,6 +124,8 @@ def closed(schema: Any, root: dict[str, Any], is_whole: bool = True) -> Any:
     for key in schema.keys() & {"items", "prefixItems", "additionalProperties"}:
         parts = schema[key]
         schema[key] = [closed(part, root) for part in parts] if isinstance(parts, list) else closed(parts, root)
+    if "oneOf" in schema:
+        schema["oneOf"] = told_apart(schema, root)
     for key in schema.keys() & COMBINATIONS:
         schema[key] = [closed(part, root, is_whole and not is_combined) for part in schema[key]]
     parts = parts_of(schema) if is_combined else [schema]
@@ -122,6 +134,23 @@ def closed(schema: Any, root: dict[str, Any], is_whole: bool = True) -> Any:
         schema["properties"] = dict.fromkeys(names, True) | schema.get("properties", {})
         schema["additionalProperties"] = False
     return schema
+
+
+def told_apart(schema: dict[str, Any], root: dict[str, Any]) -> list[Any]:
+    """llguidance follows oneOf as anyOf. So an object states its constants, and lacks what only the others require."""
+    branches = schema["oneOf"]
+    shapes = [resolved(it["$ref"], root) | it if isinstance(it, dict) and "$ref" in it else it for it in branches]
+    objects = [shape if isinstance(shape, dict) else {} for shape in shapes]
+    telling = {name for shape in objects for name in shape.get("required", ())} - set(schema.get("required", ()))
+    apart = []
+    for branch, shape in zip(branches, objects, strict=True):
+        listed, required = shape.get("properties", {}), shape.get("required", [])
+        if constants := [name for name, part in listed.items() if isinstance(part, dict) and "const" in part]:
+            branch = branch | {"required": list(dict.fromkeys([*required, *constants]))}
+        if required and not listed and not shape.keys() & {"$ref", *COMBINATIONS}:  # the others are closed anyway
+            branch = branch | {"properties": dict.fromkeys(sorted(telling - set(required)), False)}
+        apart.append(branch)
+    return apart
 
 
 def parts_of(schema: dict[str, Any]) -> list[dict[str, Any]]:
@@ -141,7 +170,7 @@ def vocabulary_of(tokenizer: Tokenizer, size: int, vocab_size: int, stop_tokens:
     return llguidance().LLTokenizer(tokenizer.to_str(), n_vocab=max(size, vocab_size), eos_token=list(stop_tokens))
 
 
-def check_answer(answer: str, schema: JsonSchema) -> None:
+def check_answer(answer: str, schema: JsonSchema, subject: str = "json_schema") -> None:
     """llguidance follows a few keywords only roughly, so a validator has the last word."""
     try:
         value = json.loads(answer, parse_float=Decimal)
@@ -151,10 +180,10 @@ def check_answer(answer: str, schema: JsonSchema) -> None:
             "strings and arrays with maxLength and maxItems."
         ) from None
     jsonschema = import_module("jsonschema")
-    exact = json.loads(json.dumps(parsed(schema)), parse_float=Decimal)  # in floats, 0.3 is no multiple of 0.1
+    exact = json.loads(json.dumps(read_schema(schema)), parse_float=Decimal)  # in floats, 0.3 is no multiple of 0.1
     validator = jsonschema.Draft202012Validator(exact, registry=import_module("referencing").Registry())
     if fault := jsonschema.exceptions.best_match(validator.iter_errors(value)):
         raise InputError(
-            f"The answer breaks json_schema at {fault.json_path}: {fault.message[:200]}. Decoding cannot fully enforce "
+            f"The answer breaks {subject} at {fault.json_path}: {fault.message[:200]}. Decoding cannot fully enforce "
             f"{fault.validator}; say it in another way, such as minimum for exclusiveMinimum."
         )

@@ -12,7 +12,7 @@ from transformers import BatchFeature
 from ..errors import InputError
 from ..processing.chat_templates import READ_TURNS, SPLIT_SYSTEM
 from ..processing.image_batch import ImageGeometry, Purpose
-from ..processing.messages import Conversation, Message, require_alternation, split_system
+from ..processing.messages import Conversation, Message, split_system
 from ..processing.pieces import ImagePart, Piece, Text, Token
 from ..processing.pixels import cover_square, resize_and_crop, to_image, to_tensor
 from ..processing.processor import MultimodalProcessor
@@ -96,7 +96,6 @@ class MMJanusProProcessor(MultimodalProcessor[JanusSettings]):
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         system, turns = split_system(conversation)
-        require_alternation(turns)
         draws = request.draws or has_image_answer(turns)
         if system is None and self.settings.use_default_system_prompt and not draws:
             system = SYSTEM_PROMPT

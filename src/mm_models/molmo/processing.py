@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..processing.batching import BatchOptions
 from ..processing.chat_templates import FOLD_SYSTEM, READ_TURNS, SPLIT_SYSTEM
 from ..processing.image_batch import ImageGeometry, Purpose
-from ..processing.messages import Conversation, as_list, checked_text, fold_system, require_alternation
+from ..processing.messages import Conversation, alternating, as_list, checked_text
 from ..processing.pieces import ImagePart, Piece, Text, Token
 from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
@@ -76,8 +76,7 @@ class MMMolmoProcessor(MultimodalProcessor[MolmoSettings]):
 
     def render(self, conversation: Conversation, request: Request) -> list[Piece]:
         """All pictures come first. A user's turn ends in the answer's cue, so there is no generation prompt."""
-        turns = fold_system(conversation)
-        require_alternation(turns)
+        turns = alternating(conversation, request.add_generation_prompt)
         pieces: list[Piece] = [part for turn in turns for part in turn.images]
         for turn in turns:
             text = " ".join(turn.texts)

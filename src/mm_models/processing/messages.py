@@ -1,7 +1,10 @@
 """Chat messages, in the forms that users write them, checked and brought to one form."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from PIL import Image
@@ -14,8 +17,10 @@ from .video import VIDEO_KEYS, VIDEO_OPTIONS, VideoPart, is_video, read_video_pa
 
 ROLES = ("system", "user", "assistant")
 MESSAGE_KEYS = ("role", "content", "name")
-# Only a chat template can write these.
-TOOL_ROLES, TOOL_KEYS = ("tool", "ipython"), ("tool_calls", "tool_call_id")
+TOOL_ROLES, TOOL_KEYS = ("tool", "ipython"), ("tools", "tool_calls", "tool_call_id")
+ROLE_SYNONYMS = {"developer": "system", "function": "tool"}  # OpenAI's
+# A table gives all its messages one layout. So there a message's other keys are JSON, in a part of this type.
+KEYS_PART = "message_keys"
 IMAGE_KEYS = ("image", "url", "path", "image_url", "base64")
 # OpenAI's `detail`, and the `index` of some data sets, change nothing here.
 PART_KEYS = {
@@ -36,7 +41,7 @@ class Message:
 
     @property
     def uses_tools(self) -> bool:
-        return self.role in TOOL_ROLES or "tool_calls" in self.extras
+        return self.role in TOOL_ROLES or "tool_calls" in self.extras or "tools" in self.extras
 
     @property
     def is_answer(self) -> bool:
@@ -63,7 +68,7 @@ def read_conversation(messages: Any) -> Conversation:
     """Raises ValueError for anything that would otherwise be dropped or misread. Pictures are not decoded."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('A conversation is a non-empty list such as [{"role": "user", "content": "Hello"}].')
-    read = [read_message(message, f"message {index}", allow_tools=True) for index, message in enumerate(messages)]
+    read = [read_message(message, f"message {index}") for index, message in enumerate(messages)]
     return list(map(with_pages, read))
 
 
@@ -74,17 +79,24 @@ def with_pages(message: Message) -> Message:
     return replace(message, parts=tuple(parts))
 
 
-def read_message(message: Any, where: str, allow_tools: bool = False) -> Message:
+def read_message(message: Any, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise InputError(f"Expected a dict with 'role' and 'content' as {where}, but got {type(message).__name__}.")
-    refuse_unknown_keys(message, MESSAGE_KEYS + TOOL_KEYS * allow_tools, where)
+    message = with_keys_unpacked(message)
+    refuse_unknown_keys(message, MESSAGE_KEYS + TOOL_KEYS, where)
     role, content = message.get("role"), message.get("content")
-    roles = ROLES + TOOL_ROLES * allow_tools
-    if not isinstance(role, str) or role not in roles:
-        raise InputError(f"Unknown role {role!r} in {where}. Use one of {', '.join(roles)}.")
+    if not isinstance(role, str) or (role := ROLE_SYNONYMS.get(role, role)) not in ROLES + TOOL_ROLES:
+        raise InputError(f"Unknown role {role!r} in {where}. Use one of {', '.join(ROLES + TOOL_ROLES)}.")
     extras = {key: message[key] for key in ("name", *TOOL_KEYS) if message.get(key)}
-    if content is None and "tool_calls" not in extras:
-        raise InputError(f"There is no 'content' in {where}.")
+    if "tool_calls" in extras:
+        if role != "assistant":
+            raise InputError(f"Only the assistant has 'tool_calls', but {where} is the {role}'s.")
+        extras["tool_calls"] = [read_call(call, where) for call in as_list(extras["tool_calls"])]
+        content = content or ""
+    if content is None:
+        if "content" not in message or role in ("system", "user"):
+            raise InputError(f"There is no 'content' in {where}.")
+        content = ""
     if role in TOOL_ROLES and isinstance(content, Mapping):  # a result, which the template writes as JSON
         return Message(role, (), extras | {"content": content})
     read = Message(role, tuple(read_part(part, where) for part in as_list(content)), extras)
@@ -93,6 +105,28 @@ def read_message(message: Any, where: str, allow_tools: bool = False) -> Message
     if role != "user" and any(isinstance(part, VideoPart) for part in read.parts):
         raise InputError(f"Only a user message can hold a video ({where}).")
     return read
+
+
+def with_keys_unpacked(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    parts = as_list(message.get("content"))
+    packed = [part for part in parts if isinstance(part, Mapping) and part.get("type") == KEYS_PART]
+    keys = {key: value for part in packed for key, value in json.loads(part["text"]).items()}
+    return {**message, "content": [part for part in parts if part not in packed], **keys} if packed else message
+
+
+def read_call(call: Any, where: str) -> dict[str, Any]:
+    """In the form that templates take. OpenAI writes the arguments as JSON text, and transformers as a dict."""
+    is_wrapped = isinstance(call, Mapping) and "function" in call
+    function = call["function"] if is_wrapped else call
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f'A call in {where} must be like {{"function": {{"name": ..., "arguments": ...}}}}.')
+    refuse_unknown_keys(function, ("id", "type", "name", "arguments"), f"a call in {where}")
+    function = {key: function[key] for key in ("name", "arguments") if function.get(key) is not None}
+    if isinstance(arguments := function.get("arguments"), str):
+        with suppress(ValueError, RecursionError):  # a call that was cut short stays as it was written
+            function["arguments"] = json.loads(arguments or "{}")
+    checked_text(json.dumps(function, ensure_ascii=False, default=str), f"a call in {where}")
+    return ({"id": str(call["id"])} if call.get("id") else {}) | {"type": "function", "function": function}
 
 
 def read_part(part: Any, where: str) -> str | ImagePart:
@@ -183,31 +217,43 @@ def with_images(conversation: Conversation, sources: Iterable[ImageSource]) -> C
 
 
 def split_system(conversation: Conversation) -> tuple[str | None, Conversation]:
-    """The opening system text, or None, and the turns after it."""
-    turns = conversation[1:] if conversation[0].role == "system" else conversation
-    if not turns or any(message.role == "system" for message in turns):
-        raise InputError("This model takes one system message, at the start and followed by a user message.")
-    return ("\n".join(conversation[0].texts) if turns is not conversation else None), turns
+    """For formats with one system text: that of the opening messages, or None. Later ones become the user's."""
+    opening = list(takewhile(lambda message: message.role == "system", conversation[:-1]))
+    turns = [replace(turn, role="user") if turn.role == "system" else turn for turn in conversation[len(opening) :]]
+    return ("\n\n".join("\n".join(message.texts) for message in opening) if opening else None), turns
 
 
 def fold_system(conversation: Conversation) -> Conversation:
-    """For formats without a system role: its text and a blank line go before the first user text."""
+    """For formats without a system role."""
     system, turns = split_system(conversation)
-    if not system:
-        return turns
+    return before_first_text(system, turns) if system else turns
+
+
+def before_first_text(text: str, turns: Conversation) -> Conversation:
+    """The text and a blank line go before the user's first text."""
+    if not turns or turns[0].role != "user":
+        return [Message("user", (text,)), *turns]
     first = turns[0]
-    if first.is_answer:
-        return [Message("user", (system,)), *turns]
     if not first.texts:
-        return [replace(first, parts=(*first.parts, system)), *turns[1:]]
+        return [replace(first, parts=(*first.parts, text)), *turns[1:]]
     at = first.parts.index(first.texts[0])
-    parts = (*first.parts[:at], f"{system}\n\n{first.texts[0]}", *first.parts[at + 1 :])
+    parts = (*first.parts[:at], f"{text}\n\n{first.texts[0]}", *first.parts[at + 1 :])
     return [replace(first, parts=parts), *turns[1:]]
 
 
-def require_alternation(turns: Conversation) -> None:
-    for index, message in enumerate(turns):
-        if message.is_answer != (index % 2 == 1):
-            raise InputError(
-                f"This model's turns must alternate, the user first, but turn {index} is the {message.role}'s."
-            )
+def joined(first: Message, second: Message) -> Message:
+    """One turn of two. Where their texts meet, there is a blank line."""
+    meeting = (*first.parts[-1:], *second.parts[:1])
+    texts = [part for part in meeting if isinstance(part, str)]
+    middle = ("\n\n".join(filter(None, texts)),) if len(texts) == 2 else meeting
+    return replace(first, parts=(*first.parts[:-1], *middle, *second.parts[1:]))
+
+
+def alternating(conversation: Conversation, ends_with_user: bool) -> Conversation:
+    """For formats in which the user opens and the two take turns. Where the user said nothing, that turn is empty."""
+    silence = Message("user", ("",))
+    turns = [silence] if (folded := fold_system(conversation))[0].is_answer else []
+    for turn in folded:
+        repeats = turns and turns[-1].role == turn.role and not (turns[-1].uses_tools or turn.uses_tools)
+        turns.append(joined(turns.pop(), turn) if repeats else turn)
+    return [*turns, silence] if ends_with_user and turns[-1].is_answer else turns

@@ -9,7 +9,6 @@ from random import Random
 from typing import Any, ClassVar, Self
 
 from transformers import AddedToken, BatchFeature, PreTrainedConfig, PreTrainedTokenizerFast, ProcessorMixin
-from transformers.utils import get_json_schema
 
 from ..checkpoints.source import HUB_OPTIONS, Source
 from ..errors import InputError, cannot_draw
@@ -24,6 +23,7 @@ from .prompt_format import FamilySettings, Request
 from .prompt_writer import ChatTemplate, PromptWriter
 from .settings import ImageProcessor, ProcessorFiles, read_own_settings
 from .tokenizer_files import read_tokenizer, save_tokenizer
+from .tools import tool_schemas
 from .video_keywords import VideoKeywords, with_markers
 
 # Passed to every processor by the Auto classes, by TRL and by programs written for transformers' processors.
@@ -179,7 +179,7 @@ class MultimodalProcessor(PromptWriter[FamilySettings], ProcessorMixin):
         readable = self.template_variables(chat_template, bool(tools)) - self.settings.names() - {"messages"}
         variables = {name: keywords.pop(name) for name in readable & keywords.keys()}
         if tools:
-            variables["tools"] = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+            variables["tools"] = tool_schemas(tools)
         if documents:
             variables["documents"] = documents
         processor, options = self.read_keywords(keywords)

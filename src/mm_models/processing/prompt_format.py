@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from ..errors import InputError
+from ..errors import ContextLengthError, InputError
 from ..integrations.tokenizers import Vocabulary
 from .batching import BatchOptions, clipped, truncated
 from .image_batch import ImageGeometry, Purpose
@@ -221,13 +221,15 @@ class PromptFormat(Generic[FamilySettings]):
         elif limit:
             characters = sum(len(piece.text) for piece in pieces if isinstance(piece, Text))
             if characters > limit * MAX_CHARACTERS_PER_TOKEN:
-                raise InputError(f"Row {index} has {characters} characters, but the model's context is {limit} tokens.")
+                raise ContextLengthError(
+                    f"Row {index} has {characters} characters, but the model's context is {limit} tokens."
+                )
             row, is_whole = self.encode_enough(pieces, limit, "right")
         else:
             return self.encode(pieces)
         if limit and len(row.ids) > limit:
             count = len(row.ids) if is_whole else f"more than {len(row.ids)}"
-            raise InputError(f"Row {index} has {count} tokens, but the model's context is {limit}.")
+            raise ContextLengthError(f"Row {index} has {count} tokens, but the model's context is {limit}.")
         return row
 
     def encode_enough(self, pieces: list[Piece], tokens: int, side: str) -> tuple[Row, bool]:

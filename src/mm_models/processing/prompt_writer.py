@@ -1,7 +1,8 @@
 """Conversations to prompts: in the family's built-in format, or by a chat template that is not the published one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -10,9 +11,10 @@ from ..integrations.tokenizers import Vocabulary, is_special
 from ..integrations.transformers_processing import template_variables
 from .chat_templates import TemplatePrompt, fingerprint, split_tools, with_tools
 from .image_batch import Purpose
-from .messages import Conversation
+from .messages import Conversation, alternating
 from .pieces import ImagePart, Piece, Token
 from .prompt_format import FamilySettings, PromptFormat, Request, has_image_answer
+from .tools import CallFormat, described, for_template, in_plain_words, tool_schemas
 
 ChatTemplate = str | dict[str, str]  # one, or several by name
 
@@ -65,6 +67,22 @@ class PromptWriter(PromptFormat[FamilySettings]):
         template = self.own_template(choice, has_tools) or self.tool_template
         return template_variables(template) if template else frozenset()
 
+    @property
+    def knows_tools(self) -> bool:
+        """Whether the model can be left to choose between text and a call."""
+        return self.settings.auto_tool_choice or "tools" in self.template_variables(None, has_tools=True)
+
+    def call_format(self, template: str | None = None) -> CallFormat:
+        """How the model's calls are written."""
+        template = template or self.own_template(None, has_tools=True) or self.tool_template
+        if template is None or "tool_calls" not in template:
+            return CallFormat()
+
+        def render(conversation: Conversation, add_generation_prompt: bool) -> str:
+            return self.template_prompt(template, [], {}).render(conversation, add_generation_prompt)
+
+        return CallFormat.of_template(render) or CallFormat(joint=None)
+
     def write(self, conversation: Conversation, request: Request) -> list[Piece]:
         """The whole prompt, or the reason why this family cannot do what it asks."""
         self.check(conversation, request)
@@ -73,11 +91,17 @@ class PromptWriter(PromptFormat[FamilySettings]):
         template = self.own_template(request.template, has_tools)
         if template is None and (has_tools or request.variables):
             template = self.tool_template
-            if template is None:
-                unknown = "tools" if has_tools else next(iter(request.variables))
-                raise InputError(f"{self.family}'s prompt format has no {unknown}. Set a chat_template that has.")
+        if has_tools:
+            conversation, request = self.with_tool_use(template, conversation, request)
         if template is not None:
-            return self.write_by_template(template, conversation, request)
+            try:
+                return self.write_by_template(template, conversation, request)
+            except InputError:  # many refuse a system message, or two turns of one role
+                if (turns := alternating(conversation, request.add_generation_prompt)) == conversation:
+                    raise
+            return self.write_by_template(template, turns, request)
+        if unknown := next(iter(request.variables), None):
+            raise InputError(f"{self.family}'s prompt format has no {unknown}. Set a chat_template that has.")
         start: list[Piece] = [Token(self.start_token)] if self.start_token else []
         pieces = start + self.render(conversation, request)
         return left_open(pieces) if request.continue_final_message else pieces
@@ -89,6 +113,26 @@ class PromptWriter(PromptFormat[FamilySettings]):
             read.append(replace(message, parts=tuple(self.with_frames(message.parts, images))))
             images += len(read[-1].images) - sum(type(part) is ImagePart for part in message.parts)
         return read
+
+    def with_tool_use(
+        self, template: str | None, conversation: Conversation, request: Request
+    ) -> tuple[Conversation, Request]:
+        """Of the tools, the calls and their results, whatever the template cannot print is put into the texts."""
+        variables = dict(request.variables)
+        own = [tool for message in conversation for tool in tool_schemas(message.extras.get("tools", []))]
+        tools = variables.pop("tools", own)
+        has_calls = any("tool_calls" in message.extras for message in conversation)
+        if template is None or (has_calls and "tool_calls" not in template):
+            conversation = in_plain_words(conversation)
+        else:
+            conversation = list(for_template(conversation, has_calls and self.call_format(template).joint is None))
+        if tools and template and "tools" in template_variables(template):
+            variables["tools"] = tools
+            if next((turn.is_answer for turn in conversation if turn.role != "system"), False):
+                conversation = alternating(conversation, False)  # Llama's takes the first turn for the user's
+        elif tools:
+            conversation = described(conversation, tools)
+        return conversation, replace(request, variables=variables)
 
     def check(self, conversation: Conversation, request: Request) -> None:
         draws = request.draws or has_image_answer(conversation)
@@ -107,23 +151,25 @@ class PromptWriter(PromptFormat[FamilySettings]):
         variables = dict(request.variables) | ({"think": True} if request.think else {})
         if unread := sorted(variables.keys() - template_variables(template)):
             raise InputError(f"The chat template has no {unread[0]}, so it would be left out of the prompt.")
-        if any(message.extras.get("tool_calls") for message in conversation) and "tool_calls" not in template:
-            raise InputError("The chat template has no tool_calls, so they would be left out of the prompt.")
         if (request.draws or has_image_answer(conversation)) and self.drawing_token is None:
             raise InputError(f"{self.family} draws only from its built-in format. Set processor.chat_template = None.")
-        prompt = TemplatePrompt(
+        variables["generation_mode"] = "image" if request.draws else "text"
+        prompt = self.template_prompt(template, conversation, variables)
+        labelled = request.labelled or not (request.add_generation_prompt or request.continue_final_message)
+        pieces = prompt.pieces(request.add_generation_prompt, request.continue_final_message, labelled)
+        pieces = self.with_opening(self.with_images(pieces, conversation))
+        return self.with_drawing_token(pieces) if request.draws and request.add_generation_prompt else pieces
+
+    def template_prompt(self, template: str, turns: Conversation, variables: Mapping[str, Any]) -> TemplatePrompt:
+        return TemplatePrompt(
             template,
-            conversation,
-            variables | {"generation_mode": "image" if request.draws else "text"},
+            turns,
+            variables,
             self.tokenizer.special_tokens_map,
             Vocabulary.of(self.tokenizer),
             self.image_token,
             is_control=lambda name: self.is_structural(name) or name in template,
         )
-        labelled = request.labelled or not (request.add_generation_prompt or request.continue_final_message)
-        pieces = prompt.pieces(request.add_generation_prompt, request.continue_final_message, labelled)
-        pieces = self.with_opening(self.with_images(pieces, conversation))
-        return self.with_drawing_token(pieces) if request.draws and request.add_generation_prompt else pieces
 
     def with_opening(self, pieces: list[Piece]) -> list[Piece]:
         """As in transformers, a prompt that does not spell the tokenizer's start token gets it when it is tokenised."""

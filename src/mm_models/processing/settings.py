@@ -44,12 +44,14 @@ class Settings:
     prompt_keys: ClassVar[tuple[str, ...]] = ()  # published in processor_config.json, not with the image settings
     # In no published file under these names.
     own_fields: ClassVar[tuple[str, ...]] = ("context_length", "max_images", "longest_edge", "num_frames", "fps")
+    own_fields += ("auto_tool_choice",)
 
     context_length: int | None = None  # longer prompts are refused
     max_images: int = 256  # prompts with more are refused before any is read
     longest_edge: int | None = None  # pictures to understand are made no larger, which saves tiles and so time
     num_frames: int | None = None  # of a video, at most. Without it, videos are refused
     fps: float | None = None  # frames for each second of a video, until there are `num_frames`
+    auto_tool_choice: bool = False  # whether it may choose to call tools, although its template prints none
     rescale_factor: float = 1 / 255
     image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)

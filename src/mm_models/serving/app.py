@@ -112,6 +112,7 @@ def create_app(
     tuned = {own: find_adapter(own, folder, checkpoint, name) for own, folder in (adapters or {}).items()}
     if tuned and (checkpoint.is_adapter or tensor_parallel > 1):
         raise InputError("`adapters` needs their base model as `model`, without `tensor_parallel`.")
+    processors = {own: adapter.processor(longest_edge=longest_edge) for own, adapter in tuned.items()}
     loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=drawing_weights)
     if vq_decoder:
         loaded.attach_vq_decoder(vq_decoder)
@@ -122,6 +123,7 @@ def create_app(
         max_num_batched_tokens=max_num_batched_tokens,
         kv_memory=kv_memory,
         adapters={own: adapter.name for own, adapter in tuned.items()},
+        processors=processors,
     )
     origins = {own: replace(origin, model=public_name(adapter.name)) for own, adapter in tuned.items()}
     app = api_app(Service(engine, {name: origin} | origins, settings))

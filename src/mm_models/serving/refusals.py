@@ -6,13 +6,12 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from ..errors import InputError, printable
+from ..errors import ContextLengthError, InputError, printable
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # The library's words for what a client knows by other names.
 API_WORDS = {"max_new_tokens": "max_tokens", "stop_strings": "stop", "Row 0": "The prompt"}
 LIBRARY_WORD = re.compile("|".join(API_WORDS))
-TOO_LONG = re.compile(r"the model's context|kv_memory")
 MAX_MESSAGE_LENGTH = 1000
 
 
@@ -39,7 +38,7 @@ class Refusal(HTTPException):
             return cls(error.detail, status=error.status_code, headers=dict(error.headers or {}))
         if isinstance(error, InputError):
             message = LIBRARY_WORD.sub(lambda match: API_WORDS[match[0]], str(error))
-            return cls(message, code="context_length_exceeded" if TOO_LONG.search(message) else None)
+            return cls(message, code="context_length_exceeded" if isinstance(error, ContextLengthError) else None)
         return cls(f"The server failed with {type(error).__name__}. Its log has the details.", status=500)
 
     def body(self) -> dict[str, Any]:

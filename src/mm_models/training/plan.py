@@ -83,6 +83,8 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
         checked_rows(data.rows, name, processor, recipe.max_length, objective.check_example)
         for name, data in zip(names, loaded, strict=True)
     ]
+    if checked[0].has_tools and not processor.knows_tools:  # from now on it does
+        objective.processor = processor = processor.changed({"auto_tool_choice": True})
     split_by = earlier["data"].get("split_by", "row") if earlier else "picture"
     subjects = [data.subjects if split_by == "picture" else [()] * len(data.rows) for data in loaded]
     trained, scored = split_rows(*subjects, count=recipe.held_out, seed=args.seed)

@@ -171,4 +171,4 @@ def opened(message: Message) -> dict[str, Any]:
         else {"type": "image", "image": read_picture(part.source)}
         for part in message.parts
     ]
-    return {"role": message.role, "content": content}
+    return {"role": message.role, "content": content, **message.extras}
