@@ -74,7 +74,7 @@ class Tab:
             field.set_checked(value) if isinstance(value, bool) else field.fill(str(value))
 
     def answer_with(self, kind):
-        self.find(f"label:text-is({kind!r})").click()
+        self.find("[name=wanted]").select_option(label=kind)
 
     def start(self, text):
         self.box.fill(text)

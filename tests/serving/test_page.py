@@ -125,15 +125,20 @@ def test_a_conversation_reads_draws_and_edits_as_chat_does(page, tiny):
     tab.attach(png(WIDE))
     tab.send("What is this?")
     assert tab.answers.last.text_content() == conversation.ask("What is this?", WIDE)
-    tab.answer_with("Picture")
+    tab.answer_with("Draw a picture")
     tab.set(**QUICK)
     for text in ("Draw one like it", "make it red"):
         tab.send(text)
         assert difference(Image.open(file_shown(tab.pictures.last)), conversation.draw(text, **QUICK)) <= 1
     assert difference(Image.open(file_shown(tab.pictures.first)), conversation.last_drawing.images[0]) > 1
-    tab.answer_with("Text")
+    tab.answer_with("Answer in text")
     tab.send("Which colour is it?")
     assert tab.answers.last.text_content() == conversation.ask("Which colour is it?")
+    expect(tab.answers.last).to_be_in_viewport()
+    expect(tab.questions.first).not_to_be_in_viewport()
+    page.reload()
+    expect(tab.pictures.last).to_be_visible()
+    expect(tab.answers.last).to_be_in_viewport()
 
 
 def test_clearing_while_an_answer_streams_empties_the_chat_and_the_models_memory(page, server, asked):
@@ -158,7 +163,8 @@ def test_a_turn_can_be_stopped_retried_copied_edited_and_undone(page, server, as
     tab, abandoned = Tab(page), server.metric("abandoned_total")
     tab.set(**ENDLESS)
     with server.braked():
-        tab.start("Helo")
+        tab.box.fill("Helo")
+        tab.button("Send").dblclick()
         expect(tab.answers).to_be_visible()
         tab.button("Stop").click()
         server.wait_for(places_taken=0, abandoned_total=abandoned + 1)
@@ -441,12 +447,12 @@ def test_a_model_that_cannot_edit_draws_from_the_words_and_says_so(browser, serv
         tab.attach(png(WIDE))
         tab.send("What is this?")
         conversation.ask("What is this?", WIDE)
-        tab.answer_with("Picture")
+        tab.answer_with("Draw a picture")
         tab.set(seed=7)
         tab.send("Draw it")
         assert difference(Image.open(file_shown(tab.pictures)), conversation.draw("Draw it", seed=7)) <= 1
         expect(tab.notes.last).to_contain_text("cannot edit pictures")
-        tab.answer_with("Text")
+        tab.answer_with("Answer in text")
         tab.send("What did you draw?")
         assert tab.answers.last.text_content() == conversation.ask("What did you draw?")
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]

@@ -19,11 +19,10 @@ export class ChatTab extends Tab {
 
     // The log follows a growing answer, unless the visitor has scrolled up.
     this.follows = true;
-    let top = 0;
     this.log.onscroll = () => {
       const { scrollTop, scrollHeight, clientHeight } = this.log;
-      this.follows = scrollHeight - scrollTop - clientHeight < NEAR_THE_END || (this.follows && scrollTop >= top);
-      top = scrollTop;
+      const isNearTheEnd = scrollHeight - scrollTop - clientHeight < NEAR_THE_END;
+      this.follows = isNearTheEnd || (this.follows && scrollTop >= this.revealedTop);
     };
     this.sizes = new ResizeObserver(() => this.follows && this.reveal());
   }
@@ -39,6 +38,7 @@ export class ChatTab extends Tab {
   reveal() {
     this.follows = true;
     this.log.scrollTop = this.log.scrollHeight;
+    this.revealedTop = this.log.scrollTop;
   }
 
   submit() {

@@ -62,10 +62,11 @@ export async function fileOf(id) {
   return blobs.get(id) ?? (await withFiles("readonly", (files) => files.get(id)).catch(cannotKeep));
 }
 
-export async function urlOf(id) {
-  const blob = await fileOf(id);
+// At once if it can, so that a picture that is shown anew keeps its size, and nothing jumps.
+export async function withUrl(id, use) {
+  const blob = urls.has(id) || (await fileOf(id));
   if (blob && !urls.has(id)) urls.set(id, URL.createObjectURL(blob));
-  return urls.get(id) ?? "";
+  if (blob) use(urls.get(id));
 }
 
 export async function deleteUnusedFiles() {

@@ -5,6 +5,7 @@ import { asMessages, checkSize, keepPicture, post, readOnServer, served } from "
 import { deleteUnusedFiles, keepFile, load, save, whenAnotherWindowSaves } from "./storage.js";
 import { fileView, submitOnEnter } from "./views.js";
 
+const BUSY = "Wait for the model to finish, or press Stop.";
 const WAITING = { answer: "Reading", point: "Looking", draw: "Preparing" };
 
 export class Tab {
@@ -23,11 +24,13 @@ export class Tab {
     this.form.oninput = () => this.saveForm();
     this.form.onsubmit = (event) => {
       event.preventDefault();
-      this.say(this.running ? "Wait for the model to finish, or press Stop." : "");
+      this.say(this.running ? BUSY : "");
       if (!this.running) this.submit();
     };
     submitOnEnter(this.box, () => this.form.requestSubmit());
-    this.find(".stop").onclick = () => this.stop();
+    this.find(".stop").onclick = ({ detail }) => {
+      if (detail < 2) this.stop(); // it takes the place of Send, so a double click would reach it
+    };
     if (this.chooser) {
       this.find(".choose").onclick = () => this.chooser.click();
       this.chooser.onchange = () => {
@@ -57,7 +60,7 @@ export class Tab {
   restoreFields() {
     const values = load(`${this.name} fields`, {});
     for (const field of this.fields().filter(({ name }) => name in values)) {
-      if (["radio", "checkbox"].includes(field.type)) field.checked = field.value === values[field.name];
+      if (field.type === "checkbox") field.checked = true;
       else field.value = values[field.name];
     }
   }
@@ -121,6 +124,7 @@ export class Tab {
   show() {
     this.find("form .start").disabled = Boolean(this.running);
     this.find(".stop").hidden = !this.running;
+    if (!this.running && this.find(".alert").textContent === BUSY) this.say("");
     this.showExchanges();
     this.running?.view.update(this.running.progress);
   }
@@ -164,7 +168,6 @@ export class Tab {
       Object.assign(reply, { note: this.inOwnWords(error), failed: true });
     }
     this.running = null;
-    this.say("");
     this.changed();
   }
 

@@ -1,7 +1,7 @@
 // What the tabs show. Words only ever become text nodes, so neither a visitor's nor the model's can be markup.
 
 import { served } from "./server.js";
-import { urlOf } from "./storage.js";
+import { withUrl } from "./storage.js";
 
 export function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -37,7 +37,7 @@ export function submitOnEnter(box, submit) {
 
 function picture(id, alt) {
   const image = Object.assign(element("img", ""), { alt });
-  urlOf(id).then((url) => (image.src = url));
+  withUrl(id, (url) => (image.src = url));
   return image;
 }
 
@@ -63,7 +63,7 @@ function drawnView(drawn) {
   const label = isDrawing ? `seed ${drawn.seed}` : "marked picture";
   const open = Object.assign(element("a", "", picture(drawn.id, label)), { target: "_blank" });
   const download = Object.assign(element("a", "quiet", "Download"), { download: drawn.name });
-  urlOf(drawn.id).then((url) => (open.href = download.href = url));
+  withUrl(drawn.id, (url) => (open.href = download.href = url));
   const edit = () => dispatchEvent(new CustomEvent("edit-picture", { detail: drawn }));
   const canEdit = isDrawing && served.abilities.includes("edit");
   const caption = element("figcaption", "row", isDrawing && label, download, canEdit && button("Edit picture", edit));

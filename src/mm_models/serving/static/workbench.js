@@ -18,7 +18,7 @@ export class WorkbenchTab extends Tab {
   }
 
   reveal() {
-    this.running.view.scrollIntoView({ block: "nearest" });
+    this.running.view.parentElement.scrollIntoView({ block: "nearest" });
   }
 
   showExchanges() {
