@@ -28,6 +28,7 @@ nav:
   - How to:
       - Loading models: loading.md
       - Pictures, documents and messages: inputs.md
+      - Video: video.md
       - Continuous batching and structured output: engine.md
       - Classification with given choices: choices.md
       - Image generation and editing: drawing.md

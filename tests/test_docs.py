@@ -11,6 +11,7 @@ import typer
 import mm_models
 from mm_models.cli.main import app
 from tests.conversations import TALL, WIDE
+from tests.videos import write_video
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"(<!-- not run: .* -->\n)?```python\n((?s:.*?))```")
@@ -20,6 +21,7 @@ COMMAND = re.compile(r"^(?:[^`|\n]* )?(?:mm-models|-m mm_models) (.*)", re.MULTI
 NOTEBOOK = json.loads((ROOT / "examples" / "tutorial.ipynb").read_text("utf-8"))
 STAND_INS = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": "smolvlm",
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": "smolvlm2",
     "deepseek-ai/Janus-Pro-1B": "janus_pro_hf",
     "facebook/chameleon-7b": "chameleon",
     "leloy/Anole-7b-v0.1-hf": "chameleon_anole",
@@ -37,6 +39,7 @@ def users_files(tmp_path, monkeypatch):
         image.save(f"{name}.jpg")
         image.save(f"photos/{name}.jpg")
         Path(f"photos/{name}.txt").write_text(f"a {name}")
+    write_video("clip.mp4")
     rows = [{"image": f"{name}.jpg", "question": "What is this?", "answer": f"A {name}."} for name in ("photo", "pear")]
     for split in ("train", "test"):
         Path(f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -159,3 +159,18 @@ def test_damage_anywhere_gives_frames_or_a_refusal(tmp_path):
             assert "Cannot read the video" in str(error)
 
     check()
+
+
+@pytest.mark.exhaustive
+def test_hdr_is_mapped_to_srgb(tmp_path):
+    """Read as if it were sRGB, BT.2020's colours are pale."""
+
+    def as_hlg(stream):
+        context = stream.codec_context
+        context.color_trc, context.color_primaries, context.colorspace = 18, 9, 9
+
+    plain, mapped = (frames(write_video(tmp_path / "a.mp4", 2, prepare=it), [1])[0] for it in (None, as_hlg))
+    assert number_of(mapped) == 1
+    red, green, _ = mapped.getpixel((10, 28))
+    assert red > green + 100
+    assert mapped.getpixel((10, 28)) != plain.getpixel((10, 28))
