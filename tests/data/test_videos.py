@@ -64,12 +64,14 @@ def test_embedded_and_captioned_videos_are_read(folder):
     (folder / "still.png").unlink()
     (folder / "a.txt").write_text("Stripes.")
     assert [prompt_of(row)[0] for row in load_conversations(folder, task="caption")] == [CLIP]
+    Image.new("RGB", (8, 8)).save(folder / "a.JPG")  # now the caption is the photo's
+    assert [prompt_of(row)[0] for row in load_conversations(folder, task="caption")] == [("image", "a.JPG")]
 
 
 def test_a_folders_videos_are_asked_about_only_if_wanted(folder, caplog):
     assert [row.columns["image"] for row in read_prompts(folder, "What?")] == ["still.png"]
     assert "Videos need a model for video" in caplog.text
-    assert len(list(read_prompts(folder, "What?", videos=True))) == 3
+    assert len(list(read_prompts(folder, "What?", takes_videos=lambda: True))) == 3
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ..generation.answers import ANSWER_TOKENS
 from ..generation.drawing_request import drawing_settings
 from ..generation.structured import read_schema
 from ..hub.defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
-from ..hub.loading import ModelSource
+from ..hub.loading import Checkpoint, ModelSource
 from ..parallel.ray_data import joined_cluster
 from ..processing.messages import as_list
 from .ledger import open_ledger
@@ -45,6 +45,8 @@ def run_batch(
     temperature: float | None = None,
     seed: int = 0,
     longest_edge: int | None = None,
+    num_frames: int | None = None,
+    fps: float | None = None,
     pictures: bool = False,
     split: str | None = None,
     image_root: ImageRoots | None = None,
@@ -83,6 +85,8 @@ def run_batch(
         temperature: 0 is greedy. By default the checkpoint decides.
         seed: The first row's. Each further row takes the next.
         longest_edge: The most pixels along a picture's long side, as in `load`.
+        num_frames: The most frames of a video, as in `load`.
+        fps: The frames for each of its seconds, as in `load`.
         pictures: Take a folder's pictures, even if it holds data files.
         split: The split, or the sheet of a workbook, to read.
         image_root: Where relative picture paths start, as in `load_conversations`.
@@ -123,8 +127,9 @@ def run_batch(
         "max_num_batched_tokens": max_num_batched_tokens,
         "kv_memory": kv_memory,
     }
+    seeing = given(longest_edge=longest_edge, num_frames=num_frames, fps=fps)
     if draws:
-        unfit = given(**answering, system=system, longest_edge=longest_edge)
+        unfit = given(**answering, system=system, **seeing)
         refuse(unfit, f"is for answers, but {output} is a folder to draw into")
     else:
         unfit = given(size=size, guidance=guidance, image_guidance=image_guidance, steps=steps, step_cache=step_cache)
@@ -140,6 +145,12 @@ def run_batch(
     if not 0 <= seed <= 2**62:
         raise InputError(f"`seed` must be from 0 to 2**62, not {seed}.")
 
+    @cache
+    def takes_videos() -> bool:
+        if draws or model is None:
+            return num_frames is not None
+        return Checkpoint.find(model, revision).processor(**seeing).settings.num_frames is not None
+
     first_root = next(iter(as_list(image_root)), None)  # where paths start
     reading = {"split": split, "image_root": image_root, "columns": columns or None, "encoding": encoding}
     prompts = read_prompts(
@@ -148,6 +159,7 @@ def run_batch(
         check_pictures=False,
         task="draw" if draws else None,
         only_pictures=pictures or captions,
+        takes_videos=takes_videos,
         ignore=[] if captions else [destination.place],
         **reading,
     )
@@ -167,7 +179,7 @@ def run_batch(
         "input": destination.name_for(data) if isinstance(data, str | os.PathLike) else "data in memory",
         **reading,
         "image_root": first_root and destination.name_for(first_root),
-        **given(prompt=prompt, per=per, system=system, pictures=pictures, seed=seed, longest_edge=longest_edge),
+        **given(prompt=prompt, per=per, system=system, pictures=pictures, seed=seed, **seeing),
         **given(model=model_identity(model), dtype=dtype, bits=bits, vq_decoder=vq_decoder),
         **{name: value for name, value in options.items() if name != "max_new_tokens"},  # that one may be raised
     }
@@ -180,7 +192,7 @@ def run_batch(
             job = DrawJob(checkpoint, loading, limits, seed, options, vq_decoder)
         else:
             must_be_whole = captions or "json_schema" in options
-            job = AnswerJob(checkpoint, loading, limits, seed, options, longest_edge, must_be_whole)
+            job = AnswerJob(checkpoint, loading, limits, seed, options, seeing, must_be_whole)
         job.check()
         work = partial(in_this_process, job)
         if ray is not None:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ..data.options import folded
-from ..data.pictures import is_image_name
+from ..data.pictures import is_image_name, is_media_name
 from ..data.sources import ledger_of
 from ..errors import InputError
 from .json_answers import answers_for
@@ -125,7 +125,8 @@ class Captions(Table):
         picture = Path(os.fsdecode(file_of(source)))
         if row.page:
             return picture.with_name(f"{picture.name}.page-{row.page}.txt")
-        if self.stems(picture.parent)[picture.stem.casefold()] > 1:
+        # A phone's clip does not take the plain name from the photo beside it.
+        if self.stems(picture.parent, row.has_video)[picture.stem.casefold()] > 1:
             return picture.with_name(f"{picture.name}.txt")
         return picture.with_suffix(".txt")
 
@@ -134,7 +135,7 @@ def output_for(output: str, data: Any, json_schema: dict[str, Any] | None) -> Ta
     path = Path(output).expanduser()
     source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if output in (".txt", "*.txt"):
-        if source and (source.is_dir() or (source.is_file() and is_image_name(source.name))):
+        if source and (source.is_dir() or (source.is_file() and is_media_name(source.name))):
             return Captions(source)
         raise InputError(f"`output` .txt writes beside pictures, but {source or 'the data'} is no picture or folder.")
     if source and path.exists() and source.exists() and path.samefile(source):
@@ -166,8 +167,9 @@ def free_names(columns: Iterable[str], taken: list[str]) -> dict[str, str]:
     return names
 
 
-def picture_stems(folder: Path) -> Counter[str]:
-    return Counter(file.stem.casefold() for file in folder.iterdir() if is_image_name(file.name))
+def picture_stems(folder: Path, with_videos: bool) -> Counter[str]:
+    counts = is_media_name if with_videos else is_image_name
+    return Counter(file.stem.casefold() for file in folder.iterdir() if counts(file.name))
 
 
 @contextmanager

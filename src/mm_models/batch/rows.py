@@ -37,6 +37,10 @@ class BatchRow:
         parts = (part for message in self.messages for part in message["content"])
         return [part["image"] for part in parts if "image" in part]
 
+    @property
+    def has_video(self) -> bool:
+        return any(part["type"] == "video" for message in self.messages for part in message["content"])
+
 
 class Outcome(NamedTuple):
     answer: str | None = None  # empty for a drawing
@@ -50,7 +54,9 @@ def with_pictures(messages: Messages, pictures_for: Callable[[Any], Iterable[Any
     """The messages with any number of pictures in the place of each."""
 
     def parts(part: dict[str, Any]) -> list[dict[str, Any]]:
-        return [part | {"image": picture} for picture in pictures_for(part["image"])] if "image" in part else [part]
+        if part["type"] != "image":
+            return [part]
+        return [part | {"image": picture} for picture in pictures_for(part["image"])]
 
     return [message | {"content": [new for old in message["content"] for new in parts(old)]} for message in messages]
 
@@ -119,7 +125,7 @@ def by_document(row: BatchRow) -> BatchRow:
 
 def by_page(row: BatchRow) -> Iterator[BatchRow]:
     """A document beside other pictures is not split: all its pages join them in the message."""
-    if row.error or len(row.pictures) != 1:
+    if row.error or len(row.pictures) != 1 or row.has_video:
         yield row
         return
     try:

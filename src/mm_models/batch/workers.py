@@ -32,17 +32,17 @@ class AnswerJob:
     limits: dict[str, Any]  # keywords of `Engine`
     seed: int
     options: dict[str, Any]  # of `Engine.submit`
-    longest_edge: int | None
+    settings: dict[str, Any]  # of the processor
     must_be_whole: bool  # JSON and captions are of no use when cut
 
     batches_per_block: ClassVar[int] = 8  # keep a worker of a cluster busy for a while
 
     def check(self) -> None:
         """Shows mistakes before the weights load."""
-        read_prompt(self.checkpoint.processor(longest_edge=self.longest_edge), TRIAL, self.options["think"])
+        read_prompt(self.checkpoint.processor(**self.settings), TRIAL, self.options["think"])
 
     def start(self) -> Engine:
-        processor = self.checkpoint.processor(longest_edge=self.longest_edge)
+        processor = self.checkpoint.processor(**self.settings)
         engine = Engine(self.checkpoint.inference_model(**self.loading, draws=False), processor, **self.limits)
         briefly: dict[str, Any] = self.options | {"max_new_tokens": 1}
         try:  # a bad option is no row's fault

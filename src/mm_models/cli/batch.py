@@ -9,7 +9,7 @@ from ..errors import require_extra
 from .ask import System, Temperature
 from .data_options import Columns, Encoding, ImageRoot, Split, data_keywords
 from .draw import AUTHORS
-from .options import Bits, Device, Dtype, JsonSchema, LongestEdge, MaxNewTokens, Revision, Think
+from .options import Bits, Device, Dtype, Fps, JsonSchema, LongestEdge, MaxNewTokens, NumFrames, Revision, Think
 
 OUTPUT_HELP = "A .jsonl, .csv or .parquet file; just .txt, for a file beside each picture; or a folder to draw into."
 
@@ -33,6 +33,8 @@ def batch(
     temperature: Temperature = None,
     seed: Annotated[int, typer.Option(help="The first row's. Each further row takes the next.")] = 0,
     longest_edge: LongestEdge = None,
+    num_frames: NumFrames = None,
+    fps: Fps = None,
     pictures: Annotated[bool, typer.Option("--pictures", help="Take a folder's pictures, not its data files.")] = False,
     split: Split = None,
     image_root: ImageRoot = None,

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -64,7 +64,7 @@ class Reading:
     evaluating: bool = False  # whether to prefer a split that is not trained on
     ignore: Collection[str | os.PathLike[str]] = ()  # files and folders that are not data
     only_pictures: bool = False  # whether to pass over a folder's data files
-    videos: bool = False  # whether a folder's videos are asked about, like its pictures
+    takes_videos: Callable[[], bool] = lambda: False  # asked if a folder to answer holds one
     told: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:

@@ -36,6 +36,7 @@ HIDDEN = (".", "__MACOSX", "~$", "Thumbs.db", "desktop.ini")  # left by systems,
 RUN_SUMMARY = "finetune.json"  # marks a folder as a run's output
 SCORES = ".scores.json"  # written by `evaluate`
 NAMES_SHOWN = 8
+PHOTO_SUFFIXES = (".jpg", ".jpeg", ".heic", ".png", ".webp")
 
 
 def name_of(source: Any) -> str:
@@ -215,12 +216,19 @@ def caption_beside(image: Path) -> Path | None:
     return next((file for file in map(as_stored, candidates) if file.is_file()), None)
 
 
+def is_wanted(video: Path, reading: Reading) -> bool:
+    """Phones keep clips among their photos, some under a photo's name, and most models take none."""
+    if reading.answers == "ignored":
+        return reading.takes_videos()
+    photos = (video.with_suffix(case) for suffix in PHOTO_SUFFIXES for case in (suffix, suffix.upper()))
+    caption = caption_beside(video)
+    return caption is not None and (caption.stem == video.name or not any(map(Path.exists, photos)))
+
+
 def pictures_below(folder: Path, reading: Reading) -> Iterator[Path]:
     others: list[Path] = []
     for file in walk(folder, reading):
-        # Phones keep clips among their photos, and most models take none.
-        is_wanted = is_video(file.name) and (reading.videos if reading.answers == "ignored" else caption_beside(file))
-        if is_image_name(file.name) or is_wanted:
+        if is_image_name(file.name) or (is_video(file.name) and is_wanted(file, reading)):
             yield file
         elif file.suffix.lower() not in (".txt", *DATA_SUFFIXES):
             others.append(file)
