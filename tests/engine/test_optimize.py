@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from itertools import product
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from mm_models import Chat, lora_config, optimize
 from mm_models.engine.optimize import MIN_CAPACITY
-from mm_models.kernels.cpu.build import cpu_kernels
-from mm_models.kernels.cpu.packed_linear import PackedLinear
+from mm_models.kernels.cpu.build import built, cpu_kernels
+from mm_models.kernels.cpu.packed_linear import MANY_ROWS, PackedLinear
+from mm_models.kernels.quantized import QuantizedLinear, QuantizedWeight
+from mm_models.layers.native import TowerMLP
 from tests.checkpoints import ALL, DRAWING, FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import check_chat, check_image, checks_of
 from tests.conversations import ENCODE, GREEDY, MIXED, ONE_PICTURE, TEXT_ONLY, WIDE
@@ -35,6 +38,15 @@ def published(load):
 
 def scores(model, processor, messages=ONE_PICTURE, **options):
     return model.generate(**processor.apply_chat_template(messages, **ENCODE), **SCORED, **options).logits
+
+
+def assert_computes(fast, processor, wanted):
+    """With codes, on AVX2, a product's inputs are rounded to 16 bits. The kernels for other CPUs keep them whole."""
+    assert_close(scores(fast, processor), wanted, atol=2e-3, rtol=0)
+    kernels = built("DEFAULT")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mm_models.kernels.cpu.program.cpu_kernels", lambda: kernels)
+        assert_close(scores(fast, processor), wanted, **CLOSE)
 
 
 def blocks_run_in_python(model, processor, monkeypatch):
@@ -137,14 +149,57 @@ def test_hooks_are_still_called(published):
     assert_close(scores(fast, processor), scores(plain, processor), **CLOSE)
 
 
-@pytest.mark.parametrize("name", sweep(FAMILIES, "smolvlm", "mllama"))
-def test_eight_bits_compute_exactly_their_rounded_weights(published, name):
+@pytest.mark.parametrize(("name", "bits"), sweep(list(product(FAMILIES, (8, 4))), ("smolvlm", 4), ("mllama", 8)))
+def test_fewer_bits_compute_their_rounded_weights(published, name, bits):
     plain, processor = published(name)
-    small = optimize(copy.deepcopy(plain), bits=8)
+    small = optimize(copy.deepcopy(plain), bits=bits)
+    assert small.model.language_model.layers[0].self_attn.q_proj.packed.bits == bits
     assert small.lm_head.packed.bits == 8
-    assert_close(small.state_dict(), plain.state_dict(), atol=0.01, rtol=0.01)
+    if bits == 8:
+        assert_close(small.state_dict(), plain.state_dict(), atol=0.01, rtol=0.01)
     plain.load_state_dict(small.state_dict())
-    assert_close(scores(small, processor), scores(plain, processor), **CLOSE)
+    assert_computes(small, processor, scores(plain, processor))
+
+
+@pytest.mark.parametrize(("name", "bits"), sweep(list(product(FAMILIES, (8, 4))), ("smolvlm", 4)))
+def test_quantised_layers_run_natively_with_their_own_codes_and_come_back(published, monkeypatch, name, bits):
+    plain, processor = published(name)
+    for path, layer in list(plain.model.language_model.named_modules()):
+        if type(layer) is torch.nn.Linear and "router" not in path:
+            quantized = QuantizedLinear(QuantizedWeight.of(layer.weight, bits, 32), layer.bias)
+            plain.model.language_model.set_submodule(path, quantized)
+    fast, wanted = optimize(copy.deepcopy(plain)), scores(plain, processor)
+    layer = fast.model.language_model.layers[0].self_attn.q_proj
+    assert layer.packed.bits == bits and layer.scale_bytes is None and not layer.set_aside[0].numel()
+    assert_computes(fast, processor, wanted)
+    assert blocks_run_in_python(fast, processor, monkeypatch) == 0
+    assert_close(fast.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert_close(scores(fast.train().eval(), processor), wanted, atol=0, rtol=0)
+    assert type(layer) is QuantizedLinear
+
+
+@pytest.mark.parametrize("name", sweep([name for name in FAMILIES if name != "chameleon"], "smolvlm"))
+def test_a_packed_tower_calls_neither_torchs_attention_nor_its_gelu(published, monkeypatch, name):
+    model, processor = published(name)
+    wanted = scores(model, processor)
+    monkeypatch.setattr("mm_models.layers.native.FEW_QUERIES", 1)  # the test towers have few patches
+    monkeypatch.delattr("torch.nn.functional.scaled_dot_product_attention")
+    for mlp in model.modules():
+        if isinstance(mlp, TowerMLP):
+            mlp.activation = torch.nn.Module()  # which cannot be called
+    assert_close(scores(optimize(model), processor), wanted, **CLOSE)
+
+
+def test_with_bfloat16_instructions_the_tower_and_the_prefill_are_left_to_torch(load, monkeypatch):
+    model, _ = load("smolvlm", dtype=torch.bfloat16)
+    ids = torch.arange(MANY_ROWS)[None]
+    with torch.no_grad():
+        wanted = model(ids).logits
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+        optimize(model)
+        assert type(model.model.vision_model.layers[0].mlp.fc1) is torch.nn.Linear
+        assert type(model.lm_head) is PackedLinear
+        assert torch.equal(model(ids).logits, wanted)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -9,23 +9,35 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from transformers.activations import ACT2FN
 
 from mm_models.kernels.cpu import build as cpu_build
 from mm_models.kernels.cpu import program as cpu_program
 from mm_models.kernels.cpu.packed_weight import PackedWeight
-from mm_models.kernels.cpu.program import AttentionInputs, Product, Program
+from mm_models.kernels.cpu.program import GELU_FORMS, AttentionInputs, Product, Program
+from mm_models.kernels.quantized import FP8, QuantizedWeight
+from mm_models.layers.attend import eager_attention
+from mm_models.layers.native import native_attention
 from mm_models.layers.norms import PerHeadLayerNorm, RMSNorm
+from mm_models.layers.visibility import Visibility
 from tests.kernels.paged_steps import paged_steps
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 SEEDS, THREADS = st.integers(0, 2**16), st.integers(1, 3)
+ROWS = st.one_of(st.integers(0, 27), st.sampled_from([49, 97, 98, 193, 200]))
+OUTPUTS = st.lists(st.integers(1, 70), min_size=1, max_size=3)
 OWN = torch.backends.cpu.get_cpu_capability()
 
 
-@pytest.fixture(scope="module", autouse=True, params=sorted({OWN, "DEFAULT"}))
+WIDEST = pytest.param("WIDEST", marks=pytest.mark.exhaustive)
+
+
+@pytest.fixture(scope="module", autouse=True, params=[*sorted({OWN, "DEFAULT"}), WIDEST])
 def instructions(request):
-    """Without flags the vectors have four lanes, as with NEON."""
-    kernels = cpu_build.built(request.param)
+    """Without flags the vectors have four lanes, as with NEON. The widest have AVX-512's sizes on any machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(cpu_build.INSTRUCTIONS, "WIDEST", [*cpu_build.INSTRUCTIONS.get(OWN, []), "-DWIDEST_VECTORS"])
+        kernels = cpu_build.built(request.param)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_program, "cpu_kernels", lambda: kernels)
         yield
@@ -39,37 +51,73 @@ def run(program, threads):
 
 @settings(max_examples=150)
 @given(
-    rows=st.one_of(st.integers(0, 27), st.sampled_from([97, 98, 193, 200])),
-    inputs=st.integers(1, 131),
-    outputs=st.lists(st.integers(1, 70), min_size=1, max_size=3),
-    bits=st.sampled_from([8, 16, 32]),
-    accumulate=st.booleans(),
-    seed=SEEDS,
-    threads=THREADS,
+    ROWS, st.integers(1, 131), OUTPUTS, st.sampled_from([torch.bfloat16, torch.float32]), st.booleans(), SEEDS, THREADS
 )
-def test_products_equal_linear(rows, inputs, outputs, bits, accumulate, seed, threads):
+def test_products_equal_linear(rows, inputs, outputs, format, accumulate, seed, threads):
     torch.manual_seed(seed)
     hidden, program = torch.randn(rows, inputs), Program()
-    weights = [PackedWeight.of(torch.randn(count, inputs) / inputs**0.5, bits) for count in outputs]
+    weights = [PackedWeight.of(torch.randn(count, inputs) / inputs**0.5 / 2, format) for count in outputs]
     products = [
         Product(w, torch.randn(w.outputs) if i else None, torch.randn(rows, w.outputs)) for i, w in enumerate(weights)
     ]
-    wanted = [F.linear(hidden, 0.5 * w.unpacked(torch.float32), bias) + accumulate * old for w, bias, old in products]
-    program.linears(hidden, products, 0.5, accumulate)
+    wanted = [F.linear(hidden, w.unpacked(torch.float32), bias) + accumulate * old for w, bias, old in products]
+    program.linears(hidden, products, accumulate)
     run(program, threads)
     assert_close([product.output for product in products], wanted, **CLOSE)
 
 
+@st.composite
+def quantized_weights(draw, inputs):
+    """Every code, zero point and kind of scale that a checkpoint may hold."""
+    outputs, group_size = draw(st.integers(1, 70)), draw(st.sampled_from([32, 64, inputs]))
+    format, groups = draw(st.sampled_from([torch.uint8, torch.int8, FP8])), (outputs, -(-inputs // group_size))
+    codes = torch.randint(256, (outputs, inputs // 2 if format == torch.uint8 else inputs), dtype=torch.uint8)
+    codes[(codes & 127 == 127) & (format == FP8)] = 0  # its NaN
+    scales = torch.randn(groups).to(draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float32])))
+    zeros = None
+    if format != FP8 and draw(st.booleans()):
+        zeros = torch.randint(*((0, 17) if format == torch.uint8 else (-128, 128)), groups, dtype=torch.int8)
+    order = torch.randperm(inputs, dtype=torch.int32) if draw(st.booleans()) else None
+    return QuantizedWeight(codes.view(format), scales, group_size, zeros, order)
+
+
+@given(ROWS, st.integers(1, 70), st.data(), SEEDS, THREADS)
+def test_quantised_products_equal_those_of_the_dequantised_weights(rows, pairs, data, seed, threads):
+    """To within rounding the inputs to 16 bits, each 32 by themselves."""
+    torch.manual_seed(seed)
+    weights = data.draw(st.lists(quantized_weights(2 * pairs), min_size=1, max_size=3))
+    hidden, program = torch.randn(rows, 2 * pairs) * 10 ** (4 * torch.randn(rows, 1)).clamp(-9, 9), Program()
+    products = [Product(PackedWeight.of_quantized(w), None, torch.empty(rows, len(w.codes))) for w in weights]
+    program.linears(hidden, products)
+    run(program, threads)
+    for weight, (packed, _, output) in zip(weights, products, strict=True):
+        plain = weight.dequantized(torch.float64)
+        assert torch.equal(packed.unpacked(torch.float64), plain)
+        bound = hidden.abs().amax(1, keepdim=True) * plain.abs().sum(1) * (2**-16 + 2**-20)
+        assert ((output - hidden.double() @ plain.T).abs() <= bound).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_row_that_is_not_finite_or_all_zeros_stays_so_and_leaves_the_others_alone(bits):
+    hidden, output, program = torch.ones(4, 40), torch.empty(4, 3), Program()
+    hidden[0, 37], hidden[1, 2], hidden[2] = torch.nan, torch.inf, 0
+    program.linears(hidden, [Product(PackedWeight.rounded(torch.ones(3, 40), bits), None, output)])
+    program.run()
+    assert not output[:2].isfinite().any()
+    assert_close(output[2:], torch.tensor([[0.0], [40]]).expand(2, 3), atol=0, rtol=0.01)
+
+
 @given(st.integers(1, 70), st.integers(1, 70), SEEDS)
-def test_packing_is_exact_and_eight_bits_round_to_half_a_step(outputs, inputs, seed):
+def test_packing_is_exact_and_fewer_bits_round_to_a_near_code(outputs, inputs, seed):
     torch.manual_seed(seed)
     weight = torch.randn(outputs, inputs)
     for values, bits in ((weight + 2**-12, 32), (weight.bfloat16().float(), 16)):
         packed = PackedWeight.exact(values)
         assert packed.bits == bits or outputs * inputs == 1
         assert torch.equal(packed.unpacked(torch.float32), values)
-    error = (PackedWeight.of(weight, 8).unpacked(torch.float32) - weight).abs()
-    assert (error <= weight.abs().amax(1, keepdim=True) / 127 * 0.51).all()
+    for bits, share in ((8, 0.51 / 127), (4, 1.03 / 8)):  # 4 bits have no code for the opposite of the largest weight
+        error = (PackedWeight.rounded(weight, bits).unpacked(torch.float32) - weight).abs()
+        assert (error <= weight.abs().amax(1, keepdim=True) * share).all()
 
 
 @given(st.integers(1, 5), st.integers(1, 4), st.integers(2, 45), st.booleans(), SEEDS, THREADS)
@@ -95,6 +143,37 @@ def test_swiglu_equals_silu_times_up_far_from_zero_too(count, spread, seed, thre
     program.multiply(gate, up)
     run(program, threads)
     assert_close(gate, wanted)
+
+
+@given(st.sampled_from(list(GELU_FORMS)), st.integers(1, 99), st.sampled_from([1, 3, 300]), SEEDS, THREADS)
+def test_each_gelu_equals_the_activation_of_that_name(name, count, spread, seed, threads):
+    torch.manual_seed(seed)
+    values, program = torch.randn(count) * spread, Program()
+    wanted = ACT2FN[name](values.double()).float()
+    program.gelu(values, name)
+    run(program, threads)
+    assert_close(values, wanted, atol=1e-6, rtol=1e-6)
+
+
+@given(
+    st.integers(16, 140), st.integers(1, 230), st.integers(1, 41), st.integers(1, 2), st.integers(0, 3), SEEDS, THREADS
+)
+def test_attention_of_many_queries_equals_the_definition(queries, keys, head_dim, groups, pattern, seed, threads):
+    torch.manual_seed(seed)
+    query = 3 * torch.randn(2, queries, 2 * groups, head_dim).transpose(1, 2)
+    key, value = torch.randn(2, 2, keys, head_dim), torch.randn(2, 2, head_dim, keys).mT
+    visibility = [
+        None,
+        Visibility.causal(torch.ones(2, keys, dtype=torch.bool), queries),
+        Visibility.spans(*torch.randint(-3, keys + 3, (2, 2, queries)), keys),
+        Visibility.causal(torch.rand(2, keys) < 0.8, queries),
+    ][pattern]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        if pattern < 3:
+            patch.delattr(F, "scaled_dot_product_attention")
+        found = native_attention(query, key, value, visibility)
+    assert_close(found, eager_attention(query.double(), key.double(), value.double(), visibility).float(), **CLOSE)
 
 
 @given(paged_steps(), THREADS)

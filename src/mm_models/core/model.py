@@ -14,6 +14,7 @@ from ..checkpoints.quantizer import widen
 from ..errors import InputError
 from ..integrations.transformers_generation import CACHE_NAME
 from ..integrations.transformers_models import attention_backend, resize_head
+from ..kernels.cpu.packed_linear import PackedLinear
 from ..layers.decoder import Decoder
 from ..layers.step import Step
 from ..layers.visibility import Visibility
@@ -118,7 +119,9 @@ class MultimodalModel(Resizable, ImageFeaturesMixin):
 
     @property
     def backend(self) -> str:
-        return attention_backend(self.config)
+        chosen = attention_backend(self.config)
+        first = next((layer for layer in self.language_model.modules() if isinstance(layer, nn.Linear)), None)
+        return "native" if chosen == "sdpa" and isinstance(first, PackedLinear) else chosen
 
     @property
     def workload(self) -> Workload:

@@ -67,7 +67,7 @@ class NativeLayers(FastLayers):
 
     def knows_linear(self, layer: nn.Module) -> bool:
         base, _ = base_and_loras(layer)
-        return type(base) is PackedLinear and not is_observed(base)
+        return isinstance(base, PackedLinear) and not is_observed(base)
 
     def linears(self, hidden: Tensor, *layers: nn.Module) -> list[Tensor]:
         products = []
@@ -75,7 +75,7 @@ class NativeLayers(FastLayers):
             base, loras = base_and_loras(layer)
             products.append(Product(base.packed, base.bias, self.scratch(base.out_features)))
             if layer not in self.loras:
-                self.loras[layer] = [(PackedWeight.of(a, 32), PackedWeight.of(b, 32), masked) for a, b, masked in loras]
+                self.loras[layer] = [(PackedWeight.exact(a), PackedWeight.exact(b), masked) for a, b, masked in loras]
         self.program.linears(hidden, products)
         for layer, product in zip(layers, products, strict=True):
             for down, up, is_masked in self.loras[layer]:

@@ -31,7 +31,8 @@ def optimize(model: Model, bits: int | None = None) -> Model:
 
     Args:
         model: A full model, with or without a peft adapter.
-        bits: 8 rounds the decoder's weights, on a CPU. Otherwise the answers stay the same.
+        bits: 8 or 4 rounds the decoder's weights to so many bits on a CPU, and the head's and the vision tower's to 8.
+            Otherwise the answers stay the same.
 
     Returns:
         The same model.
@@ -42,12 +43,12 @@ def optimize(model: Model, bits: int | None = None) -> Model:
     devices = {tensor.device for tensor in model.parameters()}
     if len(devices) > 1 or any(device.type == "meta" for device in devices):
         raise InputError("optimize needs the whole model on one device. This one is offloaded or spread over several.")
-    if bits not in (None, 8):
-        raise InputError(f"optimize keeps the weights exact, or takes bits=8; not {bits!r}.")
+    if bits not in (None, 8, 4):
+        raise InputError(f"optimize keeps the weights exact, or takes `bits` of 8 or 4; not {bits!r}.")
     if not pack_linears(model.eval(), bits) and bits:
         raise InputError(
-            "bits=8 needs the native CPU kernels, and a model on the CPU that is neither quantised nor optimised yet. "
-            "Elsewhere, load it with a BitsAndBytesConfig."
+            "`bits` needs the native CPU kernels here, and a model on the CPU that is not optimised yet. "
+            "Elsewhere, give `bits` to mm_models.load."
         )
     for module in model.modules():
         if isinstance(module, Decoder):

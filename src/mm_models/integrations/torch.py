@@ -25,6 +25,10 @@ class StateHooks(nn.Module):
     def saved_weight(self) -> Tensor:
         raise NotImplementedError
 
+    def saved_buffers(self) -> dict[str, Tensor]:
+        """Those that went into the other form too."""
+        return {}
+
     def is_changed_by(self, conversion: Callable[[Tensor], Tensor]) -> bool:
         raise NotImplementedError
 
@@ -34,6 +38,7 @@ class StateHooks(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.saved_weight()
+        destination.update({prefix + name: buffer for name, buffer in self.saved_buffers().items()})
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..kernels.triton.attention import fused_attention
 from ..kernels.triton.availability import require_triton
+from .native import native_attention
 from .sdpa import planless_attention, sdpa_attention
 from .step import Step
 from .visibility import Visibility
@@ -45,6 +46,7 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor
     "eager": eager_attention,
     "sdpa": sdpa_attention,
     "triton": triton_attention,
+    "native": native_attention,  # stands for sdpa in a model that is packed for the CPU kernels
     "planless": planless_attention,
 }
 # Those that users choose from, and what stands for each inside a CUDA graph.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from .attention import Attention, AttentionSpec
 from .block import Block
-from .mlp import MLP
+from .native import TowerMLP
 from .step import Step
 from .visibility import Visibility
 
@@ -39,7 +39,7 @@ class VitSpec:
         return nn.Conv2d(3, self.width, self.patch_size, stride=self.patch_size, bias=bias)
 
     def block(self, kind: type[Block] = Block, attention: type[Attention] = Attention) -> Block:
-        return kind(attention(self.attention), MLP(self.width, self.mlp_width, self.activation), self.norm)
+        return kind(attention(self.attention), TowerMLP(self.width, self.mlp_width, self.activation), self.norm)
 
 
 def embed_patches(convolution: nn.Conv2d, pixels: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ FLAGS = [
     "-ffp-contract=fast",
     "-fno-math-errno",
     "-fno-trapping-math",
+    "-fvisibility=hidden",
     "-shared",
     "-fPIC",
 ]
@@ -52,7 +53,8 @@ def cpu_kernels() -> ctypes.CDLL | None:
 def built(capability: str) -> ctypes.CDLL:
     """From the cache if that holds a library that loads. A cache that cannot be written only costs the build."""
     flags = [*FLAGS, *INSTRUCTIONS.get(capability, []), *openmp_flags()]
-    key = hashlib.sha256(SOURCE.read_bytes() + repr((flags, platform.machine(), platform.libc_ver())).encode())
+    sources = b"".join(file.read_bytes() for file in (SOURCE, *sorted(SOURCE.parent.glob("*.h"))))
+    key = hashlib.sha256(sources + repr((flags, platform.machine(), platform.libc_ver())).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mm_models").expanduser()
     name = f"cpu_kernels-{key.hexdigest()[:16]}"
     # The name ends in the content's digest, because loading a library that was cut short kills the process.

@@ -11,9 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...integrations.torch import StateHooks
+from ..quantized import QuantizedLinear, QuantizedWeight
 from .build import cpu_kernels
-from .packed_weight import Arena, PackedWeight
+from .packed_weight import Arena, PackedWeight, as_rows
 from .program import Product, Program
+
+MANY_ROWS = 128  # from here on, unpacking a weight for oneDNN's bfloat16 product costs less than that saves
+LARGE_WEIGHT = 2**22  # bytes
 
 
 class PackedLinear(StateHooks, nn.Linear):
@@ -23,6 +27,7 @@ class PackedLinear(StateHooks, nn.Linear):
     an `nn.Linear`. So merging an adapter or resizing the head gives what it would without packing.
     """
 
+    plain_class: type[nn.Linear] = nn.Linear
     packed: PackedWeight
     set_aside: tuple[nn.Parameter]  # in a tuple, so that torch does not register it
 
@@ -32,14 +37,21 @@ class PackedLinear(StateHooks, nn.Linear):
         return self.weight
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if hidden.requires_grad and torch.is_grad_enabled():
-            return F.linear(hidden, self.saved_weight(), self.bias)
-        rows = hidden.reshape(-1, self.in_features).float().contiguous()
-        output = rows.new_empty(len(rows), self.out_features)
+        rows = hidden.reshape(-1, self.in_features)
+        suits_onednn = hidden.dtype == self.packed.format and len(rows) >= MANY_ROWS and is_native_half(hidden.dtype)
+        if suits_onednn or needs_gradient(hidden):
+            bias = None if self.bias is None else self.bias.to(hidden.dtype)
+            return F.linear(hidden, self.packed.unpacked(hidden.dtype), bias)
         program = Program()
-        program.linears(rows, [Product(self.packed, None if self.bias is None else self.bias.float(), output)])
+        output = self.record(program, rows.float().contiguous())
         program.run()
         return output.view(*hidden.shape[:-1], self.out_features).to(hidden.dtype)
+
+    def record(self, program: Program, rows: Tensor) -> Tensor:
+        """Returns the tensor that running the program fills."""
+        output = rows.new_empty(len(rows), self.out_features)
+        program.linears(rows, [Product(self.packed, None if self.bias is None else self.bias.float(), output)])
+        return output
 
     def saved_weight(self) -> Tensor:
         (parameter,) = self.set_aside
@@ -53,8 +65,10 @@ class PackedLinear(StateHooks, nn.Linear):
         (parameter,) = self.set_aside
         with torch.inference_mode(False):
             parameter.data = self.saved_weight()
+            for name, buffer in self.saved_buffers().items():
+                self.register_buffer(name, buffer)
         del self.packed, self.set_aside
-        self.__class__ = nn.Linear  # type: ignore[assignment]
+        self.__class__ = self.plain_class  # type: ignore[assignment]
         self.register_parameter("weight", parameter)
 
     def train(self, mode: bool = True) -> Self:
@@ -63,25 +77,60 @@ class PackedLinear(StateHooks, nn.Linear):
         return nn.Linear.train(self, mode)
 
 
+class PackedQuantizedLinear(PackedLinear, QuantizedLinear):  # type: ignore[misc]
+    """Its codes and scales are only rearranged. It turns back into a `QuantizedLinear`."""
+
+    plain_class = QuantizedLinear
+
+    @property
+    def quantized(self) -> QuantizedWeight:
+        weight = self.packed.quantized
+        return weight._replace(codes=weight.codes.contiguous(), scales=weight.scales.to(self.scale_dtype))
+
+    def saved_weight(self) -> Tensor:
+        return self.packed.stored.contiguous().view(torch.uint8)
+
+    def saved_buffers(self) -> dict[str, Tensor]:
+        assert self.packed.scales is not None
+        scales = as_rows(self.packed.scales)[: self.out_features].to(self.scale_dtype)
+        return {"scale_bytes": scales.flatten().view(torch.uint8).view(self.out_features, -1)}
+
+    def widen(self) -> None:
+        self.restore()
+        self.widen()
+
+
 def pack(layer: Any, packed: PackedWeight, is_tied: bool = False) -> None:
     """A tied parameter keeps its memory, which the embedding reads."""
     parameter, layer.weight = layer.weight, None
     if not is_tied:
         parameter.data = parameter.new_empty(0)
-    layer.__class__, layer.packed, layer.set_aside = PackedLinear, packed, (parameter,)
+    if isinstance(layer, QuantizedLinear):
+        layer.register_buffer("scale_bytes", None)
+    layer.__class__ = PackedQuantizedLinear if isinstance(layer, QuantizedLinear) else PackedLinear
+    layer.packed, layer.set_aside = packed, (parameter,)
+    if packed.words.nbytes >= LARGE_WEIGHT:  # or the model would be held twice until the end
+        release_freed_memory()
 
 
 def pack_linears(model: nn.Module, bits: int | None = None) -> list[PackedLinear]:
-    """Without loss or, with `bits=8`, rounding the weights that every decoding step reads. Returns the new layers."""
-    layers = {name: layer for name, layer in model.named_modules() if is_packable(name, layer)}
+    """Without loss, or rounding to `bits` as `bits_for` says. Quantised layers keep their codes.
+
+    Returns the new layers.
+    """
+    layers = {name: layer for name, layer in model.named_modules() if is_packable(name, layer, bits)}
     if not layers or cpu_kernels() is None:
         return []
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     arena = Arena()
     for name, layer in layers.items():
         weight = layer.get_parameter("weight")
-        rounds = bits == 8 and may_be_rounded(name)
-        packed = PackedWeight.of(weight, 8, arena) if rounds else PackedWeight.exact(weight, arena)
+        if isinstance(layer, QuantizedLinear):
+            packed = PackedWeight.of_quantized(layer.quantized, arena)
+        elif own_bits := bits_for(name, bits):
+            packed = PackedWeight.rounded(weight, own_bits, arena)
+        else:
+            packed = PackedWeight.exact(weight, arena)
         pack(layer, packed, is_tied=uses[id(weight)] > 1)
     release_freed_memory()
     return [layer for layer in layers.values() if isinstance(layer, PackedLinear)]
@@ -93,14 +142,29 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def is_packable(name: str, layer: nn.Module) -> bool:
+def is_packable(name: str, layer: nn.Module, bits: int | None) -> bool:
+    if type(layer) is QuantizedLinear:
+        return layer.weight.is_cpu and PackedWeight.can_pack(layer.quantized)
     # peft reads the weights of its own matrices at every call.
     if type(layer) is not nn.Linear or ".lora_" in name or type(layer.weight) is not nn.Parameter:
         return False
+    if "vision_model" in name.split(".") and is_native_half(layer.weight.dtype) and not bits:
+        return False  # a tower always has many rows
     return layer.weight.is_cpu and layer.weight.dtype in (torch.float32, torch.bfloat16) and layer.weight.numel() > 0
 
 
-def may_be_rounded(name: str) -> bool:
-    """Towers are limited by arithmetic, so they would gain nothing. Rounding a router would reassign tokens."""
+def bits_for(name: str, bits: int | None) -> int | None:
+    """The head and the tower lose most with 4 bits, and gain least. Rounding a router would reassign tokens."""
     parts = set(name.split("."))
-    return bool(parts & {"language_model", "lm_head"}) and "router" not in parts
+    if bits is None or "router" in parts:
+        return None
+    return bits if "language_model" in parts else 8 if parts & {"lm_head", "vision_model"} else None
+
+
+def is_native_half(dtype: torch.dtype) -> bool:
+    """Whether it is bfloat16 and the CPU has instructions for that, which torch uses through oneDNN."""
+    return dtype == torch.bfloat16 and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PANEL, GROUP = 32, 32  # as in kernels.cpp
-STORED_AS = {32: torch.float32, 16: torch.bfloat16, 8: torch.int8}
+from ..quantized import FP8, QuantizedWeight
+
+PANEL, BLOCK = 32, 32  # as in float_products.h
+FORMATS = (torch.float32, torch.bfloat16, FP8, torch.int8, torch.uint8)  # likewise. A uint8 is two 4-bit codes
 PACKED_AT_ONCE = 2**18  # weights; the temporary copies then stay in the processor's cache
 SLAB = 2**24  # words
 
@@ -30,40 +32,79 @@ class Arena:
 
 
 class PackedWeight(NamedTuple):
-    """Each 32-bit word holds the weights from 32 / bits consecutive inputs to one output. Both edges are padded."""
+    """Each 32-bit word holds the weights from 32 / bits consecutive inputs to one output. Both edges are padded.
+
+    The fields from `scales` on are those of a `QuantizedWeight`.
+    """
 
     words: Tensor  # (panels, words of one output, PANEL) int32
-    scales: Tensor | None  # with 8 bits: (panels, groups of inputs, PANEL) bfloat16
+    format: torch.dtype  # one of FORMATS
     outputs: int
     inputs: int
-    bits: int
+    scales: Tensor | None = None  # (panels, groups, PANEL) bfloat16 or float32
+    group_size: int = 0
+    zeros: Tensor | None = None  # (panels, groups, PANEL) int8
+    order: Tensor | None = None  # (inputs,) int64
 
     @classmethod
     def exact(cls, weight: Tensor, arena: Arena | None = None) -> "PackedWeight":
         """With 16 bits if the values are bfloat16's, as most published ones are."""
-        return cls.of(weight, 16 if all(map(holds_bfloat16, row_chunks(weight))) else 32, arena)
+        return cls.of(weight, torch.bfloat16 if all(map(holds_bfloat16, row_chunks(weight))) else torch.float32, arena)
 
     @classmethod
-    def of(cls, weight: Tensor, bits: int, arena: Arena | None = None) -> "PackedWeight":
-        outputs, inputs = weight.shape
-        panels, depth = -(-outputs // PANEL), -(-inputs * bits // 32)
-        words = arena.take(panels, depth, PANEL) if arena else torch.empty(panels, depth, PANEL, dtype=torch.int32)
-        scales = torch.empty(panels, -(-inputs // GROUP), PANEL, dtype=torch.bfloat16) if bits == 8 else None
-        first = 0
-        for rows in row_chunks(weight):
-            rows = padded(rows, PANEL, GROUP)
-            own = slice(first, first := first + len(rows) // PANEL)
-            if scales is not None:
-                rows, row_scales = quantised(rows.float())
-                scales[own] = as_panels(row_scales)
-            words[own] = as_panels(rows.to(STORED_AS[bits]).contiguous().view(torch.int32)[:, :depth])
-        return cls(words, scales, outputs, inputs, bits)
+    def of(cls, weight: Tensor, format: torch.dtype, arena: Arena | None = None) -> "PackedWeight":
+        return cls(as_words(weight, format, 4 // format.itemsize, arena), format, *weight.shape)
+
+    @classmethod
+    def rounded(cls, weight: Tensor, bits: int, arena: Arena | None = None) -> "PackedWeight":
+        """With a scale for each BLOCK of inputs."""
+        parts = [QuantizedWeight.of(padded(rows, 1, BLOCK), bits, BLOCK) for rows in row_chunks(weight)]
+        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        return cls.of_quantized(QuantizedWeight(codes, scales, BLOCK), arena)._replace(inputs=weight.shape[1])
+
+    @classmethod
+    def of_quantized(cls, weight: QuantizedWeight, arena: Arena | None = None) -> "PackedWeight":
+        """The same codes and scales, if `can_pack` allows it."""
+        words = as_words(weight.codes.view(torch.uint8), torch.uint8, BLOCK * weight.bits // 8, arena)
+        scales = weight.scales if weight.scales.dtype == torch.bfloat16 else weight.scales.float()
+        scales = as_panels(padded(scales, PANEL, 1)).contiguous()
+        zeros = None if weight.zeros is None else as_panels(padded(weight.zeros, PANEL, 1)).contiguous()
+        order = None if weight.order is None else weight.order.long().contiguous()
+        return cls(words, weight.codes.dtype, len(weight.codes), weight.inputs, scales, weight.group_size, zeros, order)
+
+    @staticmethod
+    def can_pack(weight: QuantizedWeight) -> bool:
+        return weight.group_size % BLOCK == 0 or weight.group_size >= weight.inputs
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.format == torch.uint8 else 8 * self.format.itemsize
+
+    @property
+    def stored(self) -> Tensor:  # (outputs, inputs), or half as wide with 4 bits
+        columns = -(-self.inputs // 2) if self.bits == 4 else self.inputs
+        return as_rows(self.words).view(self.format)[: self.outputs, :columns]
+
+    @property
+    def quantized(self) -> QuantizedWeight:
+        assert self.scales is not None
+        zeros = None if self.zeros is None else as_rows(self.zeros)[: self.outputs]
+        return QuantizedWeight(self.stored, as_rows(self.scales)[: self.outputs], self.group_size, zeros, self.order)
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:  # (outputs, inputs)
-        stored = as_rows(self.words).view(STORED_AS[self.bits])[: self.outputs, : self.inputs]
-        if self.scales is not None:
-            stored = stored * as_rows(self.scales).float().repeat_interleave(GROUP, 1)[: self.outputs, : self.inputs]
-        return stored.to(dtype).contiguous()
+        weight = self.stored if self.scales is None else self.quantized.dequantized(dtype)[:, : self.inputs]
+        return weight.to(dtype).contiguous()
+
+
+def as_words(values: Tensor, dtype: torch.dtype, column_multiple: int, arena: Arena | None) -> Tensor:
+    depth = -(-values.shape[1] // column_multiple) * column_multiple * dtype.itemsize // 4
+    shape = -(-len(values) // PANEL), depth, PANEL
+    words = arena.take(*shape) if arena else torch.empty(shape, dtype=torch.int32)
+    first = 0
+    for rows in row_chunks(values):
+        rows = padded(rows, PANEL, column_multiple).to(dtype).flatten().view(torch.int32).view(-1, depth)
+        words[first : (first := first + len(rows) // PANEL)] = as_panels(rows)
+    return words
 
 
 def row_chunks(weight: Tensor) -> tuple[Tensor, ...]:
@@ -78,13 +119,6 @@ def holds_bfloat16(rows: Tensor) -> bool:
 def padded(rows: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
     spare = (0, -rows.shape[1] % column_multiple, 0, -len(rows) % row_multiple)
     return F.pad(rows, spare) if any(spare) else rows
-
-
-def quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers in -127..127, and a scale for each GROUP of them."""
-    groups = rows.unflatten(1, (-1, GROUP))
-    scales = (groups.abs().amax(-1) / 127).clamp(min=1e-20).bfloat16()
-    return (groups / scales[..., None]).round().clamp(-127, 127).flatten(1), scales
 
 
 def as_panels(rows: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from .build import cpu_kernels
-from .packed_weight import PackedWeight
+from .packed_weight import BLOCK, FORMATS, PackedWeight
 
 
 class Kind(IntEnum):
-    LINEAR, NORM, ATTENTION, ADD, MULTIPLY, SWIGLU = range(6)
+    LINEAR, NORM, ATTENTION, ADD, MULTIPLY, SWIGLU, SPAN_ATTENTION, GELU, REORDER = range(9)
 
 
 def structure(tensors: int, integers: int, reals: int = 0) -> type[ctypes.Structure]:
@@ -27,13 +27,17 @@ def structure(tensors: int, integers: int, reals: int = 0) -> type[ctypes.Struct
 
 
 ARGUMENTS = {
-    Kind.LINEAR: structure(5, 5, 1),
+    Kind.LINEAR: structure(6, 9),
     Kind.NORM: structure(4, 4, 1),
     Kind.ATTENTION: structure(11, 6),
     Kind.ADD: structure(2, 1),
     Kind.MULTIPLY: structure(2, 1),
     Kind.SWIGLU: structure(2, 1),
+    Kind.SPAN_ATTENTION: structure(6, 11),
+    Kind.GELU: structure(1, 2),
+    Kind.REORDER: structure(3, 2),
 }
+GELU_FORMS = {"gelu": 0, "gelu_pytorch_tanh": 1, "quick_gelu": 2}  # by transformers' names
 
 
 class Product(NamedTuple):
@@ -60,16 +64,29 @@ class Program:
         self.pending: list[int] = []  # kind, together and address of each operation since the last stage
         self.kept: list[object] = []  # whatever the operations point to
 
-    def linears(self, inputs: Tensor, products: Sequence[Product], scale: float = 1, accumulate: bool = False) -> None:
+    def linears(self, inputs: Tensor, products: Sequence[Product], accumulate: bool = False) -> None:
         """Several products of the same inputs, as if their weights were one matrix."""
-        for weight, bias, output in products:
-            require(inputs, len(inputs), weight.inputs)
+        sources = [self.reordered(inputs, product.weight) for product in products]
+        for source, (weight, bias, output) in zip(sources, products, strict=True):
             require(output, len(inputs), weight.outputs)
             if bias is not None:
                 require(bias, weight.outputs)
-            tensors = (inputs, weight.words, weight.scales, bias, output)
-            sizes = (len(inputs), weight.inputs, weight.outputs, weight.bits)
-            self.record(Kind.LINEAR, tensors, *sizes, accumulate, scale, together=len(products))
+            tensors = (source, weight.words, weight.scales, weight.zeros, bias, output)
+            sizes = (FORMATS.index(weight.format), len(inputs), weight.inputs, weight.outputs, weight.words.shape[1])
+            groups: tuple[int, ...] = (0, 0, 0)
+            if weight.scales is not None:
+                group_size = -(-weight.group_size // BLOCK) * BLOCK  # that of a whole row may be any number
+                groups = (group_size, weight.scales.shape[1], weight.scales.dtype == torch.float32)
+            self.record(Kind.LINEAR, tensors, *sizes, *groups, accumulate, together=len(products))
+
+    def reordered(self, inputs: Tensor, weight: PackedWeight) -> Tensor:
+        """In the order of the weight's columns."""
+        require(inputs, len(inputs), weight.inputs)
+        if weight.order is None:
+            return inputs
+        output = torch.empty_like(inputs)
+        self.record(Kind.REORDER, (inputs, weight.order, output), *inputs.shape)
+        return output
 
     def norm(
         self, inputs: Tensor, output: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centred: bool
@@ -109,6 +126,23 @@ class Program:
             require(shared.visible, rows, max_pages * page_size, dtype=torch.bool)
         tensors = (query, key, value, *shared[:2], *cache, *shared[2:], output)
         self.record(Kind.ATTENTION, tensors, rows, heads, key_heads, head_dim, page_size, max_pages)
+
+    def span_attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, output: Tensor) -> None:
+        """Each is (heads, tokens, head_dim). `spans` (2, queries) has the start and the stop of each query's keys."""
+        (heads, queries, head_dim), (key_heads, keys, _) = query.shape, key.shape
+        require(query[0, 0], head_dim)
+        for tensor in (key, value):
+            require(tensor[key_heads - 1, keys - 1], head_dim)
+        require(spans, 2, queries, dtype=torch.long)
+        require(output, queries, heads // key_heads * key_heads, head_dim)
+        strides = [stride for tensor in (query, key, value) for stride in tensor.stride()[:2]]
+        tensors = (query, key, value, *spans.clamp(0, keys), output)
+        self.record(Kind.SPAN_ATTENTION, tensors, queries, keys, heads, key_heads, head_dim, *strides)
+
+    def gelu(self, target: Tensor, name: str) -> None:
+        """In place. The name is one of GELU_FORMS."""
+        require(target, *target.shape)
+        self.record(Kind.GELU, (target,), target.numel(), GELU_FORMS[name])
 
     def add(self, target: Tensor, other: Tensor) -> None:
         self.elementwise(Kind.ADD, target, other)

@@ -1,0 +1,97 @@
+// What all operations share: the vectors and the threads. GCC's vector types give AVX2, AVX-512 and NEON from one source.
+#pragma once
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// A product's tile keeps TALL rows by NARROW vectors of sums in registers.
+#if defined(__AVX512F__) || defined(WIDEST_VECTORS)  // the latter lets any machine test these sizes
+constexpr int LANES = 16, TALL = 12, NARROW = 2;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, TALL = 6, NARROW = 2;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, TALL = 5, NARROW = 4;
+#else
+constexpr int LANES = 4, TALL = 4, NARROW = 2;
+#endif
+constexpr int PATIENCE = 100000;  // spins at a barrier before the core is offered to others
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+
+// The threads of one run. OpenMP's own barrier goes to sleep at once in a process that has more threads than cores,
+// as a server has, and a step passes hundreds of barriers.
+struct Team {
+    alignas(64) std::atomic<int64_t> arrivals{0};
+    alignas(64) std::atomic<int64_t> tickets{0};  // for work that is taken piece by piece
+};
+struct Member {
+    Team& team;
+    int64_t index, count, awaited = 0;
+
+    int64_t begin(int64_t total) const { return total * index / count; }
+    int64_t end(int64_t total) const { return total * (index + 1) / count; }
+    void wait_for_all() {
+        awaited += count;
+        team.arrivals++;
+        for (int64_t spins = 0; team.arrivals < awaited; spins++)
+            if (spins > PATIENCE) std::this_thread::yield();
+    }
+};
+
+INLINE int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }  // in units
+
+// Room for `count` items from a cache line on. Each thread keeps one such memory for each purpose.
+template <class Item>
+Item* room(std::vector<char>& memory, int64_t count) {
+    memory.resize(std::max(memory.size(), count * sizeof(Item) + 64));
+    return (Item*)(memory.data() + -(uintptr_t)memory.data() % 64);
+}
+
+// e^x for x <= 0. It is 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series to the 7th power is exact in float32.
+INLINE Floats decay(Floats x) {
+    const Floats shifted = x * 1.44269504f + (0x1.8p23f + 127);
+    const Floats n = shifted - (0x1.8p23f + 127);  // a whole number, which `shifted` has in its lowest bits
+    const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    Floats series = r * (1.f / 5040) + 1.f / 720;
+    UNROLLED for (float factorial : {120, 24, 6, 2, 1, 1}) series = series * r + 1 / factorial;
+    return (Floats)(~(x < -87.f) & (Ints)(series * (Floats)((Words)shifted << 23)));
+}
+
+INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
+
+INLINE Floats sigmoid(Floats x) {
+    const Floats small = decay(-absolute(x));
+    return (x > 0 ? Floats{} + 1 : small) / (1 + small);
+}
+
+// Replaces `count` values by a function of their vectors.
+template <class Function>
+INLINE void transform(float* values, int64_t count, Function function) {
+    for (; count >= LANES; count -= LANES, values += LANES) *(Floats*)values = function(*(Floats*)values);
+    Floats rest = {};
+    for (int lane = 0; lane < count; lane++) rest[lane] = values[lane];
+    rest = function(rest);
+    for (int lane = 0; lane < count; lane++) values[lane] = rest[lane];
+}
+
+INLINE float dot(const float* a, const float* b, int64_t count) {
+    Floats sums = {};
+    float sum = 0;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) sums += *(const Floats*)(a + i) * *(const Floats*)(b + i);
+    for (; i < count; i++) sum += a[i] * b[i];
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLLED for (int lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
+    return sum + sums[0];
+}
