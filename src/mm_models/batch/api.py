@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import chain, islice
@@ -12,6 +12,7 @@ from typing import Any
 from ..data.options import ImageRoots
 from ..data.rows import read_prompts
 from ..data.sources import home_of
+from ..engine.scoring import checked_choices, refuse_beside_choices
 from ..errors import InputError
 from ..generation.answers import ANSWER_TOKENS
 from ..generation.drawing_request import drawing_settings
@@ -38,6 +39,7 @@ def run_batch(
     prompt: str | None = None,
     system: str | None = None,
     json_schema: Any = None,
+    choices: Sequence[str] | None = None,
     per: str = "page",
     overwrite: bool = False,
     think: bool = False,
@@ -78,6 +80,7 @@ def run_batch(
         system: A system message for every row.
         json_schema: A schema that every answer follows: a dict, a pydantic class, JSON text or its file. JSON Lines
             and Parquet then hold `answer` as an object, and CSV has a column for each field.
+        choices: Answers of which each row gets the likeliest, with its `probability` in a further column.
         per: `"page"` makes a row of each page of a PDF or a TIFF, and `"document"` one row of all, up to 20.
         overwrite: Start again, and replace what is there. An unfinished run with the same settings still resumes.
         think: Let BAGEL think first.
@@ -116,10 +119,15 @@ def run_batch(
         ```
     """
     json_schema = plain_schema(json_schema)
-    destination = output_for(os.fspath(output), data, json_schema)
+    destination = output_for(os.fspath(output), data, json_schema, choices is not None)
     draws = isinstance(destination, Drawings)
     captions = isinstance(destination, Captions)
     answering = given(json_schema=json_schema, max_new_tokens=max_new_tokens, temperature=temperature)
+    if choices is not None:
+        refuse_beside_choices(**answering, think=think)
+        answering = {"choices": checked_choices(choices)}
+        if draws or captions:
+            raise InputError("`choices` needs a table as `output`: a .jsonl, .csv or .parquet file.")
     drawing = given(guidance_scale=guidance, image_guidance_scale=image_guidance, num_inference_steps=steps)
     loading = {"device": device, "dtype": dtype, "bits": bits}
     limits = {

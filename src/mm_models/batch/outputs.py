@@ -37,9 +37,10 @@ class Table:
 
     own_columns: tuple[str, ...] = ("answer", "finish_reason", "error")
 
-    def __init__(self, path: Path, json_schema: dict[str, Any] | None = None) -> None:
+    def __init__(self, path: Path, json_schema: dict[str, Any] | None = None, has_choices: bool = False) -> None:
         self.path = path
         self.json_schema = json_schema
+        self.has_choices = has_choices
         self.place = path  # as the user knows the output
         self.ledger = ledger_of(path)
 
@@ -67,16 +68,19 @@ class Table:
             for column, value in json.loads(entry["cells"]).items():
                 kinds.setdefault(column, set()).add(kind_of(value))
         del kinds["image"]
-        names = free_names(kinds, taken=[*leading, *self.own_columns])
+        chosen = {"answer": pa.string(), "probability": pa.float64()} if self.has_choices else {}
+        names = free_names(kinds, taken=[*leading, *self.own_columns, *chosen])
         columns = leading | {names[column]: arrow_type(kinds[column]) for column in kinds}
         own = dict.fromkeys(self.own_columns, pa.string())
         suffix = self.path.suffix.lower()
         answers = None if self.json_schema is None else answers_for(suffix, self.json_schema, [*columns, *own])
-        typed = answers.columns if answers else {}
+        typed = answers.columns if answers else chosen
 
         def cells(entry: Entry) -> Cells:
             given = {names.get(column, column): value for column, value in json.loads(entry["cells"]).items()}
             row = {"page": entry["page"], **given, **self.own_cells(entry)}
+            if chosen and entry["answer"] is not None:
+                row |= json.loads(entry["answer"])
             if answers and entry["answer"] is not None:
                 try:
                     row |= answers.cells(entry["answer"])
@@ -131,7 +135,7 @@ class Captions(Table):
         return picture.with_suffix(".txt")
 
 
-def output_for(output: str, data: Any, json_schema: dict[str, Any] | None) -> Table:
+def output_for(output: str, data: Any, json_schema: dict[str, Any] | None, has_choices: bool = False) -> Table:
     path = Path(output).expanduser()
     source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if output in (".txt", "*.txt"):
@@ -151,7 +155,7 @@ def output_for(output: str, data: Any, json_schema: dict[str, Any] | None) -> Ta
             f"Cannot write {output}. `output` takes a file that ends in {', '.join(WRITERS)}; just .txt, for a text "
             "file beside each picture; or a folder to draw into."
         )
-    return Table(path, json_schema)
+    return Table(path, json_schema, has_choices)
 
 
 def free_names(columns: Iterable[str], taken: list[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What turns rows into outcomes. A job only describes the work, so that it can be sent to other machines."""
 
+import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import torch
 from ..engine.engine import Engine
 from ..engine.prompt import read_prompt
 from ..engine.request import Answer
+from ..engine.scoring import Choice
 from ..errors import InputError
 from ..generation.drawing_request import DrawingRequest
 from ..hub.loading import Checkpoint
@@ -31,7 +33,7 @@ class AnswerJob:
     loading: dict[str, Any]  # device, dtype and bits
     limits: dict[str, Any]  # keywords of `Engine`
     seed: int
-    options: dict[str, Any]  # of `Engine.submit`
+    options: dict[str, Any]  # of `Engine.submit`, or else `choices`
     settings: dict[str, Any]  # of the processor
     must_be_whole: bool  # JSON and captions are of no use when cut
 
@@ -46,7 +48,10 @@ class AnswerJob:
         engine = Engine(self.checkpoint.inference_model(**self.loading, draws=False), processor, **self.limits)
         briefly: dict[str, Any] = self.options | {"max_new_tokens": 1}
         try:  # a bad option is no row's fault
-            engine.submit(TRIAL, **briefly).cancel()
+            if choices := self.options.get("choices"):
+                engine.choose(TRIAL, choices).cancel()
+            else:
+                engine.submit(TRIAL, **briefly).cancel()
         except BaseException:
             engine.close(cancel=True)
             raise
@@ -54,9 +59,13 @@ class AnswerJob:
 
     def submit(self, engine: Engine, row: BatchRow) -> Submitted:
         messages = with_pictures(row.messages, as_pictures)
+        if choices := self.options.get("choices"):
+            return engine.choose(messages, choices), self.outcome
         return engine.submit(messages, seed=self.seed + row.number - 1, **self.options), self.outcome
 
     def outcome(self, answer: Answer) -> Outcome:
+        if isinstance(answer, Choice):  # the ledger keeps one text for a row
+            return Outcome(json.dumps({"answer": answer.text, "probability": answer.probability}), "stop")
         if answer.finish_reason == "length" and self.must_be_whole:
             return Outcome(None, "length", "The answer reached `max_new_tokens` before it was whole. Raise that limit.")
         limit = self.options.get("max_new_tokens", answer.completion_tokens)

@@ -9,7 +9,20 @@ from ..errors import require_extra
 from .ask import System, Temperature
 from .data_options import Columns, Encoding, ImageRoot, Split, data_keywords
 from .draw import AUTHORS
-from .options import Bits, Device, Dtype, Fps, JsonSchema, LongestEdge, MaxNewTokens, NumFrames, Revision, Think
+from .options import (
+    Bits,
+    Choices,
+    Device,
+    Dtype,
+    Fps,
+    JsonSchema,
+    LongestEdge,
+    MaxNewTokens,
+    NumFrames,
+    Revision,
+    Think,
+    listed_choices,
+)
 
 OUTPUT_HELP = "A .jsonl, .csv or .parquet file; just .txt, for a file beside each picture; or a folder to draw into."
 
@@ -23,6 +36,7 @@ def batch(
     output: Annotated[str, typer.Option(help=OUTPUT_HELP)],
     prompt: Annotated[str | None, typer.Option(help="Asked of each row's pictures.", show_default="the row's")] = None,
     json_schema: JsonSchema = None,
+    choices: Choices = None,
     per: Annotated[str, typer.Option(metavar="page|document", help="What makes a row of a PDF or a TIFF.")] = "page",
     model: Annotated[str | None, typer.Option(show_default="SmolVLM; to draw, Janus-Pro-1B; to edit, BAGEL")] = None,
     revision: Revision = None,
@@ -56,7 +70,7 @@ def batch(
     workers: Annotated[int | None, ray_option(min=1, show_default="one for each GPU, or else for each machine")] = None,
 ) -> None:
     """Answer or draw for every picture, page, document or row. After an interruption, the same command resumes."""
-    keywords = data_keywords(locals())
+    keywords = data_keywords(locals()) | {"choices": listed_choices(choices)}
     require_extra("batch", "mm-models batch", "datasets")
     from ..batch.api import run_batch
 
