@@ -70,7 +70,8 @@ def batch(
     workers: Annotated[int | None, ray_option(min=1, show_default="one for each GPU, or else for each machine")] = None,
 ) -> None:
     """Answer or draw for every picture, page, document or row. After an interruption, the same command resumes."""
-    keywords = data_keywords(locals()) | {"choices": listed_choices(choices)}
+    keywords = data_keywords(locals())
+    keywords["choices"] = listed_choices(choices)
     require_extra("batch", "mm-models batch", "datasets")
     from ..batch.api import run_batch
 

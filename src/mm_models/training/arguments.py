@@ -24,10 +24,10 @@ MAX_WORKERS = 4
 
 def base_arguments(recipe: Recipe) -> dict[str, Any]:
     """The arguments that do not depend on the data."""
-    if recipe.device is None:
+    if (device := checked_device(recipe.device)) is None:
         on_cpu = bool(recipe.arguments.get("use_cpu")) or not torch.accelerator.is_available()
     else:
-        on_cpu = torch.device(checked_device(recipe.device)).type == "cpu"
+        on_cpu = torch.device(device).type == "cpu"
     on_cuda = not on_cpu and torch.cuda.is_available()
     defaults = {
         "warmup_steps": 0.05,
