@@ -15,26 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import torch
-from benchmarks.servers import DEFAULT_MODEL, question, started
+from benchmarks.servers import DEFAULT_MODEL, question, started, tiny_checkpoint
 from PIL import Image
-
-from mm_models.hub.loading import Checkpoint
 
 MAX_GROWTH_MIB = 1024
 HOURS = 3600 * 6
-
-
-def tiny_checkpoint(folder):
-    checkpoint = Checkpoint.find(DEFAULT_MODEL)
-    config = checkpoint.config()
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config.vision_config.update(sizes)
-    config.text_config.update(sizes | {"num_key_value_heads": 1, "head_dim": 64})
-    torch.manual_seed(0)
-    checkpoint.family.model(config).save_pretrained(folder)
-    checkpoint.processor().save_pretrained(folder)
-    return folder
 
 
 def photo_urls(count, megapixels, grain):

@@ -1,6 +1,7 @@
-"""Send real SmolVLM's server mixed requests, a tenth of them malformed or abandoned, and watch its memory.
+"""Send SmolVLM's server mixed requests, a tenth of them malformed or abandoned, and watch its memory.
 
 python scripts/soak_server.py --requests 1000
+python scripts/soak_server.py --requests 10000 --tiny    # its processor, on small seeded weights
 """
 
 import argparse
@@ -8,18 +9,20 @@ import http.client
 import json
 import random
 import re
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache, partial
 
-from benchmarks.servers import DEFAULT_MODEL, OURS, PHOTOS, photo_url, question, started
+from benchmarks.servers import DEFAULT_MODEL, OURS, PHOTOS, photo_url, question, started, tiny_checkpoint
 
 CHAT = "/v1/chat/completions"
 QUESTIONS = ["What is this?", "Which colour stands out?", "Is it day or night?"]
 SCHEMA = {"type": "object", "properties": {"indoors": {"type": "boolean"}}, "required": ["indoors"]}
 SCHEMA["additionalProperties"] = False
+TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
 BRIEF = {"max_tokens": 6, "temperature": 0}
 MOST_GROWTH = 0.03  # of resident memory, from the first half's peak to the second's
 
@@ -68,6 +71,22 @@ class Clients:
         form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
         return "indoors" in json.loads(text_of(self.server.chat(known_question(number), response_format=form)))
 
+    def tool_round(self, number):
+        history = question(f"Note whether room {number} is indoors.")
+        called = self.server.chat(history, tools=TOOLS, tool_choice="required").choices[0].message
+        (call,) = called.tool_calls
+        history += [called, {"role": "tool", "tool_call_id": call.id, "content": "Noted."}]
+        told = text_of(self.server.chat(history, tools=TOOLS, **BRIEF))
+        return "indoors" in json.loads(call.function.arguments) and bool(told)
+
+    def response(self, number):
+        photo, text = known_question(number)[0]["content"]
+        parts = [{"type": "input_image", "image_url": photo["image_url"]["url"]}, text | {"type": "input_text"}]
+        fields = {"input": [{"role": "user", "content": parts}], "max_output_tokens": BRIEF["max_tokens"]}
+        events = self.server.client.responses.create(model=self.server.model, temperature=0, stream=True, **fields)
+        said = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+        return said == self.lone[number % len(self.lone)]
+
     def malformed(self, number):
         bodies = [
             '{"messages": [',
@@ -95,8 +114,8 @@ class Clients:
 
 
 # Of every hundred requests.
-MIX = {"picture": 22, "streamed": 22, "new_picture": 3, "text": 30, "sampled": 7, "schema": 6}
-MIX |= {"malformed": 5, "abandoned": 5}
+MIX = {"picture": 18, "streamed": 18, "new_picture": 3, "text": 27, "sampled": 7, "schema": 6}
+MIX |= {"tool_round": 5, "response": 6, "malformed": 5, "abandoned": 5}
 
 
 def metric(server, name):
@@ -111,10 +130,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--requests", type=int, default=1000, help="a multiple of 100")
     parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--tiny", action="store_true")
     args = parser.parse_args()
     kinds = list(Counter(MIX).elements()) * (args.requests // 100)
     random.Random(0).shuffle(kinds)
-    with started(OURS, DEFAULT_MODEL) as server, ThreadPoolExecutor(args.clients) as pool:
+    folder = tempfile.TemporaryDirectory()
+    command = [*OURS, "--model", tiny_checkpoint(folder.name), "--name", DEFAULT_MODEL] if args.tiny else OURS
+    with folder, started(command, DEFAULT_MODEL) as server, ThreadPoolExecutor(args.clients) as pool:
         passed, memory = zip(*pool.map(partial(send, Clients(server)), range(len(kinds)), kinds), strict=True)
         server.chat(question("Hello"), **BRIEF)  # by its end the server has seen the last client leave
         held, cancelled = metric(server, "running") + metric(server, "waiting"), metric(server, "abandoned_total")
@@ -123,9 +145,8 @@ def main():
         results = [result for result, own in zip(passed, kinds, strict=True) if own == kind]
         print(f"{kind}: {sum(results)} of {len(results)}")
     print(f"Cancelled in the engine: {cancelled:.0f}. Places held at the end: {held:.0f}.")
-    print(
-        "Peak MiB in each hundred:", *(f"{max(memory[start : start + 100]):.0f}" for start in range(0, len(kinds), 100))
-    )
+    tenth = len(kinds) // 10
+    print("Peak MiB in each tenth:", *(f"{max(memory[at : at + tenth]):.0f}" for at in range(0, len(kinds), tenth)))
     half = len(kinds) // 2
     if held or not all(passed) or max(memory[half:]) > max(memory[:half]) * (1 + MOST_GROWTH):
         raise SystemExit("The server failed a request, kept a place, or grew.")

@@ -13,10 +13,12 @@ from urllib.request import urlopen
 
 import openai
 import psutil
+import torch
 from PIL import Image
 from skimage import data
 
 from mm_models.hub.defaults import DEFAULT_MODEL
+from mm_models.hub.loading import Checkpoint
 
 TILE = 512
 PHOTOS = (data.astronaut, data.chelsea, data.coffee, data.rocket)
@@ -64,6 +66,19 @@ def started(command, model):
             log.seek(0)
             if "Traceback" in (printed := log.read()) or "Error:" in printed:
                 print(printed, file=sys.stderr)
+
+
+def tiny_checkpoint(folder):
+    """SmolVLM's processor, on small seeded weights."""
+    checkpoint = Checkpoint.find(DEFAULT_MODEL)
+    config = checkpoint.config()
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config.vision_config.update(sizes)
+    config.text_config.update(sizes | {"num_key_value_heads": 1, "head_dim": 64})
+    torch.manual_seed(0)
+    checkpoint.family.model(config).save_pretrained(folder)
+    checkpoint.processor().save_pretrained(folder)
+    return folder
 
 
 def photo_url(number):

@@ -1,6 +1,7 @@
 """Seeded weights know nothing of JSON, so whatever is valid here is the schema's doing."""
 
 import json
+from typing import Literal
 
 import pytest
 from pydantic import BaseModel, Field
@@ -12,6 +13,7 @@ from mm_models.cli.main import app
 from mm_models.generation.structured import check_answer, read_schema
 from tests.checkpoints import FAMILIES
 from tests.conversations import MIXED, SMALL, TEXT_ONLY, WIDE
+from tests.tools import saying
 
 FIELDS = {
     "name": {"type": "string", "maxLength": 5},
@@ -82,6 +84,20 @@ class Basket(BaseModel):
     inner: "Basket | None" = None
 
 
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    purrs: bool = True
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+    barks: bool = True
+
+
+class Pet(BaseModel):
+    pet: Cat | Dog = Field(discriminator="kind")
+
+
 FLAG = {"type": "boolean"}
 HALVES = [{"type": "object", "properties": {name: FLAG}, "required": [name]} for name in "ab"]
 
@@ -98,9 +114,16 @@ def keys_in(value):
         (HALVES[0], {"a"}, set()),
         ({"allOf": HALVES}, {"a", "b"}, set()),
         ({"anyOf": HALVES}, set(), {"a", "b"}),
+        ({"oneOf": HALVES}, set(), {"a", "b"}),
+        (
+            {"properties": {"a": FLAG, "b": FLAG}, "type": "object", "oneOf": [{"required": [n]} for n in "ab"]},
+            set(),
+            {"a", "b"},
+        ),
+        (Pet, {"pet", "kind"}, {"purrs", "barks"}),
         (HALVES[0] | {"$ref": "#/$defs/other", "$defs": {"other": HALVES[1]}}, {"a", "b"}, set()),
     ],
-    ids=["pydantic", "plain", "allOf", "anyOf", "ref"],
+    ids=["pydantic", "plain", "allOf", "anyOf", "oneOf", "either", "tagged", "ref"],
 )
 def test_an_object_gets_only_the_properties_that_it_lists(tiny, schema, needed, allowed):
     model, processor = tiny("smolvlm")
@@ -109,6 +132,21 @@ def test_an_object_gets_only_the_properties_that_it_lists(tiny, schema, needed, 
         options = {"json_schema": schema, "temperature": 2.0, "sequence_bias": eager, "max_new_tokens": 400}
         for answer in [engine.submit(TEXT_ONLY, seed=seed, **options) for seed in range(3)]:
             assert needed <= keys_in(json.loads(answer.result().text)) <= needed | allowed
+
+
+@pytest.mark.parametrize(
+    ("guidance", "text"),
+    [
+        ({"whitespace_flexible": True}, '{\n "a":true,\n "b": true\n}'),
+        ({"whitespace_pattern": " {0,2}"}, '{"a":  true,"b":true}'),
+        ({"item_separator": ",", "key_separator": ":"}, '{"a":true,"b":true}'),
+    ],
+)
+def test_a_schemas_own_layout_goes_before_ours(tiny, guidance, text):
+    model, processor = tiny("smolvlm")
+    for own, is_allowed in (({"x-guidance": guidance}, True), ({}, False)):
+        options = {"json_schema": {"allOf": HALVES} | own, "logits_processor": [saying(processor, text)]}
+        assert (Chat(model, processor).ask("What?", **options) == text) == is_allowed
 
 
 def test_a_schema_that_speaks_of_other_properties_stays_open():

@@ -10,6 +10,7 @@ import socket
 import time
 from contextlib import contextmanager
 from threading import Thread
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import openai
@@ -22,6 +23,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from mm_models import create_app
 from mm_models.layers.decoder import Decoder
 from tests.processes import PATIENCE, Process, command, context, until
+from tests.tools import saying
 
 CHAT = "/v1/chat/completions"
 
@@ -87,6 +89,18 @@ class Server(Client):
     def __exit__(self, *_):
         self.server.should_exit = True
         self.thread.join()
+
+    @contextmanager
+    def scripted(self, script):
+        """The model tends to say what `script` makes of a request's messages and options."""
+        engine = self.service.engine
+
+        def submit(messages, **options):
+            favour = saying(engine.processor, script(messages, options))
+            return type(engine).submit(engine, messages, logits_processor=[favour], **options)
+
+        with patch.object(engine, "submit", submit):
+            yield
 
     def braked(self):
         return register_module_forward_pre_hook(crawl)

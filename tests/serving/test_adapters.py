@@ -20,7 +20,7 @@ def save_adapters(load, name, folder):
     for seed, own in enumerate("ab"):
         model, processor = load(name)
         adapted(model, seed, folder / own, r=2 + seed)
-        processor.save_pretrained(folder / own)
+        processor.changed({"longest_edge": 32} if own == "b" else {}).save_pretrained(folder / own)
     return {own: folder / own for own in "ab"}
 
 

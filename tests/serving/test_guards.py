@@ -6,12 +6,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import httpx
 import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import mm_models
 from mm_models.errors import InputError
 from mm_models.serving.fields import ChatRequest
 from mm_models.serving.pictures import content_at
@@ -94,13 +96,36 @@ def test_other_sites_cannot_use_a_server_on_loopback(served):
         assert server.fetch(CHAT, HELLO, headers)[0] == 200
 
 
+def test_a_named_web_app_may_call_the_api_and_read_its_errors(served):
+    server = served("smolvlm", api_key="secret", allow_origins=("HTTPS://App.test:443/",))
+
+    def answer(origin, path=CHAT, method="POST", **headers):
+        headers = {"Origin": origin, "Sec-Fetch-Site": "cross-site", "Authorization": "Bearer secret"} | headers
+        response = httpx.request(method, server.url + path, json=HELLO, headers=headers, trust_env=False)
+        allowed = (response.headers.get(f"access-control-allow-{name}") for name in ("origin", "headers"))
+        return response.status_code, *allowed
+
+    app, asking = "https://app.test", {"Authorization": "", "Access-Control-Request-Headers": "authorization, x-os"}
+    assert answer(app, method="OPTIONS", **asking) == (204, app, "authorization, x-os")
+    assert answer(app) == (200, app, None)
+    assert answer(app, Authorization="Bearer wrong") == (401, app, None)
+    assert answer(app, "/metrics", "GET") == (200, None, None)
+    for other in ("http://app.test", "https://app.test:8443", "https://app.test.site.test", "null"):
+        assert answer(other) == (403, None, None)
+    for wrong in (["*"], ["app.test"], ["https://app.test/chat"], app):
+        with pytest.raises(ValueError, match="allow_origins"):
+            mm_models.create_app("unread", allow_origins=wrong)
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"extra_body": {"add_generation_prompt": False}}, "add_generation_prompt"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"messages": [{"role": "user", "content": "Hi", "name": "me"}]}, "messages[0].name"),
-        ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": None}]}, "messages[0]"),
+        ({"messages": [{"role": "judge", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [user({"type": "input_audio"})]}, "messages[0].content[0].type"),
         ({"messages": []}, "messages"),
         ({"temperature": "hot"}, "temperature"),

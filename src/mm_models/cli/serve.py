@@ -27,6 +27,10 @@ def serve(
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="Let anyone who can reach the server use it, with no key.")
     ] = False,
+    allow_origins: Annotated[
+        list[str] | None,
+        typer.Option("--allow-origin", help="A web app that may call the API, as http://HOST:PORT. May be repeated."),
+    ] = None,
     image_hosts: Annotated[
         list[str] | None, typer.Option("--image-host", help="A host to download picture URLs from. May be repeated.")
     ] = None,

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
@@ -23,6 +24,7 @@ from .fields import ChatRequest, EditRequest, ImageRequest
 from .gate import Gate
 from .pictures import MAX_BYTES_IN_MEMORY, Result
 from .refusals import Refusal
+from .responses import ModelResponse, ResponsesRequest
 from .service import Asked, Service, Visit
 
 CLIENT_LEFT = 499  # nginx's status, for the log and the metrics
@@ -74,10 +76,15 @@ TheVisit = Annotated[Visit, Depends(visit_of)]
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request, visit: TheVisit) -> Response:
     asked = await admit_json(request, visit, ChatRequest)
-    completion = Completion(visit.service, asked, await while_connected(request, start_chat(visit, asked)))
-    if asked.stream:
-        return StreamingResponse(completion.events(), headers=STREAM_HEADERS, media_type="text/event-stream")
-    return JSONResponse(await while_connected(request, completion.whole()))
+    updates = await while_connected(request, start_chat(visit, asked))
+    return await answer_response(request, Completion(visit.service, asked, updates), asked.stream)
+
+
+@router.post("/v1/responses")
+async def responses(request: Request, visit: TheVisit) -> Response:
+    asked = await admit_json(request, visit, ResponsesRequest)
+    updates = await while_connected(request, start_chat(visit, asked.as_chat()))
+    return await answer_response(request, ModelResponse(visit.service, asked, updates), asked.stream)
 
 
 @router.post("/v1/images/generations")
@@ -108,7 +115,7 @@ async def model(name: str, service: TheService) -> Response:
 @router.api_route("/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
 async def unknown_route(request: Request, rest: str) -> Response:
     """Without it, the page would answer these."""
-    known = "POST /v1/chat/completions, /v1/images/generations and /v1/images/edits, and GET /v1/models"
+    known = "POST /v1/chat/completions, /v1/responses, /v1/images/generations and /v1/images/edits, and GET /v1/models"
     raise Refusal(f"There is no {request.method} /v1/{rest}. This server has {known}.", status=404)
 
 
@@ -157,6 +164,13 @@ async def admit_form(request: Request, visit: Visit) -> EditRequest:
             fetch=lambda index: files[int(index)].file.read(),
             body_size=sum(file.size or 0 for file in files),
         )
+
+
+async def answer_response(request: Request, answer: Completion | ModelResponse, streams: bool) -> Response:
+    if streams:
+        return StreamingResponse(answer.events(), headers=STREAM_HEADERS, media_type="text/event-stream")
+    # In ASCII, since what a response repeats of its request may be no valid Unicode.
+    return Response(json.dumps(await while_connected(request, answer.whole())), media_type="application/json")
 
 
 async def images_response(request: Request, visit: Visit, asked: ImageRequest) -> Response:

@@ -28,6 +28,7 @@ def create_app(
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     api_key: str | None = None,
     allow_unauthenticated: bool = False,
+    allow_origins: Sequence[str] = (),
     image_hosts: Sequence[str] = (),
     page: bool = True,
     point: bool = False,
@@ -56,6 +57,7 @@ def create_app(
         adapters: LoRA adapters of that model, by the names that clients choose them with. All share one batch.
         api_key: Guards all but `/health`. By default it is read from `MM_MODELS_API_KEY`.
         allow_unauthenticated: Answer other machines without a key. Otherwise only this machine is answered then.
+        allow_origins: Web apps that may call the API from a browser, such as `http://localhost:3000`.
         image_hosts: `HOST` or `HOST:PORT`, from which picture URLs are downloaded.
         page: Show the page at `/`.
         point: Offer pointing on the page, for a family other than Molmo.
@@ -92,6 +94,7 @@ def create_app(
     settings = ServerSettings(
         api_key=chosen_key(api_key),
         allow_unauthenticated=allow_unauthenticated,
+        allow_origins=allow_origins or (),
         image_hosts=image_hosts or (),
         max_queue=max_queue,
         max_body_mib=max_body_mib,

@@ -14,35 +14,38 @@ from PIL import Image
 from starlette.concurrency import run_in_threadpool
 
 from ..core.text_generation import listed
-from ..engine.request import Answer
+from ..engine.engine import Engine
+from ..engine.request import Answer, TokenLogprob
 from ..generation.answers import ANSWER_TOKENS
 from ..generation.structured import vocabulary_of
+from ..generation.tool_calls import ToolCall
 from .fields import ChatRequest
 from .refusals import Refusal
 from .service import Service, Visit
 
 LOW_DETAIL_EDGE = 512
 MIN_TEMPERATURE = 1e-5  # below it the logits could overflow, and sampling is greedy anyway
+DESCRIPTION: dict[str, Any] = {"include": {"name", "description", "parameters"}, "exclude_none": True}
 IMPOSSIBLE = -9999.0  # OpenAI's log-probability in place of minus infinity, which JSON lacks
 
-# The index of a choice, with a piece of its text or, at last, its whole answer.
-Update = tuple[int, str | Answer]
+AnswerPiece = str | tuple[int, ToolCall]  # of the text, or of the call with this index
+Update = tuple[int, AnswerPiece | Answer]  # the index of a choice, with a piece or, at last, its whole answer
 
 logger = logging.getLogger(__name__)
 
 
 async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update]:
-    """Raises if the admitted request cannot be answered. Pieces of text come only if it asks for a stream."""
+    """Raises if the admitted request cannot be answered. Pieces come only if it asks for a stream."""
     service = visit.service
     loop = asyncio.get_running_loop()
     choices = [engine_options(service, request, index) for index in range(request.n)]
-    queue: asyncio.Queue[tuple[int, str | Future[Answer]]] = asyncio.Queue()
+    queue: asyncio.Queue[tuple[int, AnswerPiece | Future[Answer]]] = asyncio.Queue()
     has_spoken = False
 
-    def tell(index: int, item: str | Future[Answer]) -> None:
+    def tell(index: int, item: AnswerPiece | Future[Answer]) -> None:
         loop.call_soon_threadsafe(queue.put_nowait, (index, item))
 
-    def on_text(index: int, piece: str) -> None:
+    def on_piece(index: int, piece: AnswerPiece) -> None:
         nonlocal has_spoken
         if not has_spoken:
             has_spoken = True
@@ -50,17 +53,21 @@ async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update
         if request.stream:
             tell(index, piece)
 
+    def on_call(index: int, number: int, call: ToolCall) -> None:
+        on_piece(index, (number, call))
+
     def submit(images: list[Image.Image]) -> None:
         messages = engine_messages(request, images)
         for index, options in enumerate(choices):
-            future = service.engine.submit(messages, on_text=partial(on_text, index), **options)
+            options |= {"on_text": partial(on_piece, index), "on_tool_call": partial(on_call, index)}
+            future = service.engine.submit(messages, **options)
             visit.keep(future)
             future.add_done_callback(partial(tell, index))
 
     async def updates(unfinished: int) -> AsyncIterator[Update]:
         while unfinished:
             index, item = await queue.get()
-            if isinstance(item, str):
+            if not isinstance(item, Future):
                 yield index, item
                 continue
             unfinished -= 1
@@ -77,16 +84,14 @@ async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update
 def engine_messages(request: ChatRequest, images: list[Image.Image]) -> list[dict[str, Any]]:
     """They hold decoded pictures only: the engine would take a string for a path."""
     left = iter(images)
-    return [
-        {
-            "role": "system" if message.role == "developer" else message.role,
-            "content": [
-                with_detail(next(left), part.image_url.detail) if part.image_url else part.text
-                for part in message.content
-            ],
-        }
-        for message in request.messages
-    ]
+    messages = []
+    for message in request.messages:
+        parts = [with_detail(next(left), it.image_url.detail) if it.image_url else it.text for it in message.content]
+        calls = [*message.tool_calls, *filter(None, [message.function_call])]
+        keys = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+        keys |= {"tool_calls": [call.model_dump() for call in calls]} if calls else {}
+        messages.append(keys | {"content": parts or [message.refusal or ""]})
+    return messages
 
 
 def with_detail(image: Image.Image, detail: str) -> Image.Image:
@@ -115,7 +120,9 @@ def engine_options(service: Service, request: ChatRequest, choice: int) -> dict[
         "sequence_bias": {(token,): shift for token, shift in bias.items()} or None,
         "logprobs": request.top_logprobs if request.logprobs else None,
         "json_schema": request.response_format.enforced,
-        "think": request.think,
+        "tools": [{"type": "function", "function": tool.function.model_dump(**DESCRIPTION)} for tool in request.tools],
+        **request.model_dump(include={"think", "ignore_eos", "continue_final_message"}),
+        **request.model_dump(include={"tool_choice", "parallel_tool_calls"}),
         "adapter": service.adapter(request.model),
     }
 
@@ -131,7 +138,7 @@ class Completion:
     async def whole(self) -> dict[str, Any]:
         answers = {index: answer async for index, answer in self.updates if isinstance(answer, Answer)}
         choices = [
-            {"index": index, "message": {"role": "assistant", "content": answer.text}, **await self.ending(answer)}
+            {"index": index, "message": answer.message, **await self.ending(answer)}
             for index, answer in sorted(answers.items())
         ]
         return self.heading | {"object": "chat.completion", "choices": choices, "usage": usage(answers.values())}
@@ -157,6 +164,8 @@ class Completion:
                 yield {"choices": [{"index": index, "delta": {"role": "assistant", "content": ""}, **unfinished}]}
             if isinstance(item, str):
                 yield {"choices": [{"index": index, "delta": {"content": item}, **unfinished}]}
+            elif isinstance(item, tuple):
+                yield {"choices": [{"index": index, "delta": {"tool_calls": [call_delta(*item)]}, **unfinished}]}
             else:
                 answers.append(item)
                 yield {"choices": [{"index": index, "delta": {}, **await self.ending(item)}]}
@@ -164,27 +173,36 @@ class Completion:
             yield {"choices": [], "usage": usage(answers)}
 
     async def ending(self, answer: Answer) -> dict[str, Any]:
-        logprobs = {"content": await run_in_threadpool(self.logprobs, answer)} if self.request.logprobs else None
+        logprobs = {"content": await logprobs_of(self.engine, answer)} if self.request.logprobs else None
         return {"finish_reason": answer.finish_reason, "logprobs": logprobs}
 
-    def logprobs(self, answer: Answer) -> list[dict[str, Any]]:
-        model = self.engine.model
-        tokenizer = self.engine.processor.tokenizer.backend_tokenizer
-        stop_tokens = tuple(listed(model.generation_config.eos_token_id))
-        vocab_size = model.config.get_text_config().vocab_size
-        # A token may be part of a character, whose bytes the tokenizer itself would not give.
-        vocabulary = vocabulary_of(tokenizer, tokenizer.get_vocab_size(), vocab_size, stop_tokens)
 
-        def entry(token_id: int, logprob: float) -> dict[str, Any]:
-            spelling = vocabulary.decode_bytes([token_id])
-            text = spelling.decode(errors="backslashreplace")
-            return {"token": text, "bytes": list(spelling), "logprob": max(IMPOSSIBLE, logprob)}
+def call_delta(index: int, call: ToolCall) -> dict[str, Any]:
+    """Clients join the pieces of every field, so only the first has the name and the id."""
+    return {"index": index, **({"function": {"arguments": call.arguments}} if call.arguments else call.to_dict())}
 
-        return [
-            entry(token.token_id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
-            for token in answer.logprobs or []
-            if token.token_id not in stop_tokens
-        ]
+
+async def logprobs_of(engine: Engine, answer: Answer) -> list[dict[str, Any]]:
+    return await run_in_threadpool(logprob_entries, engine, answer.logprobs) if answer.logprobs else []
+
+
+def logprob_entries(engine: Engine, tokens: list[TokenLogprob]) -> list[dict[str, Any]]:
+    tokenizer = engine.processor.tokenizer.backend_tokenizer
+    stop_tokens = tuple(listed(engine.model.generation_config.eos_token_id))
+    vocab_size = engine.model.config.get_text_config().vocab_size
+    # A token may be part of a character, whose bytes the tokenizer itself would not give.
+    vocabulary = vocabulary_of(tokenizer, tokenizer.get_vocab_size(), vocab_size, stop_tokens)
+
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        spelling = vocabulary.decode_bytes([token_id])
+        text = spelling.decode(errors="backslashreplace")
+        return {"token": text, "bytes": list(spelling), "logprob": max(IMPOSSIBLE, logprob)}
+
+    return [
+        entry(token.token_id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
+        for token in tokens
+        if token.token_id not in stop_tokens
+    ]
 
 
 def usage(answers: Collection[Answer]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The fields of OpenAI's requests that are honoured. Any other is refused by name."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -10,6 +10,7 @@ from .refusals import Refusal
 
 MAX_CHOICES = 16
 MAX_MESSAGES = 2048
+MAX_TOOLS = 512
 MAX_FLOW_STEPS = 200
 
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
@@ -33,7 +34,7 @@ class Fields(BaseModel):
     def without_blanks(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept = {name: value for name, value in given.items() if name not in cls.harmless}
+        kept = {name: value for name, value in given.items() if name in cls.model_fields or name not in cls.harmless}
         return {name: value for name, value in kept.items() if value not in (None, *cls.neutral.get(name, ()))}
 
     @classmethod
@@ -42,7 +43,9 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(given, strict=strict)
         except ValidationError as invalid:
-            fault = invalid.errors()[0]
+            # An object of an unknown type has many faults, of which that is the cause.
+            first, *_ = faults = invalid.errors()
+            fault = next((it for it in faults if it["loc"] == (*first["loc"][:-1], "type")), first)
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"]).lstrip(".")
         if fault["type"] == "extra_forbidden":
             raise Refusal(f"This server does not support {param}.", param, code="unsupported_parameter")
@@ -60,13 +63,21 @@ class Fields(BaseModel):
 
 class ImageUrl(Fields):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class Part(Fields):
+    harmless = ("cache_control", "prompt_cache_breakpoint")
+
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: ImageUrl | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def refusal_as_text(cls, given: Any) -> Any:
+        is_refusal = isinstance(given, dict) and given.get("type") == "refusal"
+        return {"type": "text", "text": given.get("refusal")} if is_refusal else given
 
     @field_validator("image_url", mode="before")
     @classmethod
@@ -80,17 +91,58 @@ class Part(Fields):
         return self
 
 
-class ChatMessage(Fields):
-    neutral = {"tool_calls": ([],), "annotations": ([],)}
-    harmless = ("parsed",)  # OpenAI's client adds it to an answer, beside the same as text
+class CalledFunction(Fields):
+    harmless = ("parsed_arguments",)  # OpenAI's client adds it, beside the same as text
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    name: str
+    arguments: str = ""
+
+
+class Call(Fields):
+    harmless = ("index",)
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Fields):
+    # Clients add these to an answer, and send it back.
+    harmless = ("parsed", "annotations", "provider_specific_fields", "cache_control")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: Annotated[list[Call], Field(max_length=MAX_MESSAGES, fail_fast=True, default_factory=list)]
+    function_call: CalledFunction | None = None  # the older form of one call
+    tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
     def bare_text(cls, given: Any) -> Any:
         return [{"type": "text", "text": given}] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def says_something(self) -> Self:
+        if self.role in ("system", "developer", "user") and not self.content:
+            raise ValueError(f"A {self.role} message needs content")
+        return self
+
+
+class Function(Fields):
+    harmless = ("strict",)  # every schema is enforced
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class OfferedTool(Fields):
+    harmless = ("cache_control",)
+
+    type: Literal["function"]
+    function: Function
 
 
 class NamedSchema(Fields):
@@ -118,6 +170,7 @@ class ResponseFormat(Fields):
 
 
 class StreamOptions(Fields):
+    neutral = {"continuous_usage_stats": (False,)}
     harmless = ("include_obfuscation",)
 
     include_usage: bool = False
@@ -125,8 +178,8 @@ class StreamOptions(Fields):
 
 class ModelRequest(Fields):
     harmless = (
-        *("user", "safety_identifier", "metadata", "service_tier", "prediction", "parallel_tool_calls"),
-        *("prompt_cache_key", "prompt_cache_retention", "moderation"),
+        *("user", "safety_identifier", "metadata", "service_tier", "prediction", "moderation", "storage_routing"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id", "keep_alive"),
     )
 
     model: str | None = None
@@ -145,19 +198,14 @@ class ModelRequest(Fields):
         return {}
 
 
-class ChatRequest(ModelRequest):
-    neutral = {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "store": (False,),
-        "modalities": (["text"],),
-        "skip_special_tokens": (True, False),
-    }
+class AnswerRequest(ModelRequest):
+    """What chat completions and responses share."""
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
-    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
+    neutral = {"chat_template_kwargs": ({},), "use_beam_search": (False,), "best_of": (1,), "echo": (False,)}
+    harmless = (*ModelRequest.harmless, "store", "skip_special_tokens", "spaces_between_special_tokens")
+
+    tool_choice: Any = "auto"  # the engine reads it
+    parallel_tool_calls: bool = True
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     temperature: Temperature | None = None
     top_p: Share | None = None
@@ -167,10 +215,29 @@ class ChatRequest(ModelRequest):
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
-    logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    ignore_eos: bool = False
+    continue_final_message: bool = False
     stream: bool = False
+
+
+class ChatRequest(AnswerRequest):
+    neutral = AnswerRequest.neutral | {
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+    }
+
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    tools: Annotated[list[OfferedTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
+    logprobs: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    add_generation_prompt: bool | None = None  # vLLM's clients send it with `continue_final_message`
     stream_options: StreamOptions = StreamOptions()
 
     @field_validator("stop", mode="before")
@@ -186,15 +253,22 @@ class ChatRequest(ModelRequest):
             raise Refusal("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
         if self.stop and self.response_format.enforced is not None:
             raise Refusal("response_format decides where the answer ends. Leave out stop.", "stop")
+        if self.add_generation_prompt == self.continue_final_message:
+            message = "add_generation_prompt must be the opposite of continue_final_message."
+            raise Refusal(message, "add_generation_prompt")
         return self
 
     def links(self) -> Mapping[str, ImageUrl]:
-        return {
-            f"messages[{turn}].content[{place}].image_url": part.image_url
-            for turn, message in enumerate(self.messages)
-            for place, part in enumerate(message.content)
-            if part.image_url
-        }
+        return links_in({f"messages[{turn}].content": message.content for turn, message in enumerate(self.messages)})
+
+
+def links_in(contents: Mapping[str, Sequence[Part]]) -> dict[str, ImageUrl]:
+    return {
+        f"{param}[{place}].image_url": part.image_url
+        for param, parts in contents.items()
+        for place, part in enumerate(parts)
+        if part.image_url
+    }
 
 
 class DrawingSettings(Fields):

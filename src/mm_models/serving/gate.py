@@ -8,12 +8,14 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .refusals import Refusal
 from .service import Service
 
-COUNTED_ROUTES = ("/v1/chat/completions", "/v1/images/generations", "/v1/images/edits", "/v1/models")
+COUNTED_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/images/generations", "/v1/images/edits", "/v1/models")
+PREFLIGHT_SECONDS = 600  # for which a browser remembers that it may call
 STALL_SECONDS = 60  # or a client that falls silent within its body would hold up a shutdown for ever
 # The browser itself then sees to it that the page fetches nothing from elsewhere, and runs only its own scripts.
 CONTENT_POLICY = "default-src 'self' data: blob:; script-src 'self'"
@@ -29,6 +31,9 @@ class Gate:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         route = route_of(scope)
+        request = HTTPConnection(scope)
+        origin = request.headers.get("origin", "")
+        is_invited = route.startswith("/v1/") and self.settings.allows_origin(origin)
         received = 0
         has_body = False
 
@@ -42,19 +47,27 @@ class Gate:
 
         async def marked_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).append("Content-Security-Policy", CONTENT_POLICY)
-                if route in COUNTED_ROUTES:
+                headers = MutableHeaders(scope=message)
+                headers.append("Content-Security-Policy", CONTENT_POLICY)
+                if is_invited:
+                    headers.update(
+                        {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "Retry-After"}
+                    )
+                    headers.add_vary_header("Origin")
+                if route in COUNTED_ROUTES and scope["method"] != "OPTIONS":
                     self.metrics.responses.labels(route, message["status"]).inc()
             await send(message)
 
+        if is_invited and scope.get("method") == "OPTIONS":  # browsers ask first, and without the key
+            return await preflight_response(request)(scope, receive, marked_send)
         try:
             if route != "/health":
-                self.check(HTTPConnection(scope), route)
+                self.check(request, route, is_invited)
         except Refusal as refusal:
             return await refusal.response()(scope, receive, marked_send)
         return await self.app(scope, limited_receive, marked_send)
 
-    def check(self, request: HTTPConnection, route: str) -> None:
+    def check(self, request: HTTPConnection, route: str, is_invited: bool) -> None:
         key = self.settings.api_key
         if key is not None and not secrets.compare_digest(offered_key(request), key.encode()):
             scheme = "Bearer" if route.startswith("/v1/") else "Basic"  # for which a browser asks its user
@@ -66,14 +79,24 @@ class Gate:
             raise Refusal(
                 f"Without a key, this server answers only its own machine, as localhost. {remedy}", status=403
             )
-        if request.scope.get("method") not in ("GET", "HEAD") and is_from_another_site(request):
-            raise Refusal("Pages of other sites cannot use this server.", status=403)
+        if request.scope.get("method") not in ("GET", "HEAD") and is_from_another_site(request) and not is_invited:
+            raise Refusal("Pages of other sites cannot use this server, but for its `allow_origins`.", status=403)
         if (length := request.headers.get("content-length", "")).isdecimal():
             self.check_size(int(length))
 
     def check_size(self, size: int) -> None:
         if size > self.settings.max_body_bytes:
             raise Refusal(f"The body is over the limit of {self.settings.max_body_mib} MiB.", status=413)
+
+
+def preflight_response(request: HTTPConnection) -> Response:
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": request.headers.get("access-control-request-headers", ""),
+        "Access-Control-Allow-Private-Network": "true",
+        "Access-Control-Max-Age": str(PREFLIGHT_SECONDS),
+    }
+    return Response(status_code=204, headers=headers)
 
 
 async def next_piece(receive: Receive) -> Message:

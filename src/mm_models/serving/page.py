@@ -197,7 +197,7 @@ def with_file_name(refusal: Refusal, names: Mapping[str, str]) -> Refusal:
 async def write(visit: Visit, request: ChatRequest, progress: Progress) -> Answer:
     updates = await start_chat(visit, request)
     while not isinstance(item := (await anext(updates))[1], Answer):
-        progress.pieces.append(item)
+        progress.pieces.append(str(item))
     return item
 
 

@@ -15,17 +15,18 @@ from .app import create_app
 from .settings import ServerSettings, chosen_key, named_adapters, require_packages
 
 SHUTDOWN_SECONDS = 120  # for running requests
-OWN_TYPES = {"model": str, "replicas": int, "cores": int, "image_host": str, "adapter": str}
+OWN_TYPES = {"model": str, "replicas": int, "cores": int, "image_host": str, "allow_origin": str, "adapter": str}
 # A browser's session would have to stay with one replica, and Ray's dashboard shows the arguments.
-NOT_OFFERED = ("page", "point", "api_key", "tensor_parallel", "image_hosts", "adapters")
+NOT_OFFERED = ("page", "point", "api_key", "tensor_parallel", "image_hosts", "allow_origins", "adapters")
 
 
 def ray_serve_app(arguments: Mapping[str, Any]) -> Any:
     """Replicas of the server, as a Ray Serve application. The key is read from `MM_MODELS_API_KEY`.
 
     Args:
-        arguments: `replicas`, the `cores` of each, `image_host` and `adapter` (NAME=FOLDER) with commas between
-            several, and `create_app`'s keywords but `page`, `point`, `api_key` and `tensor_parallel`. Text will do.
+        arguments: `replicas`, the `cores` of each, and the keywords of `create_app` other than `page`, `point`,
+            `api_key` and `tensor_parallel`. Values may be text. `image_host`, `allow_origin` and `adapter` are
+            written as the command's flags, with commas between several.
 
     Returns:
         The application for `ray.serve.run`, or for `serve run mm_models:ray_serve_app model=NAME replicas=2`.
@@ -90,10 +91,10 @@ def read_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("replicas and cores must be at least 1.")
     limits = Limits(keywords.get("max_batch_size")).on(torch.device(keywords.get("device") or "cuda"))
     keywords["max_batch_size"] = limits.max_batch_size  # Ray must know it before there is an engine
-    keywords["image_hosts"] = [host for host in keywords.pop("image_host", "").split(",") if host]
+    for name in ("image_host", "allow_origin", "adapter"):
+        keywords[f"{name}s"] = list(filter(None, keywords.pop(name, "").split(",")))
     ServerSettings(**{name: keywords[name] for name in inspect.signature(ServerSettings).parameters.keys() & keywords})
-    adapters = named_adapters([pair for pair in keywords.pop("adapter", "").split(",") if pair])
-    keywords["adapters"] = {name: absolute(folder) for name, folder in adapters.items()}
+    keywords["adapters"] = {name: absolute(folder) for name, folder in named_adapters(keywords["adapters"]).items()}
     return keywords | {name: absolute(keywords[name]) for name in ("model", "vq_decoder") if keywords.get(name)}
 
 

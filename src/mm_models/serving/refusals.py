@@ -38,7 +38,11 @@ class Refusal(HTTPException):
             return cls(error.detail, status=error.status_code, headers=dict(error.headers or {}))
         if isinstance(error, InputError):
             message = LIBRARY_WORD.sub(lambda match: API_WORDS[match[0]], str(error))
-            return cls(message, code="context_length_exceeded" if isinstance(error, ContextLengthError) else None)
+            if isinstance(error, ContextLengthError):  # LiteLLM goes by these words of OpenAI's, not by the code
+                return cls(
+                    f"This model's maximum context length is exceeded. {message}", code="context_length_exceeded"
+                )
+            return cls(message)
         return cls(f"The server failed with {type(error).__name__}. Its log has the details.", status=500)
 
     def body(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the operator of a server decides. It imports nothing heavy, because `--help` shows these defaults."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -8,6 +9,7 @@ from urllib.parse import urlsplit
 from ..errors import InputError, require_extra
 
 KEY_VARIABLE = "MM_MODELS_API_KEY"
+ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,7 @@ class ServerSettings:
     api_key: str | None = field(default=None, repr=False)
     allow_unauthenticated: bool = False
     image_hosts: Sequence[str] = ()
+    allow_origins: Sequence[str] = ()
     max_body_mib: int = 32
     max_images: int = 16
     max_pixels: int = 50_000_000
@@ -35,10 +38,17 @@ class ServerSettings:
             raise InputError("`image_hosts` is a list of hosts, not one string.")
         for host in self.image_hosts:
             host_and_port(host)
+        if isinstance(self.allow_origins, str):
+            raise InputError("`allow_origins` is a list of origins, not one string.")
+        for origin in self.allow_origins:
+            as_browsers_write(origin)
 
     @property
     def max_body_bytes(self) -> int:
         return self.max_body_mib * 2**20
+
+    def allows_origin(self, origin: str) -> bool:
+        return origin in map(as_browsers_write, self.allow_origins)
 
     def allows_url(self, url: str) -> bool:
         address = urlsplit(url)
@@ -68,6 +78,14 @@ def named_adapters(pairs: Sequence[str]) -> dict[str, str]:
 def require_packages() -> None:
     packages = ["fastapi", "uvicorn", "prometheus_client", "python_multipart", "llguidance"]
     require_extra("serve", "The server", *packages)
+
+
+def as_browsers_write(origin: str) -> str:
+    if not (match := ORIGIN.fullmatch(origin.lower())):
+        raise InputError(f"Each of `allow_origins` names one site, like http://localhost:3000, not {origin!r}.")
+    scheme, host, port = match.groups()
+    is_implied = port in (None, {"http": "80", "https": "443"}.get(scheme))
+    return f"{scheme}://{host}" if is_implied else f"{scheme}://{host}:{port}"
 
 
 def host_and_port(text: str) -> tuple[str, int | None]:
