@@ -12,6 +12,7 @@ from torch import nn
 from tests.conversations import ENCODE, ONE_PICTURE
 
 STOCK = {"smolvlm": "Idefics3", "mllama": "Mllama", "chameleon": "Chameleon", "janus_pro_hf": "Janus"}
+STOCK |= {"smolvlm2": "SmolVLM"}
 TABLES = re.compile(r"embed_tokens|(position|tile|gated_positional|\.|^)_?embedding$|gen_embed|norm")
 
 

@@ -25,7 +25,9 @@ DRAWING_OPTIONS = {"bagel": {"num_inference_steps": 2, "height": 96, "width": 96
 USUAL = ["smolvlm", "chameleon_anole"]
 
 
-@pytest.fixture(scope="module", params=sweep([USUAL, FAMILIES], USUAL), ids=["two families", "all families"])
+@pytest.fixture(
+    scope="module", params=sweep([USUAL, [*FAMILIES, "smolvlm2"]], USUAL), ids=["two families", "all families"]
+)
 def names(request):
     return request.param
 

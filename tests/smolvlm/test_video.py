@@ -115,6 +115,7 @@ def test_mistakes_are_refused_before_a_frame_is_decoded(processor, clip, monkeyp
         (about(clip, num_frames=0), {}, "`num_frames` must be"),
         (about(clip), {"fps": float("nan")}, "`fps` must be"),
         (about(clip, nframes=2), {}, "Unknown key 'nframes'"),
+        ([{"role": "user", "content": [{"type": "image", "image": clip}]}], {}, "seems to be a video"),
         (about([]), {}, "non-empty list"),
         (about(None), {}, "places for 1 videos"),
         ([user("Hi"), *answer], {}, "Only a user message"),
@@ -151,13 +152,14 @@ def test_every_route_gives_the_same_answer(tiny, checkpoint, clip, capsys, monke
     assert chat.last_answer.prompt_tokens > inputs["input_ids"].shape[1]
 
 
-def test_the_type_is_ours_and_saves_as_transformers_reads_it(checkpoint, load, clip, tmp_path, caplog):
+def test_the_type_is_ours_and_saves_as_transformers_reads_it(checkpoint, load, clip, tmp_path):
     model, processor = load("smolvlm2")
     assert type(AutoModel.from_pretrained(checkpoint("smolvlm2"))) is type(model.model)
     assert type(AutoConfig.from_pretrained(checkpoint("smolvlm2"))) is type(model.config)
     assert model.config.pad_token_id == processor.tokenizer.pad_token_id
     model.save_pretrained(tmp_path)
-    processor.changed({"num_frames": 2}).save_pretrained(tmp_path)
+    processor.video_processor.num_frames = 2
+    processor.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "preprocessor_config.json").read_text())["video_sampling"]["max_frames"] == 2
     assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["SmolVLMForConditionalGeneration"]
 

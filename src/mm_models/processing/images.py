@@ -27,6 +27,8 @@ ImageSource: TypeAlias = Any
 
 URL_SCHEMES = ("http://", "https://", "file:", "data:")
 HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
+MP4_BRANDS = (b"iso", b"mp4", b"qt", b"M4V", b"3g", b"avc1")
+MATROSKA = b"\x1aE\xdf\xa3"  # how it and WebM start
 CHANNEL_COUNTS = (1, 2, 3, 4)
 # Pillow learns the true size of these only by decoding them.
 WRAPPER_FORMATS = ("ICO", "ICNS", "BLP", "EPS", "IPTC")
@@ -142,6 +144,8 @@ def open_image(source: ImageSource, limited: bool = False) -> Image.Image:
     except UnidentifiedImageError:
         if content[4:8] == b"ftyp" and content[8:12] in HEIC_BRANDS:
             raise InputError("HEIC pictures need the package pillow-heif (the 'heic' extra)") from None
+        if (content[4:8] == b"ftyp" and content[8:12].startswith(MP4_BRANDS)) or content.startswith(MATROSKA):
+            raise InputError("it seems to be a video. A message takes one in a part of the type 'video'") from None
         if content.startswith(b"%PDF-"):
             raise InputError(f"it is a PDF. {READ_PAGES}") from None
         raise InputError(f"it is not a picture in a known format. {CONVERT}") from None

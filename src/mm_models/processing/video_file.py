@@ -14,7 +14,16 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError, require_extra
-from .images import MAX_PIXEL_ASPECT, ImageSource, as_stored, local_path, naming, read_bytes, with_square_pixels
+from .images import (
+    MATROSKA,
+    MAX_PIXEL_ASPECT,
+    ImageSource,
+    as_stored,
+    local_path,
+    naming,
+    read_bytes,
+    with_square_pixels,
+)
 
 # FFmpeg's names of the containers that hold their frames themselves. Many of its others name files or addresses.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif"
@@ -106,7 +115,7 @@ class VideoFile:
         try:
             container = self.av.open(Unnamed(self.file), "r", options=limits, io_open=refuse, metadata_errors="ignore")
         except self.av.FFmpegError:
-            known = start[4:8] == b"ftyp" or start.startswith(b"\x1aE\xdf\xa3") or start[8:12] == b"AVI "
+            known = start[4:8] == b"ftyp" or start.startswith(MATROSKA) or start[8:12] == b"AVI "
             raise InputError(CUT_SHORT if known else "it is not a video in a known format. Convert it to MP4") from None
         with container:
             stream = container.streams.best("video")

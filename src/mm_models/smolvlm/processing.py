@@ -18,7 +18,7 @@ from ..processing.pieces import ImagePart, Piece, Text, Token
 from ..processing.pixels import to_tensor
 from ..processing.processor import MultimodalProcessor
 from ..processing.prompt_format import Request
-from ..processing.settings import Nested, Settings
+from ..processing.settings import ImageProcessor, Nested, Settings
 from ..processing.video import Video
 from .configuration import MMSmolVLMConfig
 from .video_prompt import video_prompt
@@ -103,6 +103,13 @@ class MMSmolVLMProcessor(MultimodalProcessor[SmolVLMSettings]):
     @property
     def has_video_prompt(self) -> bool:
         return self.settings.video_prompt
+
+    @property
+    def video_processor(self) -> ImageProcessor:
+        """Where transformers keeps `num_frames` and `fps`."""
+        if not self.has_video_prompt:
+            raise AttributeError("Only SmolVLM2 has a video_processor.")
+        return self.image_processor
 
     def fit_frame(self, frame: Image.Image) -> Image.Image:
         if not self.has_video_prompt:
