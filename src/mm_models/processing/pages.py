@@ -20,6 +20,7 @@ from .images import (
     naming,
     open_image,
     read_bytes,
+    shown_pixels,
     tiff_pages,
 )
 from .pdf import open_pdf, rendered
@@ -154,6 +155,18 @@ def opened(source: ImageSource, kind: str) -> Iterator[tuple[Any, Sequence[int]]
         else:
             image = open_image(source)
             yield image, tiff_pages(image) or [0]
+
+
+def tiff_pixels(content: bytes, max_pages: int) -> list[int]:
+    """How many pixels each page will have, from the headers alone."""
+    with opened(content, "TIFF") as (image, frames):
+        if len(frames) > max_pages:
+            raise InputError(f"it has {len(frames)} pages, but there is room for {max_pages}")
+        counts = []
+        for frame in frames:
+            image.seek(frame)
+            counts.append(shown_pixels(image))
+        return counts
 
 
 def chosen(frames: Sequence[int], pages: Sequence[int] | None) -> list[int]:

@@ -19,7 +19,7 @@ from ..engine.request import Answer, TokenLogprob
 from ..generation.answers import ANSWER_TOKENS
 from ..generation.structured import vocabulary_of
 from ..generation.tool_calls import ToolCall
-from .fields import ChatRequest
+from .fields import ChatRequest, Part
 from .refusals import Refusal
 from .service import Service, Visit
 
@@ -84,9 +84,14 @@ async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update
 def engine_messages(request: ChatRequest, images: list[Image.Image]) -> list[dict[str, Any]]:
     """They hold decoded pictures only: the engine would take a string for a path."""
     left = iter(images)
+
+    def content(part: Part) -> list[Any]:
+        link = part.link
+        return [with_detail(next(left), link.detail) for _ in range(link.pictures)] if link else [part.text]
+
     messages = []
     for message in request.messages:
-        parts = [with_detail(next(left), it.image_url.detail) if it.image_url else it.text for it in message.content]
+        parts = [item for part in message.content for item in content(part)]
         calls = [*message.tool_calls, *filter(None, [message.function_call])]
         keys = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
         keys |= {"tool_calls": [call.model_dump() for call in calls]} if calls else {}

@@ -61,17 +61,51 @@ class Fields(BaseModel):
         return cls.read(given)
 
 
-class ImageUrl(Fields):
+class Link(Fields):
+    """A file of the request. It stands for one picture or, if it proves to be a document, for each page."""
+
     url: str
+    pictures: int = 1
+
+    @field_validator("pictures")
+    @classmethod
+    def is_not_the_clients(cls, _: int) -> int:
+        raise ValueError("The server counts a file's pictures itself")
+
+
+class ImageUrl(Link):
     detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+class File(ImageUrl):
+    harmless = ("filename",)
+
+    url: str = Field(alias="file_data")
+
+    @model_validator(mode="before")
+    @classmethod
+    def is_sent_along(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("file_id"):
+            raise ValueError("This server stores no files. Send the content as file_data, in place of file_id")
+        return given
+
+    @field_validator("url")
+    @classmethod
+    def bare_base64(cls, given: str) -> str:
+        return given if ":" in given[:8] else f"data:;base64,{given}"
 
 
 class Part(Fields):
     harmless = ("cache_control", "prompt_cache_breakpoint")
 
-    type: Literal["text", "image_url"]
+    type: Literal["text", "image_url", "file"]
     text: str | None = None
     image_url: ImageUrl | None = None
+    file: File | None = None
+
+    @property
+    def link(self) -> ImageUrl | None:
+        return self.image_url or self.file
 
     @model_validator(mode="before")
     @classmethod
@@ -194,7 +228,7 @@ class ModelRequest(Fields):
             link.url = ""
         return urls
 
-    def links(self) -> Mapping[str, "ImageUrl | ImageReference"]:
+    def links(self) -> Mapping[str, Link]:
         return {}
 
 
@@ -264,10 +298,10 @@ class ChatRequest(AnswerRequest):
 
 def links_in(contents: Mapping[str, Sequence[Part]]) -> dict[str, ImageUrl]:
     return {
-        f"{param}[{place}].image_url": part.image_url
+        f"{param}[{place}].{part.type}": part.link
         for param, parts in contents.items()
         for place, part in enumerate(parts)
-        if part.image_url
+        if part.link
     }
 
 
@@ -293,7 +327,7 @@ class ImageRequest(ModelRequest, DrawingSettings):
     output_format: Literal["png"] = "png"
 
 
-class ImageReference(Fields):
+class ImageReference(Link):
     url: str = Field(alias="image_url")
 
 

@@ -16,13 +16,15 @@ from ..errors import InputError
 from ..kernels.cpu.packed_linear import release_freed_memory
 from ..processing.downloads import download
 from ..processing.images import decode_data_url, pixel_count, read_picture
+from ..processing.pages import MAX_PAGES, document_kind, read_pages, tiff_pixels
+from .pdf_process import pdf_as_tiff
 from .refusals import Refusal
 from .settings import ServerSettings
 
 Result = TypeVar("Result")
 Fetch = Callable[[str], bytes]  # the content of the picture that a request names so
 
-DOWNLOAD_SECONDS = 30  # for all of a request's pictures
+DOWNLOAD_SECONDS = 30  # for all of a request's pictures, and to render its PDFs
 MAX_BYTES_IN_MEMORY = 2**20  # of a body, and of a request's pictures. More goes to a file without a name
 BLOCK_BYTES = 2**26  # above 32 MiB malloc always maps a block, and gives it back when it is freed
 DECODING_THREADS = 4  # few, because malloc keeps a heap for each thread
@@ -65,17 +67,24 @@ class WaitingPictures:
         self.settings = settings
         self.file = SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115 (the visit closes it)
         self.lengths: dict[str, int] = {}  # by the field that gave the picture
+        self.counts: dict[str, int] = {}  # the pictures in each file: a document's pages, or 1
         self.pixels = 0
 
     def add(self, urls: Mapping[str, str], fetch: Fetch | None = None) -> None:
-        """Reads only the headers, which is enough for the limits."""
+        """Reads only the headers, which is enough for the limits. A PDF waits as a TIFF of its pages."""
         if len(urls) > self.settings.max_images:
             raise Refusal(f"The request has {len(urls)} pictures, but the limit is {self.settings.max_images}.")
         deadline = time.monotonic() + DOWNLOAD_SECONDS
+        self.counts = dict.fromkeys(urls, 1)
         for param, url in urls.items():
             with blaming(param):
                 content = fetch(url) if fetch else content_at(url, self.settings, deadline)
-                self.pixels += pixel_count(content)
+                room = min(MAX_PAGES, self.settings.max_images - sum(self.counts.values()) + 1)
+                if document_kind(content) == "PDF":
+                    content = pdf_as_tiff(content, room, deadline)
+                pixels = tiff_pixels(content, room) if document_kind(content) else [pixel_count(content)]
+                self.counts[param] = len(pixels)
+                self.pixels += sum(pixels)
                 if self.pixels > (limit := self.settings.max_pixels):
                     raise InputError(f"That makes {self.pixels:,} pixels, but a request's limit is {limit:,}.")
             self.lengths[param] = self.file.write(content)
@@ -85,7 +94,11 @@ class WaitingPictures:
         images = []
         for param, length in self.lengths.items():
             with blaming(param):
-                images.append(read_picture(self.file.read(length), max_pixels=self.settings.max_pixels))
+                content = self.file.read(length)
+                if self.counts[param] > 1:
+                    images += read_pages(content)
+                else:
+                    images.append(read_picture(content, max_pixels=self.settings.max_pixels))
         return images
 
 

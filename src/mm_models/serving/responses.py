@@ -57,6 +57,10 @@ class InputPart(Part):
                 return {"type": "image_url", "image_url": {"url": url, "detail": rest.pop("detail", None)}, **rest}
             case {"type": "input_image"}:
                 raise ValueError("A picture needs its image_url, since this server stores no files")
+            case {"type": "input_file", "file_url": str(url), **rest} if not rest.get("file_data"):
+                return {"type": "file", "file": {**rest, "file_data": url}}
+            case {"type": "input_file", **rest}:
+                return {"type": "file", "file": rest}
         return given
 
 

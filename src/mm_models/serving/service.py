@@ -95,6 +95,8 @@ class Visit:
                 self.places = 0 if self.has_ended else request.n
                 self.service.places_taken += self.places
             self.pictures.add(request.take_urls(), fetch)
+            for param, link in request.links().items():
+                link.pictures = self.pictures.counts[param]
             return request
 
         if body_size > MAX_BYTES_IN_MEMORY:  # a byte is copied about as often as a pixel

@@ -76,7 +76,7 @@ def named_adapters(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def require_packages() -> None:
-    packages = ["fastapi", "uvicorn", "prometheus_client", "python_multipart", "llguidance"]
+    packages = ["fastapi", "uvicorn", "prometheus_client", "python_multipart", "llguidance", "pypdfium2"]
     require_extra("serve", "The server", *packages)
 
 
