@@ -40,7 +40,8 @@ class StoredFormat(NamedTuple):
             groups = (self.settings.get("config_groups") or {}).values()
             return [group["weights"] for group in groups if group.get("weights")]
         size = self.settings.get("group_size", 128)
-        return [{"num_bits": self.settings.get("bits", 4), "group_size": size if size > 0 else None}]
+        scheme = {"num_bits": self.settings.get("bits", 4), "group_size": size if size > 0 else None}
+        return [scheme | {"actorder": "group" if self.settings.get("desc_act") else None}]
 
     @property
     def bits(self) -> int | None:
@@ -48,8 +49,11 @@ class StoredFormat(NamedTuple):
 
     @property
     def packing(self) -> str:
-        named = filter(None, map(self.settings.get, ("checkpoint_format", "version", "format")))
-        return str(next(named, "gemm" if self.method == "awq" else self.method)).lower()
+        if self.method == "awq":
+            named = self.settings.get("version") or self.settings.get("format") or "gemm"
+        else:
+            named = self.settings.get("checkpoint_format") or self.settings.get("format") or "gptq"
+        return str(named).lower()
 
     def unsupported(self) -> str | None:
         """What the checkpoint has that would be misread."""
@@ -71,6 +75,11 @@ class StoredFormat(NamedTuple):
 
     def read(self, layer: Layer) -> QuantizedWeight:
         """Scales of activations are left unread, because only weights stay quantised."""
+        is_reordered = all(scheme.get("actorder") in ("group", "dynamic", True) for scheme in self.schemes)
+        if is_reordered and not layer.keys() & {"g_idx", "weight_g_idx"} and self.schemes[0].get("group_size"):
+            raise KeyError("g_idx")
+        if all(scheme.get("symmetric") is False for scheme in self.schemes) and "weight_zero_point" not in layer:
+            raise KeyError("weight_zero_point")
         if self.method == COMPRESSED_TENSORS:
             weight = read_compressed(layer, self.schemes)
         elif self.method == "gptq":
@@ -98,7 +107,7 @@ def read_compressed(layer: Layer, schemes: Iterable[Mapping[str, Any]]) -> Quant
         elif zeros is not None and bits == 4:
             zeros = zeros + MIDDLE_OF_4_BITS
     elif (codes := layer["weight"]).dtype not in (torch.int8, FP8):
-        raise ValueError(f"it was saved uncompressed, as {codes.dtype}")
+        raise ValueError("it is not compressed. Save the model again with save_compressed=True")
 
     def for_each_row(values: Tensor) -> Tensor:
         return values.reshape(scales.shape).repeat_interleave(block_rows, dim=0)[:outputs]

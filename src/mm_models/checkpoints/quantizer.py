@@ -189,6 +189,8 @@ class LowBitLoading:
         wanted = self.wanted.get(name.removeprefix(BASE))
         if wanted is None and not self.layout.conversion_from(name):
             yield name, tensor.to("meta")
+        elif name.endswith(".weight") and tensor.itemsize == 1:
+            raise self.unfit(name.removesuffix(".weight"), "has codes, but no scales")
         elif tensor.is_floating_point() and "autoencoder" not in name:
             yield name, tensor.to(self.load_config.dtype if wanted is None else wanted.dtype, copy=True)
         else:
