@@ -30,10 +30,6 @@ INLINE int64_t place_of(const Attention& op, int64_t row, int64_t key_head, int6
     return ((page * op.key_heads + key_head) * op.page_size + token % op.page_size) * op.head_dim;
 }
 
-INLINE void fetch(const float* vector, int64_t width) {
-    for (int64_t c = 0; c < width; c += 16) __builtin_prefetch(vector + c, 0, 2);
-}
-
 // Adds `count` values, over VECTORS vectors of their channels.
 template <int VECTORS>
 INLINE void add_weighted(const float* weights, const float* values, const int64_t* places, int64_t count, float* output) {

@@ -110,6 +110,10 @@ void span_attention(const SpanAttention& op, Member& member) {
         QueryBlock blocks[BLOCKS_TOGETHER];
         const int64_t first = task % tasks * BLOCKS_TOGETHER * QUERIES;
         const int64_t count = std::min<int64_t>(BLOCKS_TOGETHER, rounded_up(op.queries - first, QUERIES));
+        for (int64_t token = first; token < std::min(first + count * QUERIES, op.queries); token++) {
+            fetch(op.query + head * op.query_strides.head + token * op.query_strides.token, width);
+            fetch(op.output + (token * op.heads + head) * width, width);
+        }
         for (int b = 0; b < count; b++) blocks[b].begin(op, head, first + b * QUERIES, (Floats*)(own + 2 * b * width * QUERIES));
         for (int64_t key = 0; key < op.keys; key += KEYS)
             for (int b = 0; b < count; b++) blocks[b].attend(keys, values, width, key, key + KEYS);

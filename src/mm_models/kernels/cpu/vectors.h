@@ -24,6 +24,7 @@ constexpr int LANES = 4, TALL = 4, NARROW = 2;
 constexpr int PATIENCE = 100000;  // spins at a barrier before the core is offered to others
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
@@ -58,6 +59,10 @@ Item* room(std::vector<char>& memory, int64_t count) {
     return (Item*)(memory.data() + -(uintptr_t)memory.data() % 64);
 }
 
+INLINE void fetch(const float* values, int64_t count) {
+    for (int64_t c = 0; c < count; c += 16) __builtin_prefetch(values + c, 0, 2);
+}
+
 // e^x for x <= 0. It is 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series to the 7th power is exact in float32.
 INLINE Floats decay(Floats x) {
     const Floats shifted = x * 1.44269504f + (0x1.8p23f + 127);
@@ -86,12 +91,15 @@ INLINE void transform(float* values, int64_t count, Function function) {
 }
 
 INLINE float dot(const float* a, const float* b, int64_t count) {
-    Floats sums = {};
+    Floats sums[4] = {};  // several, so that no addition waits for the last
     float sum = 0;
     int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) sums += *(const Floats*)(a + i) * *(const Floats*)(b + i);
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        UNROLLED for (int v = 0; v < 4; v++) sums[v] += ((const Floats*)(a + i))[v] * ((const Floats*)(b + i))[v];
+    for (; i + LANES <= count; i += LANES) sums[0] += *(const Floats*)(a + i) * *(const Floats*)(b + i);
     for (; i < count; i++) sum += a[i] * b[i];
-    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
-        UNROLLED for (int lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
-    return sum + sums[0];
+    const Floats whole = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    Quad lanes = {};
+    UNROLLED for (int part = 0; part < LANES / 4; part++) lanes += ((const Quad*)&whole)[part];
+    return sum + ((lanes[0] + lanes[2]) + (lanes[1] + lanes[3]));
 }
