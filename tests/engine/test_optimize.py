@@ -11,10 +11,11 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from mm_models import Chat, lora_config, optimize
+from mm_models.checkpoints.quantizer import round_weights
 from mm_models.engine.optimize import MIN_CAPACITY
 from mm_models.kernels.cpu.build import built, cpu_kernels
 from mm_models.kernels.cpu.packed_linear import MANY_ROWS, PackedLinear
-from mm_models.kernels.quantized import QuantizedLinear, QuantizedWeight
+from mm_models.kernels.quantized import QuantizedLinear
 from mm_models.layers.native import TowerMLP
 from tests.checkpoints import ALL, DRAWING, FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import check_chat, check_image, checks_of
@@ -41,7 +42,7 @@ def scores(model, processor, messages=ONE_PICTURE, **options):
 
 
 def assert_computes(fast, processor, wanted):
-    """With codes, on AVX2, a product's inputs are rounded to 16 bits. The kernels for other CPUs keep them whole."""
+    """On AVX2 a quantised model's products round to 16-bit integers. The kernels for other CPUs stay in float32."""
     assert_close(scores(fast, processor), wanted, atol=2e-3, rtol=0)
     kernels = built("DEFAULT")
     with pytest.MonkeyPatch.context() as patch:
@@ -150,32 +151,23 @@ def test_hooks_are_still_called(published):
 
 
 @pytest.mark.parametrize(("name", "bits"), sweep(list(product(FAMILIES, (8, 4))), ("smolvlm", 4), ("mllama", 8)))
-def test_fewer_bits_compute_their_rounded_weights(published, name, bits):
+def test_fewer_bits_run_natively_compute_their_rounded_weights_and_come_back(published, monkeypatch, name, bits):
     plain, processor = published(name)
-    small = optimize(copy.deepcopy(plain), bits=bits)
-    assert small.model.language_model.layers[0].self_attn.q_proj.packed.bits == bits
-    assert small.lm_head.packed.bits == 8
-    if bits == 8:
-        assert_close(small.state_dict(), plain.state_dict(), atol=0.01, rtol=0.01)
-    plain.load_state_dict(small.state_dict())
-    assert_computes(small, processor, scores(plain, processor))
-
-
-@pytest.mark.parametrize(("name", "bits"), sweep(list(product(FAMILIES, (8, 4))), ("smolvlm", 4)))
-def test_quantised_layers_run_natively_with_their_own_codes_and_come_back(published, monkeypatch, name, bits):
-    plain, processor = published(name)
-    for path, layer in list(plain.model.language_model.named_modules()):
-        if type(layer) is torch.nn.Linear and "router" not in path:
-            quantized = QuantizedLinear(QuantizedWeight.of(layer.weight, bits, 32), layer.bias)
-            plain.model.language_model.set_submodule(path, quantized)
-    fast, wanted = optimize(copy.deepcopy(plain)), scores(plain, processor)
-    layer = fast.model.language_model.layers[0].self_attn.q_proj
+    fast = optimize(copy.deepcopy(plain), bits=bits)
+    round_weights(plain, bits)
+    wanted, layer = scores(plain, processor), fast.model.language_model.layers[0].self_attn.q_proj
     assert layer.packed.bits == bits and layer.scale_bytes is None and not layer.set_aside[0].numel()
     assert_computes(fast, processor, wanted)
     assert blocks_run_in_python(fast, processor, monkeypatch) == 0
     assert_close(fast.state_dict(), plain.state_dict(), atol=0, rtol=0)
     assert_close(scores(fast.train().eval(), processor), wanted, atol=0, rtol=0)
     assert type(layer) is QuantizedLinear
+
+
+def test_only_a_quantised_models_tower_may_multiply_in_integers(published):
+    for bits in (None, 8):
+        packed = optimize(published("smolvlm")[0], bits).model.vision_model.layers[0].mlp.fc1.packed
+        assert packed.bits == 16 and (packed.scales is None) == (bits is None)
 
 
 @pytest.mark.parametrize("name", sweep([name for name in FAMILIES if name != "chameleon"], "smolvlm"))

@@ -101,23 +101,36 @@ def test_quantised_products_equal_those_of_the_dequantised_weights(rows, pairs, 
 def test_a_row_that_is_not_finite_or_all_zeros_stays_so_and_leaves_the_others_alone(bits):
     hidden, output, program = torch.ones(4, 40), torch.empty(4, 3), Program()
     hidden[0, 37], hidden[1, 2], hidden[2] = torch.nan, torch.inf, 0
-    program.linears(hidden, [Product(PackedWeight.rounded(torch.ones(3, 40), bits), None, output)])
+    program.linears(
+        hidden, [Product(PackedWeight.of_quantized(QuantizedWeight.of(torch.ones(3, 40), bits, 32)), None, output)]
+    )
     program.run()
     assert not output[:2].isfinite().any()
     assert_close(output[2:], torch.tensor([[0.0], [40]]).expand(2, 3), atol=0, rtol=0.01)
 
 
 @given(st.integers(1, 70), st.integers(1, 70), SEEDS)
-def test_packing_is_exact_and_fewer_bits_round_to_a_near_code(outputs, inputs, seed):
+def test_packing_is_exact(outputs, inputs, seed):
     torch.manual_seed(seed)
     weight = torch.randn(outputs, inputs)
     for values, bits in ((weight + 2**-12, 32), (weight.bfloat16().float(), 16)):
         packed = PackedWeight.exact(values)
         assert packed.bits == bits or outputs * inputs == 1
         assert torch.equal(packed.unpacked(torch.float32), values)
-    for bits, share in ((8, 0.51 / 127), (4, 1.03 / 8)):  # 4 bits have no code for the opposite of the largest weight
-        error = (PackedWeight.rounded(weight, bits).unpacked(torch.float32) - weight).abs()
-        assert (error <= weight.abs().amax(1, keepdim=True) * share).all()
+
+
+@given(ROWS, st.integers(1, 131), st.integers(1, 70), SEEDS, THREADS)
+def test_products_in_integers_are_close_even_for_a_row_along_a_weight(rows, inputs, outputs, seed, threads):
+    """Each value is off by at most half a step, and a step is 1 / 32767 of its vector's length."""
+    torch.manual_seed(seed)
+    weight, hidden = torch.randn(outputs, inputs).bfloat16().float(), torch.randn(rows, inputs)
+    hidden[:1], weight[1:2] = weight[0] * 1e4, 0
+    packed, output, program = PackedWeight.exact(weight, in_integers=True), torch.empty(rows, outputs), Program()
+    program.linears(hidden, [Product(packed, None, output)])
+    run(program, threads)
+    bound = hidden.norm(dim=1, keepdim=True) * weight.norm(dim=1) * inputs**0.5 / 32767
+    assert ((output - hidden.double() @ weight.double().T).abs() <= bound).all()
+    assert torch.equal(packed.unpacked(torch.float32), weight)
 
 
 @given(st.integers(1, 5), st.integers(1, 4), st.integers(2, 45), st.booleans(), SEEDS, THREADS)

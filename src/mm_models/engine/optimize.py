@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, DynamicLayer
 
+from ..checkpoints.quantizer import round_weights
 from ..core.request_state import kv_layers_of
 from ..errors import InputError
 from ..kernels.cpu.packed_linear import pack_linears
@@ -31,8 +32,7 @@ def optimize(model: Model, bits: int | None = None) -> Model:
 
     Args:
         model: A full model, with or without a peft adapter.
-        bits: 8 or 4 rounds the decoder's weights to so many bits on a CPU, and the head's and the vision tower's to 8.
-            Otherwise the answers stay the same.
+        bits: 8 or 4, to round the weights as `load` does. Otherwise the answers stay the same.
 
     Returns:
         The same model.
@@ -43,13 +43,9 @@ def optimize(model: Model, bits: int | None = None) -> Model:
     devices = {tensor.device for tensor in model.parameters()}
     if len(devices) > 1 or any(device.type == "meta" for device in devices):
         raise InputError("optimize needs the whole model on one device. This one is offloaded or spread over several.")
-    if bits not in (None, 8, 4):
-        raise InputError(f"optimize keeps the weights exact, or takes `bits` of 8 or 4; not {bits!r}.")
-    if not pack_linears(model.eval(), bits) and bits:
-        raise InputError(
-            "`bits` needs the native CPU kernels here, and a model on the CPU that is not optimised yet. "
-            "Elsewhere, give `bits` to mm_models.load."
-        )
+    if bits is not None:
+        round_weights(model, bits)
+    pack_linears(model.eval())
     for module in model.modules():
         if isinstance(module, Decoder):
             module.forward = OptimizedDecoder(module)  # type: ignore[method-assign]

@@ -46,8 +46,9 @@ class ResidualBlock(nn.Module):
         self.nin_shortcut = nn.Identity() if channels == output else nn.Conv2d(channels, output, 1)
 
     def forward(self, maps: Tensor) -> Tensor:  # (batch, channels, height, width)
-        inner = self.conv1(F.silu(self.norm1(maps)))
-        return self.nin_shortcut(maps) + self.conv2(F.silu(self.norm2(inner)))
+        # In place, because a CPU takes about as long to give out a large map's memory as to fill it.
+        inner = self.conv1(F.silu(self.norm1(maps), inplace=True))
+        return self.conv2(F.silu(self.norm2(inner), inplace=True)).add_(self.nin_shortcut(maps))
 
 
 class PixelAttention(nn.Module):
@@ -150,7 +151,7 @@ class ConvDecoder(nn.Module):
         maps = self.mid(self.conv_in(latents.to(self.conv_in.weight.dtype)))
         for level in self.up if self.coarsest_first else reversed(self.up):
             maps = level(maps)
-        return self.conv_out(F.silu(self.norm_out(maps)))
+        return self.conv_out(F.silu(self.norm_out(maps), inplace=True))
 
 
 @contextmanager

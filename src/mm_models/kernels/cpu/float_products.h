@@ -58,21 +58,24 @@ INLINE void read_group(const Linear& op, int64_t place, Floats& scale, Floats& o
     if (FORMAT == INT8) scale *= 0x1p-24f;
 }
 
+void store_edge(const Linear& op, const Tile& tile, const float* results, int rows, int columns) {
+    for (int r = 0; r < rows; r++)
+        for (int64_t c = tile.column; c < op.outputs; c++) {
+            float& output = op.output[(tile.row + r) * op.outputs + c];
+            output = results[r * columns + c - tile.column] + (op.bias ? op.bias[c] : 0) + (op.accumulate ? output : 0);
+        }
+}
+
 template <int ROWS, int COLUMNS>
 INLINE void store(const Linear& op, const Tile& tile, const float* results) {
-    const int64_t width = std::min<int64_t>(COLUMNS, op.outputs - tile.column);
-    const float* bias = op.bias ? op.bias + tile.column : nullptr;
-    for (int r = 0; r < ROWS; r++, results += COLUMNS) {
-        float* output = op.output + (tile.row + r) * op.outputs + tile.column;
-        int64_t c = 0;
-        for (; c + LANES <= width; c += LANES) {
-            Floats sum = *(const Floats*)(results + c);
-            if (bias) sum += *(const Floats*)(bias + c);
-            if (op.accumulate) sum += *(Floats*)(output + c);
-            *(Floats*)(output + c) = sum;
-        }
-        for (; c < width; c++) output[c] = results[c] + (bias ? bias[c] : 0) + (op.accumulate ? output[c] : 0);
-    }
+    if (tile.column + COLUMNS > op.outputs) return store_edge(op, tile, results, ROWS, COLUMNS);
+    const int64_t outputs = op.outputs, accumulate = op.accumulate;
+    float* output = op.output + tile.row * outputs + tile.column;
+    Floats bias[COLUMNS / LANES];
+    UNROLLED for (int v = 0; v < COLUMNS / LANES; v++) bias[v] = op.bias ? ((const Floats*)(op.bias + tile.column))[v] : Floats{};
+    for (int r = 0; r < ROWS; r++, results += COLUMNS, output += outputs)
+        UNROLLED for (int v = 0; v < COLUMNS / LANES; v++)
+            ((Floats*)output)[v] = ((const Floats*)results)[v] + bias[v] + (accumulate ? ((Floats*)output)[v] : Floats{});
 }
 
 template <int ROWS>

@@ -10,7 +10,7 @@
 
 extern "C" int omp_get_thread_num(), omp_get_num_threads();  // Apple's compiler has no omp.h
 
-constexpr int ROW_BLOCK = 16 * TALL;  // rows that stay in the processor's cache while the panels pass
+constexpr int ROW_BLOCK = 192;  // rows that stay in the processor's cache while the panels pass
 
 struct Norm {  // each of `count` vectors by itself; vector i takes row i % weight_rows of the weight and the bias
     const float *input, *weight, *bias;
@@ -44,11 +44,13 @@ struct Operation {
 // Some panels of one product, for some rows. `rounded` is the product whose inputs this thread rounded last.
 void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows, const Linear*& rounded) {
 #ifdef __AVX2__
-    if (op.format == INT8 || op.format == UINT4) {
+    if (op.format >= INT8 || (op.format == BFLOAT16 && op.scales && rows > MANY_INTEGER_ROWS)) {
         thread_local const InputBlock* blocks;
         if (!rounded || rounded->input != op.input || rounded->format != op.format) blocks = rounded_inputs(op, row, rows);
         rounded = &op;
-        const auto product = op.format == INT8 ? multiply_integer_panel<INT8> : multiply_integer_panel<UINT4>;
+        const auto product = op.format == INT8    ? multiply_integer_panel<INT8>
+                             : op.format == UINT4 ? multiply_integer_panel<UINT4>
+                                                  : multiply_integer_panel<BFLOAT16>;
         for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows, blocks);
         return;
     }

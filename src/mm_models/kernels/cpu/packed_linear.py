@@ -113,24 +113,22 @@ def pack(layer: Any, packed: PackedWeight, is_tied: bool = False) -> None:
         release_freed_memory()
 
 
-def pack_linears(model: nn.Module, bits: int | None = None) -> list[PackedLinear]:
-    """Without loss, or rounding to `bits` as `bits_for` says. Quantised layers keep their codes.
+def pack_linears(model: nn.Module) -> list[PackedLinear]:
+    """Without loss. A quantised model approximates already, so its tower may multiply in integers.
 
     Returns the new layers.
     """
-    layers = {name: layer for name, layer in model.named_modules() if is_packable(name, layer, bits)}
+    layers = {name: layer for name, layer in model.named_modules() if is_packable(name, layer)}
     if not layers or cpu_kernels() is None:
         return []
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    arena = Arena()
+    is_quantized, arena = any(isinstance(layer, QuantizedLinear) for layer in model.modules()), Arena()
     for name, layer in layers.items():
         weight = layer.get_parameter("weight")
         if isinstance(layer, QuantizedLinear):
             packed = PackedWeight.of_quantized(layer.quantized, arena)
-        elif own_bits := bits_for(name, bits):
-            packed = PackedWeight.rounded(weight, own_bits, arena)
         else:
-            packed = PackedWeight.exact(weight, arena)
+            packed = PackedWeight.exact(weight, arena, in_integers=is_quantized and is_in_tower(name))
         pack(layer, packed, is_tied=uses[id(weight)] > 1)
     release_freed_memory()
     return [layer for layer in layers.values() if isinstance(layer, PackedLinear)]
@@ -142,23 +140,19 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def is_packable(name: str, layer: nn.Module, bits: int | None) -> bool:
+def is_packable(name: str, layer: nn.Module) -> bool:
     if type(layer) is QuantizedLinear:
         return layer.weight.is_cpu and PackedWeight.can_pack(layer.quantized)
     # peft reads the weights of its own matrices at every call.
     if type(layer) is not nn.Linear or ".lora_" in name or type(layer.weight) is not nn.Parameter:
         return False
-    if "vision_model" in name.split(".") and is_native_half(layer.weight.dtype) and not bits:
+    if is_in_tower(name) and is_native_half(layer.weight.dtype):
         return False  # a tower always has many rows
     return layer.weight.is_cpu and layer.weight.dtype in (torch.float32, torch.bfloat16) and layer.weight.numel() > 0
 
 
-def bits_for(name: str, bits: int | None) -> int | None:
-    """The head and the tower lose most with 4 bits, and gain least. Rounding a router would reassign tokens."""
-    parts = set(name.split("."))
-    if bits is None or "router" in parts:
-        return None
-    return bits if "language_model" in parts else 8 if parts & {"lm_head", "vision_model"} else None
+def is_in_tower(name: str) -> bool:
+    return "vision_model" in name.split(".")
 
 
 def is_native_half(dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from ..quantized import FP8, QuantizedWeight
 
 PANEL, BLOCK = 32, 32  # as in float_products.h
 FORMATS = (torch.float32, torch.bfloat16, FP8, torch.int8, torch.uint8)  # likewise. A uint8 is two 4-bit codes
+LARGEST = 2**15 - 1  # as in integer_products.h
 PACKED_AT_ONCE = 2**18  # weights; the temporary copies then stay in the processor's cache
 SLAB = 2**24  # words
 
@@ -34,7 +35,7 @@ class Arena:
 class PackedWeight(NamedTuple):
     """Each 32-bit word holds the weights from 32 / bits consecutive inputs to one output. Both edges are padded.
 
-    The fields from `scales` on are those of a `QuantizedWeight`.
+    The fields from `scales` on are those of a `QuantizedWeight`. bfloat16 has scales only `in_integers`.
     """
 
     words: Tensor  # (panels, words of one output, PANEL) int32
@@ -47,20 +48,22 @@ class PackedWeight(NamedTuple):
     order: Tensor | None = None  # (inputs,) int64
 
     @classmethod
-    def exact(cls, weight: Tensor, arena: Arena | None = None) -> "PackedWeight":
-        """With 16 bits if the values are bfloat16's, as most published ones are."""
-        return cls.of(weight, torch.bfloat16 if all(map(holds_bfloat16, row_chunks(weight))) else torch.float32, arena)
+    def exact(cls, weight: Tensor, arena: Arena | None = None, in_integers: bool = False) -> "PackedWeight":
+        """With 16 bits if the values are bfloat16's, as most published ones are.
+
+        `in_integers` lets a product of many rows round these and its inputs to 16-bit integers, which approximates.
+        """
+        if not all(map(holds_bfloat16, row_chunks(weight))):
+            return cls.of(weight, torch.float32, arena)
+        packed = cls.of(weight, torch.bfloat16, arena)
+        if not in_integers:
+            return packed
+        lengths = torch.cat([rows.float().norm(dim=1, keepdim=True) for rows in row_chunks(weight)])
+        return packed._replace(scales=as_panels(padded(lengths, PANEL, 1) / LARGEST + 1e-37).contiguous())
 
     @classmethod
     def of(cls, weight: Tensor, format: torch.dtype, arena: Arena | None = None) -> "PackedWeight":
         return cls(as_words(weight, format, 4 // format.itemsize, arena), format, *weight.shape)
-
-    @classmethod
-    def rounded(cls, weight: Tensor, bits: int, arena: Arena | None = None) -> "PackedWeight":
-        """With a scale for each BLOCK of inputs."""
-        parts = [QuantizedWeight.of(padded(rows, 1, BLOCK), bits, BLOCK) for rows in row_chunks(weight)]
-        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
-        return cls.of_quantized(QuantizedWeight(codes, scales, BLOCK), arena)._replace(inputs=weight.shape[1])
 
     @classmethod
     def of_quantized(cls, weight: QuantizedWeight, arena: Arena | None = None) -> "PackedWeight":
@@ -82,8 +85,7 @@ class PackedWeight(NamedTuple):
 
     @property
     def stored(self) -> Tensor:  # (outputs, inputs), or half as wide with 4 bits
-        columns = -(-self.inputs // 2) if self.bits == 4 else self.inputs
-        return as_rows(self.words).view(self.format)[: self.outputs, :columns]
+        return as_rows(self.words).view(self.format)[: self.outputs, : self.inputs // (2 if self.bits == 4 else 1)]
 
     @property
     def quantized(self) -> QuantizedWeight:
@@ -92,8 +94,7 @@ class PackedWeight(NamedTuple):
         return QuantizedWeight(self.stored, as_rows(self.scales)[: self.outputs], self.group_size, zeros, self.order)
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:  # (outputs, inputs)
-        weight = self.stored if self.scales is None else self.quantized.dequantized(dtype)[:, : self.inputs]
-        return weight.to(dtype).contiguous()
+        return self.stored.to(dtype).contiguous() if self.bits >= 16 else self.quantized.dequantized(dtype)
 
 
 def as_words(values: Tensor, dtype: torch.dtype, column_multiple: int, arena: Arena | None) -> Tensor:
