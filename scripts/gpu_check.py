@@ -5,6 +5,8 @@ process of its own, since a CUDA error spoils one. The checks run side by side; 
 """
 
 import argparse
+import gc
+import math
 import os
 import subprocess
 import sys
@@ -13,12 +15,16 @@ import time
 import traceback
 import warnings
 from functools import partial
+from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CHECKS = ("sdpa", "graphs", "triton")
+CHECKS = ("sdpa", "graphs", "triton", "bfloat16")
+BENCHMARKS = {"molmo": "gpu", "janus": "gpu", "kernel": "kernel"}  # functions, and their modules
+BENCHMARKS |= dict.fromkeys(("flow", "lora", "peaks"), "gpu_arithmetic")
 SECONDS = 570  # for the whole run
-TINY_SETS = {"sdpa": "bagel", "graphs": "janus_pro_hf", "triton": "molmo_e"}
+TINY_SETS = {"sdpa": "bagel", "graphs": "janus_pro_hf", "triton": "molmo_e", "bfloat16": "mllama"}
 
 
 def check_engine(model, processor, chats):
@@ -77,14 +83,53 @@ def triton(tiny):
 
     chosen = ["-k", "test_a_cuda_graph or test_attend"] if tiny else []
     files = ["tests/kernels/test_fused_attention.py", "tests/kernels/test_decoding_kernels.py"]
-    files += ["tests/layers/test_attention.py"]
+    files += [
+        "tests/kernels/test_arithmetic_kernels.py",
+        "tests/layers/test_attention.py",
+        "tests/layers/test_varlen.py",
+    ]
     return all([conformance("triton", tiny), pytest.main(["-q", "--tb=short", "-m", "", *files, *chosen]) == 0])
 
 
-def benchmarks(tiny):
-    from benchmarks import gpu
+def bfloat16(tiny):
+    """Flash attention, the fused kernels and fewer bits, which the conformance cases in float32 do not reach."""
+    import torch
 
-    gpu.run(tiny)
+    from mm_models.kernels.quantized import has_fp8
+    from tests.checkpoints import FAMILIES, build
+    from tests.conformance.checks import load
+    from tests.devices.half_precision import check_engine, check_training
+
+    variants = [{}, {"bits": 8}, {"bits": 4}] + [{"bits": "fp8", "kv_cache_dtype": "fp8"}] * has_fp8(
+        torch.device("cuda")
+    )
+    checks = [check_training, *(partial(check_engine, **variant) for variant in variants)]
+    failed = 0
+    names = [TINY_SETS["bfloat16"]] if tiny else [*FAMILIES, "molmo_e"]
+    for name, check in product(names, checks[:2] if tiny else checks):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                check(*load(build(name, folder)), "cuda")
+            except Exception:
+                failed += 1
+                print(f"FAILED {name}, {check}: {traceback.format_exc(limit=-2)}", flush=True)
+    print(f"{failed} checks failed, on {len(names)} decoders.")
+    return not failed
+
+
+def benchmarks(tiny, names=tuple(BENCHMARKS)):
+    import torch
+    from benchmarks.timing import Bench, print_header
+
+    bench = Bench("cuda", torch.bfloat16, repeats=1 if tiny else 3, layers=None)
+    if tiny:
+        print("Tiny sizes: these times mean nothing.")
+        bench.bandwidth = bench.flops = math.nan
+    print_header(bench)
+    for name in names:
+        getattr(import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(bench, tiny)
+        gc.collect()
+        torch.cuda.empty_cache()
     return True
 
 
@@ -92,7 +137,9 @@ STAGES = {
     "sdpa": partial(conformance, "sdpa"),
     "graphs": partial(conformance, "graphs"),
     "triton": triton,
+    "bfloat16": bfloat16,
     "benchmarks": benchmarks,
+    **{name: partial(benchmarks, names=[name]) for name in BENCHMARKS},
 }
 
 
@@ -129,7 +176,7 @@ def run_together(stages, pretend, deadline):
             verdict = "OUT OF TIME"
         with log:
             log.seek(0)
-            print(f"== {verdict}: {stage}\n{log.read()[-4000:]}", flush=True)
+            print(f"== {verdict}: {stage}\n{log.read()[-8000:]}", flush=True)
         yield verdict == "pass"
 
 

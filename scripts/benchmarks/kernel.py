@@ -75,6 +75,7 @@ def compare(bench, name, visibility, heads, key_heads, tiny):
         report(label, times[0], times[index], f"{share:.0%} of matmul speed", "within 2e-2")
 
 
+@torch.no_grad()
 def kernel(bench, tiny=False):
     tiny = tiny or bench.device != "cuda"  # Triton's interpreter can only show that this runs
     for name, mask in (("BAGEL's mask", bagel_mask), ("Mllama's mask", mllama_mask)):

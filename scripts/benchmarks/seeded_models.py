@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import mm_models
+from mm_models.hub.loading import Checkpoint
 from tests.checkpoints import build
 
 
@@ -56,6 +57,24 @@ def molmo(**sizes):
     return mm_models.MMMolmoConfig(**decoder | sizes, layer_norm_eps=1e-6, eos_token_id=0)
 
 
+def bagel(tiny=False):
+    """BAGEL-7B-MoT's config, with a test checkpoint's token ids, and a processor for it."""
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = Checkpoint.find(build("bagel", folder))
+        config, processor = checkpoint.config(), checkpoint.processor()
+    if tiny:
+        return config, processor
+    decoder = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+    decoder |= {"num_attention_heads": 28, "num_key_value_heads": 4, "rope_theta": 1e6}
+    tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    ids = {name: getattr(config, name) for name in config.token_names}
+    config = mm_models.MMBagelConfig(
+        llm_config=decoder, vit_config=tower | {"image_size": 980, "patch_size": 14}, **ids
+    )
+    limits = {name: getattr(config, name) for name in ("latent_limits", "vit_limits", "context_length")}
+    return config, processor.changed(limits)
+
+
 def as_qwen2(molmo):
     """transformers has no Molmo, but Molmo-7B-D's decoder is its Qwen2."""
     text = molmo.config.get_text_config()
@@ -88,6 +107,7 @@ def seeded(config, device):
             tensor.zero_()  # as the published tables are in the slots of padding tiles
         else:
             tensor.normal_(float("norm" in name and name.endswith("weight")), 0.02)
+    getattr(model.model, "autoencoder", torch.nn.Module()).float()  # as loading leaves it
     return model.eval()
 
 

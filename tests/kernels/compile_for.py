@@ -16,7 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mm_models.kernels.triton import attention_launch, decoding
+from mm_models.kernels.quantized import FP8
+from mm_models.kernels.triton import attention_launch, decoding, elementwise, quantized
 from mm_models.kernels.triton.attention import empty_output
 from mm_models.kernels.triton.attention_launch import Gpu
 
@@ -36,7 +37,23 @@ def launch_fused_step(dtype, head_dim):
     decoding.add_and_norm(hidden, hidden.clone(), hidden[0].clone(), None, 1e-6, False)
     decoding.add_and_norm(query, None, *torch.empty(2, 28, head_dim, dtype=dtype), 1e-6, True)
     decoding.norm_and_add(hidden, hidden.clone(), hidden[0].clone(), 1e-6)
-    decoding.swiglu(key, value)
+    elementwise.swiglu(key, value)
+
+
+def launch_arithmetic(dtype, capability):
+    """Quantised products at a 7B decoder's widths, and the kernels of prefill and training."""
+    for kind, group, has_zeros in ((torch.int8, 3584, False), (FP8, 3584, False), (torch.uint8, 128, True)):
+        for rows, outputs in ((1, 3584), (1, 37888), (64, 37888)):
+            codes = torch.empty(outputs, 3584 // (2 if kind == torch.uint8 else 1), dtype=kind)
+            scales = torch.empty(outputs, 3584 // group, dtype=torch.bfloat16)
+            weight = codes, scales, group, scales.to(torch.int8) if has_zeros else None
+            quantized.quantized_product(torch.empty(rows, 3584, dtype=dtype), *weight, None)
+        quantized.dequantize(*weight, dtype)
+    inner = torch.empty(64, 18944, dtype=dtype)
+    elementwise.swiglu_backward(inner, inner, inner)
+    elementwise.fused_rotate(torch.empty(1, 64, 28, 128, dtype=dtype), *torch.empty(2, 1, 64, 1, 128), False)
+    if capability >= 89:
+        quantized.round_to_fp8(inner)
 
 
 def compiled_kernels(capability, dtype, head_dim, work):
@@ -62,6 +79,8 @@ def compiled_kernels(capability, dtype, head_dim, work):
     ):
         if work == "step":
             launch_fused_step(dtype, head_dim)
+        elif work == "arithmetic":
+            launch_arithmetic(dtype, capability)
         else:
             attention_launch.launch_attention(query, key, key, *vectors, empty_output(query))
     return kernels

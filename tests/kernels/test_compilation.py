@@ -44,6 +44,15 @@ def test_the_fused_step_compiles_and_spills_no_register(capability, dtype):
     assert all(kernel["pipelined"] for kernel in kernels if kernel["kernel"] == "attend_pages")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (86, "float16"), (90, "bfloat16")])
+def test_the_quantised_products_compile_and_spill_no_register(capability, dtype):
+    kernels = compiled(capability, [f"{dtype},128,arithmetic"])
+    products = [kernel for kernel in kernels if kernel["kernel"] == "multiply_quantized"]
+    assert len(products) == 9 and all(kernel["pipelined"] and kernel["tensor_cores"] for kernel in products)
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+
+
 def compiled(capability, calls):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), *calls]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from mm_models.engine.paged_cache import DecodeCache, KVPool, PageTable, plain_paged_attention
+from mm_models.kernels.triton.elementwise import swiglu
 from mm_models.layers.rotary import rotate
 from tests.kernels.paged_steps import paged_steps
 
@@ -94,4 +95,4 @@ def test_norm_and_add(rows, width, dtype, seed):
 def test_swiglu(rows, width, spread, dtype, seed):
     torch.manual_seed(seed)
     gate, up = in_one_product((torch.randn(rows, width) * spread).to(dtype), torch.randn(rows, width).to(dtype))
-    assert_near(decoding.swiglu(gate, up), F.silu(gate.double()) * up.double(), dtype)
+    assert_near(swiglu(gate, up), F.silu(gate.double()) * up.double(), dtype)

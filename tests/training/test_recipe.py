@@ -44,7 +44,9 @@ def test_a_bad_yaml_file_is_explained(tmp_path, text, message):
 
 @given(st.integers(1, 10**6), st.sampled_from([1, 2, 4]), st.integers(1, 8))
 def test_a_default_run_has_at_least_thirty_steps_of_four_rows_a_process(rows, batch, processes):
-    chosen = fitted_arguments(Objective(Recipe(model="m", data="d"), None), rows, 2048 // batch, processes, False, 1)
+    chosen = fitted_arguments(
+        Objective(Recipe(model="m", data="d"), None), rows, 2048 // batch, processes, False, False
+    )
     assert chosen["per_device_train_batch_size"] == batch
     assert chosen["per_device_train_batch_size"] * chosen["gradient_accumulation_steps"] == 4
     assert chosen["num_train_epochs"] >= 3 and chosen["num_train_epochs"] * -(-rows // (4 * processes)) >= 30
@@ -62,7 +64,7 @@ def test_a_default_run_has_at_least_thirty_steps_of_four_rows_a_process(rows, ba
 )
 def test_arguments_that_cannot_be_honoured_are_refused(given, evaluates, message):
     with pytest.raises(ValueError, match=message):
-        fitted_arguments(Objective(Recipe(model="m", data="d", arguments=given), None), 10, 10, 1, evaluates, 1)
+        fitted_arguments(Objective(Recipe(model="m", data="d", arguments=given), None), 10, 10, 1, evaluates, False)
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")

@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..generation.drawing import with_progress
 from ..layers.visibility import Visibility
 from .latents import shifted
-from .mot import MoTDecoder, MoTStep, Routing
+from .mot import MarkerRouting, MoTDecoder, MoTStep
 
 RENORMS = ("global", "channel", "text_channel")
 # Of the step cache.
@@ -166,12 +166,13 @@ class BlockDecoder:
 
         spans = torch.tensor([context.length for context in contexts]) + torch.tensor(lengths)
         stop = spans.cumsum(0)
+        starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
         return MoTStep(
-            backend=self.model.backend,
+            backend="repeated" if self.model.backend == "sdpa" else self.model.backend,
             visibility=Visibility.spans(for_each_token(stop - spans), for_each_token(stop), int(stop[-1])),
             positions=for_each_token(torch.tensor([context.position for context in contexts])),
             cache=PackedContexts(contexts, lengths),
-            routing=Routing.of(torch.cat([torch.arange(length, device=device) >= 2 for length in lengths])[None]),
+            routing=MarkerRouting((starts[:, None] + torch.arange(2)).flatten().to(device)),
         )
 
 

@@ -36,11 +36,26 @@ class Routing(NamedTuple):
         return torch.cat([understanding, generation], dim=1)[0, self.original_order]
 
 
+class MarkerRouting(NamedTuple):
+    """For one row of latents with a few markers. Copying the latents out and back would cost more than it saves.
+
+    So the generation expert takes all tokens, and its results for the markers are overwritten.
+    """
+
+    markers: Tensor
+
+    def split(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens.index_select(1, self.markers), tokens
+
+    def merge(self, understanding: Tensor, generation: Tensor) -> Tensor:
+        return generation.index_copy_(1, self.markers, understanding.to(generation))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MoTStep(Step):
     """A step with latents. Any other needs only the understanding expert."""
 
-    routing: Routing
+    routing: Routing | MarkerRouting
 
 
 class MoTBlock(Block):

@@ -62,7 +62,7 @@ def run_batch(
     vq_decoder: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
-    bits: int | None = None,
+    bits: int | str | None = None,
     max_batch_size: int | None = None,
     max_num_batched_tokens: int | None = None,
     kv_memory: int | None = None,
@@ -103,7 +103,7 @@ def run_batch(
         vq_decoder: For Meta's Chameleon: `vqgan.ckpt`, or Anole.
         device: Where the model runs, as in `load`.
         dtype: The precision of its weights, as in `load`.
-        bits: 4 or 8, to quantise them.
+        bits: As in `load`.
         max_batch_size: The rows that the engine works on at a time.
         max_num_batched_tokens: The tokens in one step of the engine.
         kv_memory: The bytes of the engine's KV cache.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError, InputError
 from ..integrations.transformers_quantizers import QuantizerHooks, QuantizerSettings, device_of, mark_initialized
 from ..kernels.quantized import QuantizedLinear, QuantizedWeight
+from ..layers.mlp import routed_modules
 from .layout import CheckpointLayout
 from .quantized import BASE, our_layers
 from .quantized_formats import StoredFormat, compressed_layer, compressed_settings
@@ -27,6 +28,7 @@ class LowBits(QuantizerSettings):
     bits: int
     stored: StoredFormat | None = None  # then they are read as they are
     stored_layers: frozenset[str] = frozenset()  # under our names, less `BASE`
+    fp8: bool = False  # in place of 8-bit integers
 
     def __post_init__(self) -> None:
         if self.bits not in (4, 8):
@@ -36,6 +38,11 @@ class LowBits(QuantizerSettings):
     @classmethod
     def reading(cls, stored: StoredFormat, tensor_names: Iterable[str], layout: CheckpointLayout) -> "LowBits":
         return cls(stored.bits or 8, stored, frozenset(our_layers(stored.layers(tensor_names), layout)))
+
+    @property
+    def has_fp8_rows(self) -> bool:
+        schemes = self.stored.schemes if self.stored else []
+        return all(own.get("type") == "float" and own.get("strategy") in ("tensor", "channel") for own in schemes)
 
     def layers(self, model: nn.Module) -> dict[str, nn.Linear]:
         """Those that are to be quantised. A tied head stays the embedding, and so takes no memory."""
@@ -67,20 +74,24 @@ def may_be_rounded(name: str, layer: nn.Linear) -> bool:
     return (is_decoders or parts[-1] == "lm_head") and layer.in_features % 2 == 0  # 4-bit codes come in pairs
 
 
-def rounded(weight: Tensor, bits: int, group_size: int | None, device: torch.device) -> QuantizedWeight:
+def rounded(weight: Tensor, settings: LowBits, group_size: int | None, device: torch.device) -> QuantizedWeight:
     """`QuantizedWeight.of`, a few rows at a time."""
-    one_row = QuantizedWeight.of(weight[:1], bits, group_size)
+
+    def of(rows: Tensor) -> QuantizedWeight:
+        return QuantizedWeight.in_fp8(rows) if settings.fp8 else QuantizedWeight.of(rows, settings.bits, group_size)
+
+    one_row = of(weight[:1])
     codes, scales = (part.new_empty(len(weight), part.shape[1], device=device) for part in one_row[:2])
     step = max(1, (ROUNDED_AT_ONCE_ON_CPU if device.type == "cpu" else ROUNDED_AT_ONCE) // weight.shape[1])
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
-        codes[rows], scales[rows] = QuantizedWeight.of(weight[rows].to(device), bits, group_size)[:2]
+        codes[rows], scales[rows] = of(weight[rows].to(device))[:2]
     return one_row._replace(codes=codes, scales=scales)
 
 
-def round_weights(model: Any, bits: int) -> None:
+def round_weights(model: Any, bits: int | str) -> None:
     """Give a loaded model, with or without an adapter, the layers that `load(bits=bits)` gives it on its device."""
-    settings = LowBits(bits)
+    settings = LowBits(8, fp8=True) if bits == "fp8" else LowBits(int(bits))
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if getattr(model, "is_quantized", False):
         raise InputError("This model is quantised already. Leave out `bits`, or load the original weights.")
@@ -88,8 +99,18 @@ def round_weights(model: Any, bits: int) -> None:
         raise InputError("Offloaded weights cannot be rounded. Give `bits` to mm_models.load.")
     for layer in settings.layers(model).values():
         weight = layer.weight.data
-        hold(layer, rounded(weight, bits, settings.group_size(weight.is_cpu), weight.device))
+        hold(layer, rounded(weight, settings, settings.group_size(weight.is_cpu), weight.device))
     LowBitQuantizer(settings).attach_to(model)
+    if settings.fp8:
+        multiply_in_fp8(model)
+
+
+def multiply_in_fp8(model: nn.Module) -> None:
+    """In the decoder's layers. An expert cannot tell a prompt's tokens from decoding ones, and gets too few to gain."""
+    experts = routed_modules(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear) and "language_model" in name.split(".") and layer not in experts:
+            layer.rounds_inputs = True
 
 
 def hold(layer: Any, weight: QuantizedWeight) -> None:
@@ -209,7 +230,7 @@ class LowBitLoading:
             else:
                 plain = self.published[self.layers[layer]["weight"]]
                 for name, own in zip(names, self.rows(layer, list(plain.shape)), strict=True):
-                    yield name, rounded(plain[own], self.settings.bits, group_size, device)
+                    yield name, rounded(plain[own], self.settings, group_size, device)
 
     def rows(self, layer: str, shape: list[int]) -> list[slice]:
         """Those of each part."""

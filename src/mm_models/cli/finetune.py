@@ -51,7 +51,7 @@ def finetune(
     num_frames: NumFrames = None,
     fps: Fps = None,
     max_length: MaxLength = None,
-    pack: Annotated[bool, Option("--pack", help="Lay a batch's rows end to end, without padding.")] = False,
+    pack: Annotated[bool | None, Option(help="Lay rows end to end. By default where they differ in length.")] = None,
     held_out: Annotated[int | None, Option(help="Rows.", show_default="a tenth, up to 100")] = None,
     eval_data: Annotated[str | None, Option(help="Evaluate on this data set, and hold nothing out.")] = None,
     eval_split: Annotated[str | None, Option(help="Evaluate on this split, and hold nothing out.")] = None,

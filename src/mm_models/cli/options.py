@@ -2,7 +2,7 @@
 
 import csv
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -16,7 +16,14 @@ Device = Annotated[
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None, typer.Option(show_default="bfloat16 on a GPU, float32 on a CPU")
 ]
-Bits = Annotated[int | None, typer.Option(help="Load the weights with 8 or 4 bits. This approximates.")]
+Bits = Annotated[
+    Any,
+    typer.Option(
+        parser=lambda text: int(text) if text.isdecimal() else text,
+        metavar="8|4|fp8",
+        help="Load the weights with fewer bits; fp8 also multiplies in them. This approximates.",
+    ),
+]
 JsonSchema = Annotated[str | None, typer.Option(help="A JSON schema, or its file, that the answer must follow.")]
 CHOICES_HELP = "Give the likeliest of these answers, and its probability. One that holds a comma goes in double quotes."
 Choices = Annotated[str | None, typer.Option(metavar="A,B,...", help=CHOICES_HELP)]

@@ -19,6 +19,8 @@ from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
 from ..integrations.deepspeed import shard_count
 from ..integrations.peft import peft
+from ..layers.lora import is_plain_lora
+from ..layers.mlp import routed_modules
 
 DECODER, EMBEDDING = "model.language_model.", "model.language_model.embed_tokens"
 INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base weights
@@ -51,13 +53,6 @@ class MultiLoraLinear(nn.Module):
         inner = F.linear(hidden.to(self.down.dtype), self.down) * self.selection.mask
         return (output + F.linear(inner, self.up)).to(output.dtype)
 
-    @staticmethod
-    def can_hold(layer: Any) -> bool:
-        """Whether this is peft's plain LoRA on a linear layer."""
-        if not hasattr(layer, "lora_A") or type(layer).__name__ not in ("Linear", "Linear4bit", "Linear8bitLt"):
-            return False
-        return not layer.lora_variant and not any(layer.lora_bias.values())
-
 
 class Adapters:
     """Installs itself in the model until `remove` is called. Without folders it changes nothing."""
@@ -82,8 +77,7 @@ class Adapters:
         for path, base in self.replaced.items():
             down, up = side_by_side([modules.get(path) for modules in loaded.values()], ranks, base, model.device)
             model.set_submodule(path, MultiLoraLinear(base, down, up, self.selection).eval())
-        routers = [module for module in model.modules() if getattr(module, "routes_tokens", False)]
-        self.can_mix = not any(isinstance(layer, MultiLoraLinear) for own in routers for layer in own.modules())
+        self.can_mix = not any(isinstance(layer, MultiLoraLinear) for layer in routed_modules(model))
 
     def check(self, name: str | None) -> None:
         if name not in self.index:
@@ -136,7 +130,7 @@ def adapted_modules(model: MultimodalForCausalLM, name: str, folder: str | os.Pa
         for weight, requires_grad in trainable:
             weight.requires_grad_(requires_grad)
     for path, wrapper in wrappers.items():
-        if is_in_layers(path) and not MultiLoraLinear.can_hold(wrapper):
+        if is_in_layers(path) and not is_plain_lora(wrapper):
             raise unmixable(name, f"its {path} is not plain LoRA")
     return wrappers
 

@@ -35,7 +35,7 @@ class EngineCore:
         sizes = limits.on(model.device)
         rows = sizes.max_batch_size * (1 if grows else getattr(model, "max_guidance_branches", 1))
         with plain_inference(model.device):
-            self.runner = ModelRunner(model, adapters, rows)
+            self.runner = ModelRunner(model, adapters, rows, limits.kv_dtype(model.device))
             pages = cached_pages = FIRST_PAGES
             if not grows:
                 self.runner.join_weights()  # it changes what is free

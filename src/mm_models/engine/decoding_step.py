@@ -49,7 +49,7 @@ class DecodingStep:
         self.is_native = is_native(decoder, pool.memory)
         self.programs: dict[int, NativeLayers] = {}
         self.packed_loras: PackedLoras = {}
-        self.is_fused = not self.is_native and can_fuse(decoder, pool.memory)
+        self.is_fused = not self.is_native and can_fuse(decoder, pool.memory.new_empty(0, dtype=pool.dtype))
         self.fused_layers: Any = None  # made by the self-check
         self.addresses: list[int] = []
         self.can_capture = pool.memory.is_cuda and can_capture(decoder)
@@ -102,7 +102,7 @@ class DecodingStep:
             self.fused_layers = TritonLayers(self.decoder, self.pool)
             error = float((self.fused(batch).float() - wanted).norm() / wanted.norm())
             self.addresses = addresses_of(self.decoder)
-            fault = None if error <= TOLERANCES[self.pool.memory.dtype] else f"it differs from them by {error:.1%}"
+            fault = None if error <= TOLERANCES[self.pool.dtype] else f"it differs from them by {error:.1%}"
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # such as Triton finding no C compiler

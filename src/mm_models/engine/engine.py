@@ -60,6 +60,7 @@ class Engine:
         max_num_batched_tokens: The token budget of a step, for chunked prefill: 8,192 on a GPU, and 256 elsewhere.
         kv_memory: Bytes for keys and values. By default what is free on a GPU, and half of that on a CPU.
         reuse_memory: Bytes that the prefix cache, and the encoder cache, may each keep. 0 turns them off.
+        kv_cache_dtype: "fp8" stores keys and values in 8 bits, which approximates.
         adapters: LoRA adapters' folders, by the names that requests choose them with.
         processors: For those of the `adapters` that have their own picture size or chat template.
 
@@ -77,6 +78,7 @@ class Engine:
         max_num_batched_tokens: int | None = None,
         kv_memory: int | None = None,
         reuse_memory: int | None = None,
+        kv_cache_dtype: str | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         processors: Mapping[str, MultimodalProcessor[Any]] | None = None,
     ) -> None:
@@ -85,7 +87,7 @@ class Engine:
         if unknown := self.processors.keys() - (adapters or {}).keys():
             raise InputError(f"`processors` names {min(unknown)!r}, which is not among the `adapters`.")
         refuse_learned_prompts(model)
-        self.limits = Limits(max_batch_size, max_num_batched_tokens, kv_memory, reuse_memory)
+        self.limits = Limits(max_batch_size, max_num_batched_tokens, kv_memory, reuse_memory, kv_cache_dtype)
         self.max_batch_size = self.limits.on(self.model.device).max_batch_size
         self.was_training = [module for module in self.model.modules() if module.training]
         self.packed: list[PackedLinear] = []

@@ -13,6 +13,7 @@ from ..integrations.torch import is_observed
 from ..layers.attention import Attention
 from ..layers.block import Block, NormAfterBlock
 from ..layers.decoder import Decoder
+from ..layers.lora import active_factors
 from ..layers.mlp import GatedMLP
 from ..layers.norms import AcrossHeadsRMSNorm, PerHeadLayerNorm, RMSNorm
 from ..layers.step import Step
@@ -142,8 +143,6 @@ def base_and_loras(layer: Any) -> tuple[Any, list[Lora]]:
         return layer, []
     if isinstance(layer, MultiLoraLinear):
         return layer.base_layer, [Lora(layer.down, layer.up, is_masked=True)]
-    if not MultiLoraLinear.can_hold(layer) or layer.merged:
+    if (factors := active_factors(layer)) is None:
         return layer, []
-    names = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.lora_A]
-    loras = [Lora(layer.lora_A[n].weight, layer.lora_B[n].weight * layer.scaling[n], is_masked=False) for n in names]
-    return layer.base_layer, loras
+    return layer.base_layer, [Lora(own.down, own.up * own.scale, is_masked=False) for own in factors]

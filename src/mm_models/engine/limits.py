@@ -9,6 +9,7 @@ import torch
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
 from ..kernels.cpu.packed_linear import PackedLinear
+from ..kernels.quantized import FP8, has_fp8
 from ..layers.step import Step
 from .page_pool import pages_for
 
@@ -36,9 +37,13 @@ class Limits:
     max_num_batched_tokens: int | None = None
     kv_memory: int | None = None
     reuse_memory: int | None = None
+    kv_cache_dtype: str | None = None
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
+        numbers = asdict(self)
+        if numbers.pop("kv_cache_dtype") not in (None, "auto", "fp8"):
+            raise InputError(f'`kv_cache_dtype` is "auto" or "fp8", not {self.kv_cache_dtype!r}.')
+        for name, value in numbers.items():
             least = 0 if name == "reuse_memory" else 1
             if value is not None and not (isinstance(value, int | float) and value >= least and value % 1 == 0):
                 raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
@@ -48,6 +53,13 @@ class Limits:
         batch_size = int(self.max_batch_size or usual.max_batch_size)
         tokens = int(self.max_num_batched_tokens or max(usual.max_num_batched_tokens, 4 * batch_size))
         return DeviceDefaults(batch_size, tokens, usual.max_encoder_pixels)
+
+    def kv_dtype(self, device: torch.device) -> torch.dtype | None:
+        if self.kv_cache_dtype != "fp8":
+            return None
+        if device.type != "cpu" and not has_fp8(device):
+            raise InputError('`kv_cache_dtype` "fp8" needs a GPU from Ada or Hopper on.')
+        return FP8
 
     def cache_bytes(self, model: MultimodalForCausalLM) -> int:
         """Of the encoder cache, and of the pages that the prefix cache may keep."""

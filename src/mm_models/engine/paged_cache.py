@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ..core.model import MultimodalModel
+from ..kernels.quantized import FP8, FP8_MAX
 from ..layers.attend import attend
 from ..layers.step import Step
+from ..layers.varlen import has_flash
 from ..layers.visibility import Visibility
 
 
@@ -18,11 +20,14 @@ class KVPool:
     Image keys have fewer layers, so each cross-attention layer takes a page's room in `stacked` self-attention layers.
     """
 
-    def __init__(self, like: Tensor, layers: int, pages: int, page_size: int, stacked: int = 1) -> None:
+    def __init__(
+        self, like: Tensor, layers: int, pages: int, page_size: int, stacked: int = 1, dtype: torch.dtype | None = None
+    ) -> None:
         _, num_kv_heads, _, head_dim = like.shape
         self.page_size, self.stacked = page_size, stacked
+        self.dtype = like.dtype  # of the arithmetic. The memory's may be FP8
         # Never cleared: a CPU gives memory only to pages that are written, and attention reads no unwritten key.
-        self.memory = like.new_empty(2, layers, pages, num_kv_heads, page_size, head_dim)
+        self.memory = like.new_empty(2, layers, pages, num_kv_heads, page_size, head_dim, dtype=dtype)
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:  # each (pages, key heads, page_size, head_dim)
         return self.memory[0, index], self.memory[1, index]
@@ -90,7 +95,9 @@ class DecodeCache:
         return self.mixed(query, *self.pool.image_layer(layer_index), self.images)
 
     def mixed(self, query: Tensor, keys: Tensor, values: Tensor, table: PageTable) -> Tensor:
-        return self.attention(query.flatten(1).to(keys), keys, values, table).to(query.device)[:, None]
+        return self.attention(query.flatten(1).to(keys.device, self.pool.dtype), keys, values, table).to(query.device)[
+            :, None
+        ]
 
 
 class Span(NamedTuple):
@@ -100,6 +107,25 @@ class Span(NamedTuple):
     visibility: Visibility
 
 
+class JoinedSpans(NamedTuple):
+    """All spans' keys end to end, for one call of flash attention."""
+
+    page: Tensor  # (keys,)
+    offset: Tensor
+    visibility: Visibility
+
+
+def join_spans(spans: Sequence[Span], page_size: int) -> JoinedSpans:
+    columns, queries, keys = [], 0, 0
+    for pages, seen in spans:
+        shifted = seen.start[0] + keys, seen.stop[0] + keys, seen.expiry[0].clamp(0, seen.queries) + queries
+        columns.append((*locate(pages, 0, seen.keys, page_size), *shifted))
+        queries += seen.queries
+        keys += seen.keys
+    page, offset, start, stop, expiry = map(torch.cat, zip(*columns, strict=True))
+    return JoinedSpans(page, offset, Visibility(start[None], stop[None], expiry[None]))
+
+
 class PrefillCache:
     """For a step (1, tokens) in which pieces of several prompts lie end to end."""
 
@@ -107,6 +133,7 @@ class PrefillCache:
         self.pool, self.backend, self.texts, self.images = pool, backend, texts, images
         places = [locate(pages, seen.keys - seen.queries, seen.keys, pool.page_size) for pages, seen in texts]
         self.page, self.offset = (torch.cat(parts) for parts in zip(*places, strict=True))
+        self.joined: dict[int, JoinedSpans] = {}
         self.sees_images = None
         if any(span.visibility.keys for span in images):
             self.sees_images = torch.cat([span.visibility.stop for span in images], dim=1)[..., None] > 0
@@ -120,15 +147,22 @@ class PrefillCache:
         return self.mixed(query, self.pool.image_layer(layer_index), self.images)
 
     def mixed(self, query: Tensor, layer: tuple[Tensor, Tensor], spans: Sequence[Span]) -> Tensor:
+        device, query = query.device, query.to(layer[0].device, self.pool.dtype)
+        if has_flash(query) and self.backend != "eager":
+            if id(spans) not in self.joined:
+                self.joined[id(spans)] = join_spans(spans, self.pool.page_size)
+            page, offset, visibility = self.joined[id(spans)]
+            keys, values = (part[page, :, offset].to(query.dtype).transpose(0, 1)[None] for part in layer)
+            return attend(query, keys, values, Step(self.backend, visibility)).to(device)
         outputs = []
-        queries = query.to(layer[0]).split([span.visibility.queries for span in spans], dim=2)
+        queries = query.split([span.visibility.queries for span in spans], dim=2)
         for own, (pages, visibility) in zip(queries, spans, strict=True):
             if visibility.keys:
-                keys, values = (part[pages].transpose(0, 1).flatten(1, 2)[None] for part in layer)
+                keys, values = (part[pages].to(query.dtype).transpose(0, 1).flatten(1, 2)[None] for part in layer)
                 outputs.append(attend(own, keys, values, Step(self.backend, visibility)))
             else:
                 outputs.append(torch.zeros_like(own.transpose(1, 2).flatten(2)))
-        return torch.cat(outputs, dim=1).to(query.device)
+        return torch.cat(outputs, dim=1).to(device)
 
 
 def stacked_layers(model: MultimodalModel) -> int:
@@ -145,4 +179,4 @@ def locate(pages: Tensor, start: int, stop: int, page_size: int) -> tuple[Tensor
 def store(layer: tuple[Tensor, Tensor], page: Tensor, offset: Tensor, *new: Tensor) -> None:
     """Write keys and values (tokens, key heads, head_dim)."""
     for cached, own in zip(layer, new, strict=True):
-        cached[page, :, offset] = own.to(cached)
+        cached[page, :, offset] = (own.clamp(-FP8_MAX, FP8_MAX) if cached.dtype == FP8 else own).to(cached)

@@ -16,6 +16,7 @@ from transformers import DynamicCache
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.request_state import kv_layers_of
 from ..generation.guided import CodeHead
+from ..kernels.transfers import upload
 from ..layers.step import Step
 from ..layers.visibility import Visibility
 from ..processing.image_batch import EncodedImage
@@ -28,7 +29,6 @@ from .request import CodeRequest, TokenRequest
 from .scheduler import Piece
 from .scoring import ScoreRequest
 from .sequence import PENDING, ImageSpan, Sequence
-from .transfers import upload
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -44,7 +44,9 @@ class ModelRunner:
     pool: KVPool
     decoding_step: DecodingStep
 
-    def __init__(self, model: MultimodalForCausalLM, adapters: Adapters, max_rows: int) -> None:
+    def __init__(
+        self, model: MultimodalForCausalLM, adapters: Adapters, max_rows: int, kv_dtype: torch.dtype | None = None
+    ) -> None:
         self.model, self.base, self.adapters = model, model.model, adapters
         self.device, self.graph_sizes = model.device, graph_sizes(max_rows)
         self.code_heads: dict[str | None, CodeHead] = {}
@@ -54,7 +56,8 @@ class ModelRunner:
             self.base(upload([[0]], self.device), cache=cache, prompt_checked=True)
         self.like = cache.layers[0].keys
         self.num_layers = max(len(kv_layers_of(cache)), self.base.cross_attention_layers)
-        self.page_bytes = 2 * self.num_layers * PAGE_SIZE * self.like.nbytes
+        self.kv_dtype = kv_dtype or self.like.dtype
+        self.page_bytes = 2 * self.num_layers * PAGE_SIZE * self.like.numel() * self.kv_dtype.itemsize
 
     def join_weights(self) -> None:
         """Ahead of the fused step, which would otherwise do it at its first run."""
@@ -65,7 +68,7 @@ class ModelRunner:
 
     def allocate(self, num_pages: int) -> None:
         """Make or enlarge the pool, and check the fused step. Capture all the graphs."""
-        pool = KVPool(self.like, self.num_layers, 1 + num_pages, PAGE_SIZE, stacked_layers(self.base))
+        pool = KVPool(self.like, self.num_layers, 1 + num_pages, PAGE_SIZE, stacked_layers(self.base), self.kv_dtype)
         if hasattr(self, "pool"):
             pool.memory[:, :, : self.pool.memory.shape[2]] = self.pool.memory
         self.pool = pool
@@ -118,7 +121,8 @@ class ModelRunner:
         embedded = [(request, piece, *self.embed(request, piece)) for request, piece in pieces]
         for together in partition(embedded, lambda item: type(item[3]) is Step or id(item)).values():
             requests, own, embeds, steps = zip(*together, strict=True)
-            texts, images = list(map(self.text_span, own, steps)), list(map(self.image_span, own))
+            texts = list(map(self.text_span, own, steps))
+            images = list(map(self.image_span, own)) if self.base.cross_attention_layers else []
             cache = PrefillCache(self.pool, self.base.backend, texts, images)
             positions = torch.cat([step.positions for step in steps], dim=1)
             step = replace(steps[0], visibility=None, positions=positions, paged_cache=cache)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..kernels.transfers import HostCopy, upload
 from .request import TextRequest, TokenLogprob, TokenRequest
-from .transfers import HostCopy, upload
 
 IN_PROMPT = 0.5  # a token's count if only the prompt has it; each use in the answer adds 1
 PLACEHOLDER_PENALTY = 1e3  # as in `generate`

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..errors import InputError
+from ..kernels.transfers import upload
 from ..layers.loss import IGNORED
 from ..layers.step import Step
 from ..processing.batching import BatchOptions
@@ -22,7 +23,6 @@ from ..processing.prompt_format import Request
 from .prompt import Prompt, prompt_images
 from .request import Answer, TokenRequest, image_spans
 from .sequence import Sequence
-from .transfers import upload
 
 MAX_CANDIDATES = 4096
 SCORED_AT_ONCE = 256  # tokens, each with logits for the whole vocabulary

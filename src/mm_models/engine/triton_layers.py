@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..integrations.torch import is_observed
-from ..kernels.triton.decoding import add_and_norm, norm_and_add, paged_attention, rotate_and_store, swiglu
+from ..kernels.quantized import QuantizedLinear, QuantizedWeight, quantized_linear
+from ..kernels.triton.decoding import add_and_norm, norm_and_add, paged_attention, rotate_and_store
+from ..kernels.triton.elementwise import swiglu
 from ..layers.block import Block
 from ..layers.decoder import Decoder
 from ..layers.mlp import GatedMLP
@@ -21,7 +23,7 @@ from .paged_cache import KVPool, PageTable
 class JoinedLinear(NamedTuple):
     """Layers with the same input, as one product."""
 
-    weight: Tensor
+    weight: Tensor | QuantizedWeight
     bias: Tensor | None
     widths: list[int]
     lora: Lora | None  # theirs, side by side
@@ -48,10 +50,13 @@ class TritonLayers(FastLayers):
 
     def linears(self, hidden: Tensor, *layers: nn.Module) -> list[Tensor]:
         if layers not in self.joined:
-            self.joined[layers] = join(layers)
+            self.joined[layers] = join(layers, hidden)
         if (joined := self.joined[layers]) is None:
             return [self.call(layer, hidden) for layer in layers]
-        output = F.linear(hidden, joined.weight, joined.bias)
+        if isinstance(joined.weight, Tensor):
+            output = F.linear(hidden, joined.weight, joined.bias)
+        else:
+            output = quantized_linear(hidden, joined.weight, joined.bias)
         if joined.lora is not None:
             inner = F.linear(hidden, joined.lora.down)
             if joined.lora.is_masked and (mask := self.batch.lora_mask) is not None:
@@ -89,29 +94,42 @@ class TritonLayers(FastLayers):
 def join_projections(decoder: Decoder) -> None:
     for block in decoder.layers:
         if isinstance(block, Block):
-            join([block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj])
+            attention = block.self_attn
+            joined_matrix([base_and_loras(own)[0] for own in (attention.q_proj, attention.k_proj, attention.v_proj)])
             if isinstance(block.mlp, GatedMLP):
-                join([block.mlp.gate_proj, block.mlp.up_proj])
+                joined_matrix([base_and_loras(own)[0] for own in (block.mlp.gate_proj, block.mlp.up_proj)])
 
 
-def join(layers: Sequence[nn.Module]) -> JoinedLinear | None:
-    """None unless all are plain matrices: not quantised, sharded or observed ones."""
+def join(layers: Sequence[nn.Module], hidden: Tensor) -> JoinedLinear | None:
     bases, loras = zip(*map(base_and_loras, layers), strict=True)
-    if any(type(base) is not nn.Linear or hasattr(base.weight, "__tensor_flatten__") for base in bases):
+    if (weight := joined_matrix(bases)) is None:
         return None
-    if any(map(is_observed, bases)) or len({base.bias is None for base in bases}) > 1:
-        return None
-    weight = joined_weight([base.weight for base in bases])
     bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
     widths = [base.out_features for base in bases]
     if not (parts := [lora for own in loras for lora in own]):
         return JoinedLinear(weight, bias, widths, None)
     ups = [
-        torch.cat([lora.up for lora in own], dim=1).to(weight) if own else weight.new_empty(width, 0)
+        torch.cat([lora.up for lora in own], dim=1).to(hidden) if own else hidden.new_empty(width, 0)
         for own, width in zip(loras, widths, strict=True)
     ]
-    down = torch.cat([lora.down for lora in parts]).to(weight)
+    down = torch.cat([lora.down for lora in parts]).to(hidden)
     return JoinedLinear(weight, bias, widths, Lora(down, torch.block_diag(*ups), parts[0].is_masked))
+
+
+def joined_matrix(layers: Sequence[Any]) -> Tensor | QuantizedWeight | None:
+    """None unless all are plain matrices, or are quantised alike: not sharded or observed ones."""
+    if any(map(is_observed, layers)) or len({(type(own), getattr(own, "bias", None) is None) for own in layers}) > 1:
+        return None
+    if type(layers[0]) is nn.Linear and not any(hasattr(layer.weight, "__tensor_flatten__") for layer in layers):
+        return joined_weight([layer.weight for layer in layers])
+    if type(layers[0]) is not QuantizedLinear or any(layer.order is not None for layer in layers):
+        return None
+    parts = [layer.quantized for layer in layers]
+    if len({(own.codes.dtype, own.scales.dtype, own.group_size, own.zeros is None) for own in parts}) > 1:
+        return None
+    codes = joined_weight([layer.weight for layer in layers]).view(parts[0].codes.dtype)
+    zeros = None if parts[0].zeros is None else torch.cat([own.zeros for own in parts])
+    return QuantizedWeight(codes, torch.cat([own.scales for own in parts]), parts[0].group_size, zeros)
 
 
 @torch.inference_mode(False)  # or the weights could never train again

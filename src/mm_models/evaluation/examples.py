@@ -88,6 +88,7 @@ def text_of(messages: Messages) -> str:
 @dataclass(frozen=True)
 class Rows:
     data: "Dataset"  # with the column NUMBER
+    min_tokens: int
     max_tokens: int  # of any row
     draws: bool  # whether any answer is a picture
     has_tools: bool = False
@@ -103,7 +104,7 @@ def checked_rows(
     """The result of `load_conversations`, or an error that names the rows which this model or `check` cannot take."""
     data = data.add_column(NUMBER, range(1, len(data) + 1))
     options = BatchOptions(max_length=max_length)
-    max_tokens = 0
+    lengths = set()
     draws = has_tools = False
     faults = []
     rows = tqdm(data, desc="Checking rows", unit="row", leave=False, delay=QUIET_SECONDS, disable=not is_main_rank())
@@ -113,7 +114,7 @@ def checked_rows(
             for answer in [example.reference, example.rejected] if example.rejected else [example.reference]:
                 conversation = read_conversation(example.prompt + answer)
                 pieces = processor.write(conversation, Request(add_generation_prompt=not answer))
-                max_tokens = max(max_tokens, len(processor.fitted_row(pieces, example.number, options).ids))
+                lengths.add(len(processor.fitted_row(pieces, example.number, options).ids))
                 draws |= has_image_answer(conversation)
                 has_tools |= any("tools" in message.extras for message in conversation)
         except InputError as error:
@@ -123,4 +124,4 @@ def checked_rows(
                 break
     if faults:
         raise InputError("\n".join([f"{name} does not suit this use of {processor.family}.", *faults]))
-    return Rows(data, max_tokens, draws, has_tools)
+    return Rows(data, min(lengths, default=0), max(lengths, default=0), draws, has_tools)

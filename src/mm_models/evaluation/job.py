@@ -37,7 +37,7 @@ def evaluate(
     revision: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
-    bits: int | None = None,
+    bits: int | str | None = None,
     **data_options: Any,
 ) -> Report:
     """Answer every row greedily, and score the answers.
@@ -62,7 +62,7 @@ def evaluate(
         revision: A branch, tag or commit of `model` on the Hub.
         device: As in `load`.
         dtype: As in `load`.
-        bits: 8 or 4, to quantise the weights. This approximates.
+        bits: As in `load`.
         **data_options: The keywords of `load_conversations`, such as `split` and `columns`.
 
     Returns:

@@ -26,7 +26,7 @@ FIELD_TYPES = {
     **dict.fromkeys(("model", "prompt"), (str,)),
     **dict.fromkeys(("seed", "count"), (int,)),
     **dict.fromkeys(("dtype", "vq_decoder"), (str, NOTHING)),
-    "bits": (int, NOTHING),
+    "bits": (int, str, NOTHING),
     "settings": (dict,),
     "sources": (list,),
 }
@@ -68,7 +68,7 @@ class DrawingRecord:
     sources: Sequence[SourceImage] = ()
     count: int = 1  # above 1 for a contact sheet, whose images have the seeds from `seed` on
     dtype: str | None = None
-    bits: int | None = None
+    bits: int | str | None = None
     vq_decoder: str | None = None
 
     def of_picture(self, index: int) -> "DrawingRecord":

@@ -11,13 +11,14 @@ from transformers import BitsAndBytesConfig
 
 from ..checkpoints.pretrained import pinned
 from ..checkpoints.quantized_formats import StoredFormat
-from ..checkpoints.quantizer import LowBits
+from ..checkpoints.quantizer import LowBits, multiply_in_fp8
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
 from ..engine.optimize import optimize
 from ..errors import InputError, checked_device, require_extra
 from ..generation.answers import unwrapped
+from ..kernels.quantized import has_fp8
 from ..processing.processor import MultimodalProcessor
 from .estimate import Estimate, Job, Precision
 from .families import FAMILIES, Family, add_installed_families, family_of, family_of_type
@@ -34,7 +35,7 @@ def load(
     *,
     device: str | None = None,
     dtype: str | None = None,
-    bits: int | None = None,
+    bits: int | str | None = None,
     revision: str | None = None,
     longest_edge: int | None = None,
     num_frames: int | None = None,
@@ -47,7 +48,8 @@ def load(
         name: A Hub name, a folder, or an adapter's folder.
         device: Such as `"cpu"` or `"cuda:1"`. By default the best one, or several GPUs if one is too small.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`. By default bfloat16 on a GPU, and float32 on a CPU if it fits.
-        bits: 8 or 4, to round the decoder's weights while they load. This approximates.
+        bits: 8 or 4, to round the decoder's weights while they load. `"fp8"` also multiplies prompts and
+            BAGEL's flow in FP8, on a GPU from Ada or Hopper on. These approximate.
         revision: A branch, tag or commit of a Hub repository.
         longest_edge: Lowers pictures to this many pixels, for speed.
         num_frames: Of a video, at most. With it, a model that was not trained on video sees them as pictures.
@@ -156,7 +158,7 @@ class Checkpoint:
         self,
         device: str | None = None,
         dtype: str | None = None,
-        bits: int | None = None,
+        bits: int | str | None = None,
         draws: bool = True,
         job: Job | None = None,
         **keywords: Any,
@@ -171,8 +173,10 @@ class Checkpoint:
         dtype = dtype and str(dtype).removeprefix("torch.")
         if dtype not in (None, "float32", "bfloat16", "float16"):
             raise InputError(f'`dtype` is "float32", "bfloat16" or "float16", not {dtype!r}.')
-        if bits not in (None, 4, 8):
-            raise InputError(f"Weights can be loaded with 4 or 8 bits, not {bits!r}.")
+        if bits not in (None, 4, 8, "fp8"):
+            raise InputError(f'Weights can be loaded with 4 or 8 bits, or as "fp8", not {bits!r}.')
+        in_fp8 = bits == "fp8"
+        bits = 8 if isinstance(bits, str) else bits
         config = self.needed_config(draws)
         device = checked_device(device) or best_device()
         fit = self.fit(config, device)
@@ -184,19 +188,26 @@ class Checkpoint:
             raise InputError("Quantised weights cannot be trained. Leave out `full`, or name the original model.")
         precision = getattr(torch, dtype) if dtype else best_dtype(fit, device, job, stored_bits or bits)
         loaded_as = Precision(precision, stored_bits or bits)
+        if in_fp8:
+            check_fp8(device, loaded_as, job, fit.estimate)
         if bits is not None and not stored_bits:
-            keywords["quantization_config"] = for_qlora(bits, precision) if job == Job.LORA else LowBits(bits)
+            keywords["quantization_config"] = (
+                for_qlora(bits, precision) if job == Job.LORA else LowBits(bits, fp8=in_fp8)
+            )
         fit.warn(self.source.base(), job, loaded_as)
         if device == "auto" and torch.cuda.is_available() and fit.fits_one_device(job, loaded_as):
             device = "cuda:0"  # left to itself, transformers would spread even a small model over every GPU
-        return self.from_pretrained(config=config, device_map=device, dtype=precision, **keywords)
+        model = self.from_pretrained(config=config, device_map=device, dtype=precision, **keywords)
+        if in_fp8:
+            multiply_in_fp8(model)
+        return model
 
     def from_pretrained(self, **keywords: Any) -> MultimodalForCausalLM:
         name, keywords = pinned(self.source, keywords)
         return self.family.model.from_pretrained(name, **keywords)
 
     def inference_model(
-        self, device: str | None = None, dtype: str | None = None, bits: int | None = None, draws: bool = True
+        self, device: str | None = None, dtype: str | None = None, bits: int | str | None = None, draws: bool = True
     ) -> MultimodalForCausalLM:
         """On a CPU it is optimised. A loaded model stays the caller's."""
         if self.loaded:
@@ -216,12 +227,23 @@ class Checkpoint:
         return Fit(Estimate(skeleton, on_cpu, stored), FreeMemory.on(device))
 
 
-def best_dtype(fit: Fit, device: str, job: Job, bits: int | None) -> torch.dtype:
+def best_dtype(fit: Fit, device: str, job: Job, bits: int | str | None) -> torch.dtype:
     """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
     if device != "cpu":
         return torch.float16 if emulates_bfloat16() else torch.bfloat16
     size = fit.estimate.weights(Precision(torch.float32, bits), job)
     return torch.float32 if size <= fit.memory.parts[0] * SHARE_FOR_WEIGHTS else torch.bfloat16
+
+
+def check_fp8(device: str, precision: Precision, job: Job, estimate: Estimate) -> None:
+    if job in (Job.LORA, Job.FULL):
+        raise InputError('`bits` "fp8" is for answering and drawing. Train with 8 or 4.')
+    gpu = torch.device("cuda" if device == "auto" else device)
+    if not (torch.cuda.is_available() and has_fp8(gpu) and precision.dtype == torch.bfloat16):
+        raise InputError('`bits` "fp8" needs a GPU from Ada or Hopper on, and bfloat16.')
+    require_extra("triton", "FP8", "triton")
+    if estimate.stored_bits and not (estimate.stored and estimate.stored.has_fp8_rows):
+        raise InputError('`bits` "fp8" needs the original weights, or FP8 ones with one scale for a row or a tensor.')
 
 
 def refuse_for_loaded(**options: Any) -> None:

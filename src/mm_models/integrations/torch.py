@@ -1,8 +1,9 @@
-"""torch's modules."""
+"""torch's modules, and its attention over packed sequences."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
@@ -16,6 +17,15 @@ def is_observed(module: nn.Module) -> bool:
 def times_written(tensor: Tensor) -> int | None:
     """The counter that in-place operations raise. Tensors made in inference mode have none."""
     return None if tensor.is_inference() else tensor._version
+
+
+def flash_varlen(query: Tensor, key: Tensor, value: Tensor, *runs: Any) -> Tensor:
+    """Takes the edges of the queries and keys, the longest of each, and whether a run's last query alone sees all.
+
+    `varlen_attn` calls this operator, but its keywords for grouped heads and its choice of cuDNN differ by release.
+    """
+    *edges_and_lengths, is_causal = runs
+    return torch.ops.aten._flash_attention_forward(query, key, value, *edges_and_lengths, 0.0, is_causal, False)[0]
 
 
 class StateHooks(nn.Module):

@@ -1,12 +1,15 @@
 """A weight in 8 or 4 bits, and the linear layer that keeps one. Every format is read into this one."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FP8 = torch.float8_e4m3fn
+from .triton.elementwise import can_launch
+from .triton.quantized import MAX_ROWS, dequantize, quantized_product, round_to_fp8
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 MIDDLE_OF_4_BITS = 8
 
 
@@ -37,6 +40,12 @@ class QuantizedWeight(NamedTuple):
         if bits == 8:
             return cls(codes.clamp(-127, 127).to(torch.int8), scales, group_size)
         return cls(paired((codes + MIDDLE_OF_4_BITS).clamp(0, 15)), scales, group_size)
+
+    @classmethod
+    def in_fp8(cls, weight: Tensor) -> "QuantizedWeight":
+        precise = weight.detach().float()
+        scales = precise.abs().amax(1, keepdim=True).clamp(min=1e-12) / FP8_MAX
+        return cls((precise / scales).to(FP8), scales, weight.shape[1])
 
     @property
     def bits(self) -> int:
@@ -79,6 +88,7 @@ class QuantizedLinear(nn.Linear):
     zeros: Tensor | None
     order: Tensor | None
     like: Tensor
+    rounds_inputs = False  # to FP8, for a weight in FP8
 
     def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)
@@ -122,5 +132,62 @@ class QuantizedLinear(nn.Linear):
         return QuantizedWeight(codes, scales, self.group_size, self.zeros, self.order)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(hidden.dtype)
-        return F.linear(hidden, self.quantized.dequantized(hidden.dtype), bias)
+        if torch.is_autocast_enabled(hidden.device.type):
+            hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+        if hidden.requires_grad and torch.is_grad_enabled():
+            output = FrozenProduct.apply(hidden, self.quantized)
+            return output if self.bias is None else output + self.bias.to(output.dtype)
+        if self.rounds_inputs and hidden.ndim > 1 and hidden.shape[-2] > 1:  # decoding is bound by memory alone
+            return fp8_linear(hidden, self.quantized, self.bias)
+        return quantized_linear(hidden, self.quantized, self.bias)
+
+
+def quantized_linear(hidden: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    needs_gradient = torch.is_grad_enabled() and bias is not None and bias.requires_grad
+    rows = hidden.reshape(-1, weight.inputs)
+    if len(rows) > MAX_ROWS or needs_gradient or not can_launch(rows):
+        return F.linear(hidden, widened(weight, hidden), None if bias is None else bias.to(hidden.dtype))
+    rows = rows if weight.order is None else rows[:, weight.order]
+    output = quantized_product(rows, weight.codes, weight.scales, weight.group_size, weight.zeros, bias)
+    return output.view(*hidden.shape[:-1], -1)
+
+
+def widened(weight: QuantizedWeight, like: Tensor) -> Tensor:
+    if not can_launch(like):
+        return weight.dequantized(like.dtype)
+    matrix = dequantize(weight.codes, weight.scales, weight.group_size, weight.zeros, like.dtype)
+    return matrix if weight.order is None else matrix[:, weight.order.argsort()]
+
+
+class FrozenProduct(torch.autograd.Function):
+    """It widens the weight again for the backward pass, where autograd would keep it."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: QuantizedWeight) -> Tensor:
+        context.weight = weight
+        return F.linear(hidden, widened(weight, hidden))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ widened(context.weight, gradient), None
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def fp8_linear(hidden: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    """Each token is rounded to FP8 too, which doubles a tensor core's rate. The weight has one scale a row."""
+    rows = hidden.reshape(-1, weight.inputs)
+    is_aligned = weight.inputs % 16 == len(weight.codes) % 16 == 0
+    if not (is_aligned and rows.dtype == torch.bfloat16 and has_fp8(rows.device) and can_launch(rows)):
+        return quantized_linear(QuantizedWeight.in_fp8(rows).dequantized(rows.dtype).view_as(hidden), weight, bias)
+    codes, scales = round_to_fp8(rows)
+    by_row = F.ScalingType.RowWise
+    output = F.scaled_mm(
+        *(codes, weight.codes.T, scales, by_row, weight.scales.float().view(1, -1), by_row),
+        bias=bias,
+        output_dtype=rows.dtype,
+        use_fast_accum=True,
+    )
+    return output.view(*hidden.shape[:-1], -1)

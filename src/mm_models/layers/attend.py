@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..kernels.triton.attention import fused_attention
 from ..kernels.triton.availability import require_triton
 from .native import native_attention
-from .sdpa import planless_attention, sdpa_attention
+from .sdpa import planless_attention, repeated_attention, sdpa_attention
 from .step import Step
 from .visibility import Visibility
 
@@ -48,6 +48,7 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor
     "triton": triton_attention,
     "native": native_attention,  # stands for sdpa in a model that is packed for the CPU kernels
     "planless": planless_attention,
+    "repeated": repeated_attention,
 }
 # Those that users choose from, and what stands for each inside a CUDA graph.
 CAPTURABLE_BACKENDS = {"eager": "planless", "sdpa": "planless", "triton": "triton"}

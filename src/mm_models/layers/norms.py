@@ -22,6 +22,9 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if hidden.is_cuda and hidden.dtype == self.weight.dtype:
+            with torch.autocast("cuda", enabled=False):  # one kernel, which rounds only once
+                return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
         precise = hidden.float()
         scale = (precise.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         return (precise * scale).to(hidden.dtype) * self.weight

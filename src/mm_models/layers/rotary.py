@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..kernels.triton.elementwise import can_launch, fused_rotate
+
 
 @dataclass(frozen=True)
 class Llama3Scaling:
@@ -42,4 +44,6 @@ class Rotary:
 
 
 def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    if heads.ndim == 4 and heads.shape[1] > 1 and can_launch(heads):
+        return fused_rotate(heads, cos, signed_sin, False)
     return heads * cos + heads.roll(heads.shape[-1] // 2, -1) * signed_sin

@@ -1,21 +1,24 @@
 """Attention through torch's fused kernels, without a mask wherever the visibility allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .visibility import Visibility
+from .varlen import VarlenCall, has_flash, varlen_plan
+from .visibility import Plan, Visibility
 
-Plan = Callable[[Tensor, Tensor, Tensor], Tensor]
 Run = tuple[int, int, int, int, int]  # row, first query, end of the queries, first key, end of the keys
 
 # A call for each run beats one masked call if the runs are few and not single queries, or else if they are long.
 FEW_RUNS, SHORTEST_MEAN_RUN, LONG_RUN = 32, 4, 256
 FEW_QUERIES = 128  # up to here, repeating the mask takes less memory than repeating the keys and values
+CUDNN_QUERIES = 4096
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
@@ -23,7 +26,34 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibi
         return fused(query, key, value)
     if query.shape[2] == 1 and not query.is_cpu:  # choosing a plan would make each decoding step wait for the device
         return planless_attention(query, key, value, visibility)
-    return visibility.derived(choose_plan)(query, key, value)
+    plan = visibility.derived(varlen_plan) if has_flash(query) else None
+    return (plan or visibility.derived(choose_plan))(query, key, value)
+
+
+def repeated_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
+    """For long runs whose shapes come many times. On a Hopper cuDNN is then worth its planning."""
+    if visibility is None or not is_cudnn_faster(query) or (runs := visibility.derived(few_runs)) is None:
+        return sdpa_attention(query, key, value, visibility)
+    with sdpa_kernel(CUDNN_FIRST, set_priority=True):
+        attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
+        return run_by_run(query, key, value, runs, attend)
+
+
+def is_cudnn_faster(query: Tensor) -> bool:
+    is_hopper = has_flash(query) and torch.cuda.get_device_capability(query.device) >= (9, 0)
+    return is_hopper and query.shape[2] >= CUDNN_QUERIES and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def few_runs(visibility: Visibility) -> list[Run] | None:
+    start, stop = visibility.start.clamp(0, visibility.keys), visibility.stop.clamp(0, visibility.keys)
+    opens_run = opening_runs(start, stop)
+    if (visibility.expiry < visibility.queries).any() or opens_run.sum() > FEW_RUNS:
+        return None
+    return list_runs(start, stop, opens_run)
+
+
+def opening_runs(start: Tensor, stop: Tensor) -> Tensor:
+    return F.pad((start.diff() != 0) | (stop.diff() != 0), (1, 0), value=True)
 
 
 def planless_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
@@ -45,17 +75,13 @@ def choose_plan(visibility: Visibility) -> Plan:
         past = visibility.keys - visibility.queries
         if 0 <= past < visibility.queries and ((start == 0) & (stop == past + diagonal)).all():
             return partial(causal_after_past, past=past) if past else partial(fused, causal=True)
-        opens_sequence = start == diagonal - 1
-        if visibility.queries == visibility.keys and len(start) == 1 and (stop == diagonal).all():
-            firsts = opens_sequence[0].nonzero()[:, 0]
-            if opens_sequence[0, 0] and (start == (start * opens_sequence).cummax(1).values).all():
-                return partial(packed_causal, lengths=firsts.diff(append=diagonal[-1:]).tolist())
-        opens_run = F.pad((start.diff() != 0) | (stop.diff() != 0), (1, 0), value=True)
+        opens_run = opening_runs(start, stop)
         # If every run were blind, the inputs would get no gradients at all, not zeros.
         runs = int(opens_run.sum())
         if start.numel() >= runs * (SHORTEST_MEAN_RUN if runs <= FEW_RUNS else LONG_RUN) and (start < stop).any():
-            return partial(run_by_run, runs=list_runs(start, stop, opens_run))
-    return masked_plan(visibility)
+            return partial(run_by_run, runs=list_runs(start, stop, opens_run), attend=fused)
+    is_packed = len(start) == 1 and bool(start.any())  # a mask would be mostly empty
+    return (is_packed and varlen_plan(visibility, one_by_one)) or masked_plan(visibility)
 
 
 def masked_plan(visibility: Visibility) -> Plan:
@@ -81,11 +107,19 @@ def causal_after_past(query: Tensor, key: Tensor, value: Tensor, past: int) -> T
     return fused(F.pad(query, (0, 0, past, 0)), key, value, causal=True)[:, :, past:]
 
 
-def packed_causal(query: Tensor, key: Tensor, value: Tensor, lengths: list[int]) -> Tensor:
-    """Sequences that lie end to end in one row. Splitting, unlike slicing, needs only one gradient of the whole."""
-    sequences = zip(*(part.split(lengths, dim=2) for part in (query, key, value)), strict=True)
-    outputs = [fused(query, key, value, causal=True).transpose(1, 2) for query, key, value in sequences]
-    return torch.cat(outputs, dim=1).transpose(1, 2)
+def one_by_one(query: Tensor, key: Tensor, value: Tensor, call: VarlenCall) -> Tensor:
+    """In place of flash attention. Splitting, unlike slicing, needs only one gradient of the whole."""
+    runs = zip(query.split(call.query_lengths), key.split(call.key_lengths), value.split(call.key_lengths), strict=True)
+    outputs = []
+    for run in runs:
+        queries, keys = len(run[0]), len(run[1])
+        parts = run[0].transpose(0, 1)[None], run[1].transpose(0, 1)[None], run[2].transpose(0, 1)[None]
+        if not call.is_causal or queries == keys:
+            output = fused(*parts, None, call.is_causal)
+        else:
+            output = fused(*parts, query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril(keys - queries))
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
 
 
 def list_runs(start: Tensor, stop: Tensor, opens_run: Tensor) -> list[Run]:
@@ -96,12 +130,12 @@ def list_runs(start: Tensor, stop: Tensor, opens_run: Tensor) -> list[Run]:
     return list(zip(rows, firsts, ends, starts, stops, strict=True))
 
 
-def run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: list[Run]) -> Tensor:
+def run_by_run(query: Tensor, key: Tensor, value: Tensor, runs: list[Run], attend: Plan) -> Tensor:
     outputs = []
     for row, first, end, start, stop in runs:
         queries = query[row, None, :, first:end]
         seen = (row, None, slice(None), slice(start, stop))
-        outputs.append(fused(queries, key[seen], value[seen]) if start < stop else torch.zeros_like(queries))
+        outputs.append(attend(queries, key[seen], value[seen]) if start < stop else torch.zeros_like(queries))
     joined = torch.cat([output[0].transpose(0, 1) for output in outputs])  # (batch * queries, heads, head_dim)
     return joined.unflatten(0, (len(query), -1)).transpose(1, 2)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Derived = TypeVar("Derived")
+Plan = Callable[[Tensor, Tensor, Tensor], Tensor]  # attends under one visibility
 
 
 @dataclass(frozen=True, eq=False)

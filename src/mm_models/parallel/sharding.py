@@ -61,7 +61,7 @@ def tensor_parallel(
 
 
 def sharded_model(
-    checkpoint: Checkpoint, size: int, device: str | None, dtype: str | None, bits: int | None, draws: bool
+    checkpoint: Checkpoint, size: int, device: str | None, dtype: str | None, bits: int | str | None, draws: bool
 ) -> MultimodalForCausalLM:
     """`Checkpoint.inference_model`, split between `size` ranks if that is more than one."""
     if size == 1 or checkpoint.loaded:

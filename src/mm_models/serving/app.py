@@ -35,7 +35,7 @@ def create_app(
     longest_edge: int | None = None,
     device: str | None = None,
     dtype: str | None = None,
-    bits: int | None = None,
+    bits: int | str | None = None,
     tensor_parallel: int = 1,
     drawing_weights: bool = True,
     vq_decoder: str | None = None,

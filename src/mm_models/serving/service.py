@@ -29,7 +29,7 @@ class Origin:
     """What was loaded, as a drawing's record tells it. Clients read this, so it holds no path."""
 
     model: str
-    bits: int | None = None
+    bits: int | str | None = None
     vq_decoder: str | None = None
 
 

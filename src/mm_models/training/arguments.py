@@ -10,6 +10,7 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
+from ..core.workload import saved_numbers
 from ..errors import InputError, checked_device, require_extra
 from ..hub.estimate import CHECKPOINTING_FROM
 from ..integrations.transformers_trainer import under_current_names, use_one_device
@@ -20,6 +21,7 @@ EPOCHS = 3
 MIN_STEPS = 30
 SHORT_RUN_STEPS = 100
 MAX_WORKERS = 4
+AMPLE = 2  # times the memory of the weights and the activations
 
 
 def base_arguments(recipe: Recipe) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def early_arguments(recipe: Recipe) -> dict[str, Any]:
 
 
 def fitted_arguments(
-    objective: Objective, rows: int, max_tokens: int, processes: int, evaluates: bool, parameters: int
+    objective: Objective, rows: int, max_tokens: int, processes: int, evaluates: bool, checkpoints: bool
 ) -> dict[str, Any]:
     """All arguments, for this many training rows of at most `max_tokens` tokens."""
     recipe = objective.recipe
@@ -77,9 +79,22 @@ def fitted_arguments(
         "eval_steps": given.get("save_steps", interval),
         "data_seed": given.get("seed", TrainingArguments.seed),
     }
-    if parameters >= CHECKPOINTING_FROM:
+    if checkpoints:
         defaults["gradient_checkpointing"] = True
     return objective.completed(defaults | evaluation_arguments(objective, given, evaluates) | given, steps)
+
+
+def needs_checkpointing(objective: Objective, skeleton: Any, max_tokens: int, device: torch.device) -> bool:
+    """Computing each block twice takes a third more time. The usual LoRA run is spared it on a GPU with ample room."""
+    recipe, decoder = objective.recipe, skeleton.model.language_model
+    if (parameters := skeleton.num_parameters()) < CHECKPOINTING_FROM:
+        return False
+    is_usual = type(objective) is Objective and not (recipe.full or recipe.shards_weights or "vision" in recipe.parts)
+    if device.type != "cuda" or not is_usual:
+        return True
+    tokens = objective.step_size(max_tokens, 1).batch * max_tokens
+    numbers = parameters + tokens * len(decoder.layers) * saved_numbers(decoder)
+    return AMPLE * numbers * (4 if recipe.dtype == "float32" else 2) > torch.cuda.mem_get_info(device)[0]
 
 
 def evaluation_arguments(objective: Objective, given: Mapping[str, Any], evaluates: bool) -> dict[str, Any]:

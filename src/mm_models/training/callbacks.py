@@ -1,9 +1,11 @@
-"""What a run adds to the trainer's loop: its guard, its seeds, its progress bar and its samples."""
+"""What a run adds to the trainer's loop: its guard, its seeds, its speed, its progress bar and its samples."""
 
 import hashlib
 import math
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -17,7 +19,11 @@ from transformers.utils.logging import tqdm
 from ..errors import InputError
 from ..evaluation.examples import Messages, text_of
 from ..evaluation.predictions import Predictor
+from ..generation.answers import unwrapped
 from ..generation.contact_sheet import contact_sheet
+from ..integrations.torch import is_observed
+from ..layers.lora import add_lora_in_place, is_plain_lora
+from ..layers.mlp import routed_modules
 from ..processing.images import read_picture
 from .output import SAMPLES, RunFolder
 
@@ -68,13 +74,59 @@ class Reseed(TrainerCallback):
         torch.manual_seed(Random(repr((args.seed, state.global_step, self.replica))).getrandbits(63))
 
 
+class FusedLora(TrainerCallback):
+    """During a step, LoRA's layers add to their outputs in place. Between steps the engine must find them plain."""
+
+    def __init__(self, model: nn.Module) -> None:
+        grouped = routed_modules(model)
+        plain = [layer for layer in model.modules() if is_plain_lora(layer) and not is_observed(layer)]
+        self.layers: list[Any] = [layer for layer in plain if layer not in grouped]
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        for layer in self.layers:
+            layer.forward = partial(add_lora_in_place, layer)
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        for layer in self.layers:
+            vars(layer).pop("forward", None)
+
+
+class Throughput(TrainerCallback):
+    """The tokens that this process trains on, without padding, and the time of its steps."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = unwrapped(model).model
+        self.tokens: int | torch.Tensor = 0
+        self.seconds = 0.0
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self.hook = self.model.register_forward_pre_hook(self.count, with_kwargs=True)
+        self.begun = time.perf_counter()
+
+    def count(self, _: nn.Module, given: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        inputs = dict(zip(("input_ids", "attention_mask"), given, strict=False)) | keywords
+        if torch.is_grad_enabled() and (ids := inputs.get("input_ids")) is not None:
+            mask = inputs.get("attention_mask")
+            self.tokens += ids.numel() if mask is None else mask.count_nonzero()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.hook.remove()
+        self.tokens = int(self.tokens)  # this waits for the device
+        self.seconds += time.perf_counter() - self.begun
+
+    @property
+    def tokens_per_second(self) -> float:
+        return int(self.tokens) / self.seconds if self.seconds else 0
+
+
 class LossBar(ProgressCallback):
     """transformers' bar, with the latest figures beside it instead of a line for each."""
 
     training_bar: Any
 
-    def __init__(self, figure: str) -> None:
+    def __init__(self, figure: str, throughput: Throughput) -> None:
         super().__init__()
+        self.throughput = throughput
         self.names = (figure, f"eval_{figure}")
         self.latest: dict[str, str] = {}
 
@@ -92,7 +144,7 @@ class LossBar(ProgressCallback):
     def on_log(self, *_: object, logs: Mapping[str, float | None], **__: object) -> None:
         self.latest |= {name: f"{logs[name]:.4f}" for name in self.names if logs.get(name) is not None}
         if self.training_bar is not None:
-            self.training_bar.set_postfix(self.latest)
+            self.training_bar.set_postfix(self.latest | {"tokens/s": f"{self.throughput.tokens_per_second:,.0f}"})
 
     def on_train_end(self, *_: object, **__: object) -> None:
         if self.training_bar is not None:

@@ -64,7 +64,7 @@ def finetune(
     num_frames: int | None = None,
     fps: float | None = None,
     max_length: int | None = None,
-    pack: bool = False,
+    pack: bool | None = None,
     held_out: int | None = None,
     eval_data: DataSource = None,
     eval_split: str | None = None,
@@ -106,7 +106,7 @@ def finetune(
         num_frames: As in `load`. It is saved too.
         fps: As in `load`. It is saved too.
         max_length: Cuts longer rows to this many tokens.
-        pack: Lay a batch's rows end to end, without padding.
+        pack: Lay a batch's rows end to end, without padding. By default where they differ in length.
         held_out: How many rows to evaluate on instead of training on them. By default a tenth, up to 100.
         eval_data: Evaluate on this data, and hold nothing out.
         eval_split: Evaluate on this split of `eval_data` or `data`, and hold nothing out.

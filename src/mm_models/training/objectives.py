@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast, Trainer, TrainerCallback, Trai
 
 from ..data.collator import ConversationCollator, Processor, Row
 from ..errors import InputError
-from ..evaluation.examples import NUMBER, Example
+from ..evaluation.examples import NUMBER, Example, Rows
 from ..hub.estimate import ROWS_PER_STEP, batch_size_for
 from ..layers.loss import IGNORED
 from ..processing.messages import read_conversation
@@ -25,6 +25,8 @@ from .recipe import Recipe, defaults_of
 HELD_OUT = "held_out"  # a column that only the evaluation rows have
 EXAMPLE_CHARACTERS = 1200
 REPEATED_TOKEN = re.compile(r"(<[^<>]+>)\1{3,}")  # such as a picture's; it is shown once, with its count
+
+ALIKE = 0.9  # of the longest row's tokens. Rows that all have more gain little by packing
 
 
 class LearningRates(NamedTuple):
@@ -54,6 +56,7 @@ class Objective:
     def __init__(self, recipe: Recipe, processor: Processor) -> None:
         self.recipe = recipe
         self.processor = processor
+        self.packs = bool(recipe.pack)
         if foreign := sorted(recipe.arguments.keys() - defaults_of(self.arguments_class()).keys()):
             raise InputError(f"This run is {self.title}, which has no argument {foreign[0]}.")
 
@@ -71,6 +74,9 @@ class Objective:
         accumulation = given.get("gradient_accumulation_steps", max(1, ROWS_PER_STEP // batch))
         return StepSize(batch, accumulation, batch * accumulation * processes)
 
+    def gains_by_packing(self, rows: Rows, processes: int) -> bool:
+        return rows.min_tokens < ALIKE * rows.max_tokens and self.step_size(rows.max_tokens, processes).batch > 1
+
     def completed(self, arguments: dict[str, Any], steps: int) -> dict[str, Any]:
         """The arguments, with those that follow from the others."""
         return arguments
@@ -79,7 +85,7 @@ class Objective:
         return args.per_device_eval_batch_size
 
     def trainer(self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None) -> Trainer:
-        collator = RunCollator(self.processor, self.recipe.max_length, args.seed, self.recipe.pack)
+        collator = RunCollator(self.processor, self.recipe.max_length, args.seed, self.packs)
         marked = None if held_out is None else held_out.add_column(HELD_OUT, [True] * len(held_out))
         return Trainer(model, args, collator, train_dataset=training, eval_dataset=marked, callbacks=[collator])
 
@@ -133,6 +139,9 @@ class TrlObjective(Objective):
         arguments = {name: recipe.arguments.get(name) for name in ("model_init_kwargs", *self.unsupported)}
         if given := [name for name, value in (options | arguments).items() if value]:
             raise InputError(f"This run is {self.title} on text answers, which cannot be combined with {given[0]}.")
+
+    def gains_by_packing(self, rows: Rows, processes: int) -> bool:
+        return False
 
     def check_example(self, example: Example) -> None:
         if has_image_answer(read_conversation(example.prompt + example.reference + example.rejected)):

@@ -23,7 +23,7 @@ from ..evaluation.metrics import Metric, check_each_applies, named_metrics, need
 from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingForCausalLM
 from ..processing.messages import user_message
-from .arguments import fitted_arguments
+from .arguments import fitted_arguments, needs_checkpointing
 from .objectives import Objective, Preferences
 from .output import SUMMARY, RunFolder, is_finished
 from .recipe import Recipe
@@ -35,7 +35,7 @@ FORMAT = 3  # of finetune.json
 FORMAT_1_SETTINGS = {"objective": "sft", "pack": False, "rewards": [], "metrics": [], "max_new_tokens": None}
 # Arguments that begin like this leave the weights as they are, so a resumed run may change them.
 HARMLESS = (
-    *("save_", "eval_", "logging_", "report_to", "disable_tqdm"),
+    *("save_", "eval_", "logging_", "report_to", "disable_tqdm", "gradient_checkpointing"),
     *("dataloader_num_workers", "dataloader_persistent_workers", "dataloader_prefetch_factor"),
 )
 VIDEO_SETTINGS = ("num_frames", "fps")  # recorded only where a model takes video
@@ -99,6 +99,11 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
     logger.info(f"Rows: {len(training)} to train on, {len(examples)} held out. The longest has {max_tokens} tokens.")
 
     replicas = args.world_size // recipe.tensor_parallel
+    if recipe.pack is None and earlier:
+        objective.packs = earlier["settings"].get("pack", False)
+    elif recipe.pack is None:
+        objective.packs = objective.gains_by_packing(checked[0], replicas)
+    checkpoints = needs_checkpointing(objective, skeleton, max_tokens, args.device)
     summary = {
         "format": FORMAT,
         **start.summary(),
@@ -116,15 +121,14 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
             "rewards": list(map(metric_name, recipe.rewards)),
             "metrics": list(map(metric_name, recipe.metrics)),
             **start.weight_settings(skeleton, checked[0].draws),
-            **{name: getattr(recipe, name) for name in ("dtype", "max_length", "max_new_tokens", "pack")},
+            **{name: getattr(recipe, name) for name in ("dtype", "max_length", "max_new_tokens")},
+            "pack": objective.packs,
             "longest_edge": processor.settings.longest_edge,
             **{name: value for name in VIDEO_SETTINGS if (value := getattr(processor.settings, name))},
             "processes": args.world_size,
             "tensor_parallel": recipe.tensor_parallel,
             "zero": recipe.zero,
-            "arguments": fitted_arguments(
-                objective, len(training), max_tokens, replicas, bool(examples), skeleton.num_parameters()
-            ),
+            "arguments": fitted_arguments(objective, len(training), max_tokens, replicas, bool(examples), checkpoints),
         },
         "results": {},
     }

@@ -60,7 +60,7 @@ class Recipe:
     num_frames: int | None = None
     fps: float | None = None
     max_length: int | None = None
-    pack: bool = False
+    pack: bool | None = None
     feature_cache: str | os.PathLike[str] | bool | None = None
     tensor_parallel: int = 1
     zero: int = 0

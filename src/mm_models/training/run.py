@@ -23,7 +23,7 @@ from ..integrations.deepspeed import import_only_when_used, whole_shape
 from ..integrations.transformers_trainer import drop_reference_adapter, remove_saved_reference
 from ..parallel.training import deepspeed_config
 from .arguments import build_arguments, early_arguments
-from .callbacks import DrawSamples, LossBar, Reseed, StopOnDivergence
+from .callbacks import DrawSamples, FusedLora, LossBar, Reseed, StopOnDivergence, Throughput
 from .features import cache_features
 from .objectives import TrlObjective
 from .output import FEATURES, PLOT, REPORT, RunFolder, is_finished
@@ -121,6 +121,7 @@ class TrainingRun(TrainerCallback):
         self.processor = plan.objective.processor
         self.writes = trainer.args.should_save
         self.results = plan.summary["results"]
+        self.throughput = Throughput(trainer.model)
         self.evaluations: dict[str, Evaluation] = {}  # "before" and "after"
         self.before_file = folder.progress / "before.json"  # a resumed run has lost the weights that gave these answers
         batch_size = plan.objective.prediction_batch_size(trainer.args, plan.max_tokens)
@@ -141,6 +142,8 @@ class TrainingRun(TrainerCallback):
         elif resumes:
             logger.info("There is no whole checkpoint yet, so the run starts again.")
         self.trainer.train(resume_from_checkpoint=last and str(last))
+        if speed := self.throughput.tokens_per_second:
+            logger.info(f"Trained on {speed:,.0f} tokens a second{' in each process' * (args.world_size > 1)}.")
         self.finish()
 
     def begin(self, resumes: bool) -> None:
@@ -156,13 +159,16 @@ class TrainingRun(TrainerCallback):
         if self.before_file.exists():
             loss, rows = json.loads(self.before_file.read_bytes())
             self.score("before", Predictions(loss, [Prediction(*row) for row in rows]))
+        if trainer.args.device.type == "cuda":
+            trainer.add_callback(FusedLora(trainer.model))
+        trainer.add_callback(self.throughput)
         trainer.add_callback(Reseed(trainer.args.process_index // trainer.get_tp_size()))
         trainer.add_callback(StopOnDivergence(trainer.model, self.folder))
         trainer.add_callback(self)
         if plan.sample_prompts:
             trainer.add_callback(DrawSamples(plan.sample_prompts, self.predictor, self.folder))
         if trainer.pop_callback(ProgressCallback):
-            trainer.add_callback(LossBar(plan.objective.figure))
+            trainer.add_callback(LossBar(plan.objective.figure, self.throughput))
         trainer.accelerator.wait_for_everyone()  # all agree on what is left to measure and to draw
 
     def on_train_begin(self, *_: object, **__: object) -> None:

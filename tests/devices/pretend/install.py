@@ -93,6 +93,9 @@ class Stream:
     def synchronize(self):
         pass
 
+    def is_capturing(self):
+        return thread.graph is not None
+
     def record_event(self):
         return SimpleNamespace(synchronize=lambda: wait("event"))
 

@@ -3,10 +3,12 @@
 tests/kernels holds the real kernels and this plain attention to the same float64 results.
 """
 
+import torch
 import torch.nn.functional as F
 
 from mm_models.engine.paged_cache import PageTable, plain_paged_attention, store
-from mm_models.kernels.triton import decoding
+from mm_models.kernels.quantized import QuantizedWeight
+from mm_models.kernels.triton import decoding, elementwise, quantized
 from mm_models.layers.rotary import rotate
 from tests.devices.pretend.ledger import ledger
 
@@ -43,6 +45,48 @@ def paged_attention(query, keys, values, pages, lengths, visible):
     return plain_paged_attention(query, keys, values, PageTable(pages, lengths, used_pages, visible))
 
 
-@decoding.swiglu.register_kernel("cpu")
+@elementwise.swiglu.register_kernel("cpu")
 def swiglu(gate, up):
     return F.silu(gate) * up
+
+
+@elementwise.swiglu_backward.register_kernel("cpu")
+def swiglu_backward(gradient, gate, up):
+    return torch.ops.aten.silu_backward(gradient * up, gate), gradient * F.silu(gate)
+
+
+@elementwise.fused_rotate.register_kernel("cpu")
+def fused_rotate(heads, cos, signed_sin, backwards):
+    return rotate(heads, cos, -signed_sin if backwards else signed_sin).to(heads.dtype).contiguous()
+
+
+@quantized.dequantize.register_kernel("cpu")
+def dequantize(codes, scales, group_size, zeros, dtype):
+    return QuantizedWeight(codes, scales, group_size, zeros).dequantized(dtype)
+
+
+@quantized.quantized_product.register_kernel("cpu")
+def quantized_product(hidden, codes, scales, group_size, zeros, bias):
+    return F.linear(hidden, QuantizedWeight(codes, scales, group_size, zeros).dequantized(hidden.dtype), bias)
+
+
+@quantized.round_to_fp8.register_kernel("cpu")
+def round_to_fp8(hidden):
+    return QuantizedWeight.in_fp8(hidden)[:2]
+
+
+def scaled_mm(rows, columns, row_scales, _, column_scales, __, bias, output_dtype, use_fast_accum):
+    ledger.launches["scaled_mm"] += 1
+    output = (rows.float() * row_scales) @ (columns.float() * column_scales)
+    return (output if bias is None else output + bias).to(output_dtype)
+
+
+F.scaled_mm = scaled_mm
+
+
+@torch.library.impl("aten::_fused_rms_norm_backward", "CPU")
+def rms_norm_backward(gradient, hidden, shape, inverse_rms, weight, wanted):
+    inverse_rms = inverse_rms.view(*hidden.shape[:-1], 1)
+    normed, weighted = hidden * inverse_rms, gradient.float() * weight
+    of_hidden = (weighted - normed * (weighted * normed).mean(-1, keepdim=True)) * inverse_rms
+    return of_hidden.to(hidden.dtype), (gradient * normed).reshape(-1, *shape).sum(0).to(weight.dtype)

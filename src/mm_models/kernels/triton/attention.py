@@ -1,21 +1,15 @@
 """The Triton attention as a torch operator, which `torch.compile` and CUDA graphs take whole."""
 
-import re
-
 import torch
 from torch import Tensor
 
 from ...errors import InputError
-from .availability import require_triton
+from .availability import DTYPES, operator_name, require_triton
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 LARGEST_HEAD = 128
 
-# An exported model brings its own copy of this module. Under one name, the later operator would destroy the earlier.
-OPERATOR = "mm_models::attention_" + re.sub(r"\W", "_", __name__, flags=re.ASCII)
 
-
-@torch.library.custom_op(OPERATOR, mutates_args=())
+@torch.library.custom_op(operator_name("attention"), mutates_args=())
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, start: Tensor | None, stop: Tensor | None, expiry: Tensor | None
 ) -> Tensor:

@@ -240,7 +240,7 @@ def load_channels(
     mask = channel < HEAD_DIM
     if wanted is not None:
         mask = mask & wanted[:, None]
-    return tl.load(Heads[:, None] + channel.to(tl.int64) * stride, mask, 0)
+    return tl.load(Heads[:, None] + channel.to(tl.int64) * stride, mask, 0.0)
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .attention_kernels import attend_tile, list_key_blocks, merge_splits
+from .availability import FUSED
 
 VECTOR_BYTES = 16  # the widest load of one thread
-FUSED = {"enable_fp_fusion": True}  # multiply-adds; Triton 3.9 warns that its default will change
 # With up to this many rows for a key head, there are too few tiles to fill a GPU, so the keys are split instead.
 MAX_DECODING_ROWS = 64
 MAX_SPLITS = 64

@@ -1,10 +1,19 @@
-"""Whether Triton kernels can run here."""
+"""Whether Triton kernels can run here, and what all of their operators share. It needs no Triton."""
 
+import re
 from importlib.util import find_spec
 
 import torch
 
 OLDEST_CAPABILITY = (8, 0)  # older GPUs lack bfloat16, and the shared memory for the kernels' tiles
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FUSED = {"enable_fp_fusion": True}  # multiply-adds; Triton 3.9 warns that its default will change
+
+
+def operator_name(name: str) -> str:
+    """An exported model brings its own copy of this package. Under one name, its operator would destroy ours."""
+    package = re.sub(r"\W", "_", __name__, flags=re.ASCII)
+    return f"mm_models::{name}" + ("" if __name__.startswith("mm_models.") else f"_{package}")
 
 
 def require_triton(device: torch.device | None = None) -> None:

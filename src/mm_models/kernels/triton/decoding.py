@@ -9,11 +9,11 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from .attention_kernels import merge_splits
-from .attention_launch import FUSED, choose_splits, choose_tiling, describe, tile_width
-from .decoding_kernels import attend_pages, norm_vectors, rotate_heads, silu_times
+from .attention_launch import choose_splits, choose_tiling, describe, tile_width
+from .availability import FUSED
+from .decoding_kernels import attend_pages, norm_vectors, rotate_heads
 
 MAX_SPLITS = 16
-ELEMENTWISE_BLOCK = 1024
 
 
 @torch.library.custom_op("mm_models::add_and_norm", mutates_args=["hidden"])
@@ -106,14 +106,4 @@ def paged_attention(
     if splits > 1:
         sizes = {"HEAD_DIM": head_dim, "WIDTH": tile_width(head_dim), "SPLITS": MAX_SPLITS}
         merge_splits[(rows * heads,)](parts, log_totals, output, splits, **sizes, **FUSED)
-    return output
-
-
-@torch.library.custom_op("mm_models::swiglu", mutates_args=())
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up"""
-    output = gate.new_empty(gate.shape)
-    silu_times[(len(gate), cdiv(gate.shape[1], ELEMENTWISE_BLOCK))](
-        gate, up, output, (gate.stride(0), up.stride(0)), WIDTH=gate.shape[1], BLOCK=ELEMENTWISE_BLOCK, **FUSED
-    )
     return output

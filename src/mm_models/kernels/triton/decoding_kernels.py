@@ -138,8 +138,8 @@ def attend_pages(
             seen &= tl.load(Visible + row * max_pages * PAGE_SIZE + token, seen, 0) != 0
         page = tl.load(Pages + row * max_pages + token // PAGE_SIZE, seen, 0)
         place = ((page * key_heads + key_head) * PAGE_SIZE + token % PAGE_SIZE) * HEAD_DIM
-        keys = load_channels(Keys + place, 1, seen, 0, WIDTH, HEAD_DIM)
-        values = load_channels(Values + place, 1, seen, 0, WIDTH, HEAD_DIM)
+        keys = load_channels(Keys + place, 1, seen, 0, WIDTH, HEAD_DIM).to(query.dtype)
+        values = load_channels(Values + place, 1, seen, 0, WIDTH, HEAD_DIM).to(query.dtype)
         scores = tl.where(seen[None, :], add_product(None, query, keys.T) * scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -151,13 +151,3 @@ def attend_pages(
     store_channels(Output + part * HEAD_DIM, mixed / total[:, None], member < GROUP, 0, HEAD_DIM)
     if LogTotals is not None:
         tl.store(LogTotals + part, peak + tl.log2(total), member < GROUP)
-
-
-@triton.jit
-def silu_times(
-    Gate: tl.tensor, Up: tl.tensor, Output: tl.tensor, row_strides: tl.tuple, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    row, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(Gate + row * row_strides[0] + channel, channel < WIDTH, 0).to(tl.float32)
-    up = tl.load(Up + row * row_strides[1] + channel, channel < WIDTH, 0).to(tl.float32)
-    tl.store(Output + row * WIDTH + channel, gate * tl.sigmoid(gate) * up, channel < WIDTH)
