@@ -7,6 +7,7 @@ import mm_models
 from mm_models import Engine
 from mm_models.errors import InputError
 from mm_models.evaluation import predictions
+from mm_models.evaluation.multiple_choice import candidates, likeliest_letter
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, ONE_PICTURE, TALL, WIDE, user
 from tests.engine.test_scoring import minus_the_loss
@@ -53,13 +54,24 @@ def test_ask_prints_the_winner_and_its_probability(tiny, checkpoint, tmp_path, c
             command(*words, *wrong)
 
 
+def test_an_option_counts_in_the_wording_that_the_model_uses():
+    lines = ["A. a {fig}", "B. a pear"]
+    odds = {"A": 0.2, "A. a {fig}": 0.1, "B": 0.1, "Answer: B": 0.4, "B. a pear": 0.2}
+    assert likeliest_letter(lines, [math.log(odds.get(text, 1e-12)) for text in candidates(lines)]) == (
+        "B",
+        pytest.approx(0.7),
+    )
+
+
 @pytest.mark.parametrize("is_partitioned", [False, True])
 @pytest.mark.parametrize("name", sweep(FAMILIES, "smolvlm"))
 def test_evaluate_answers_multiple_choice_by_the_likeliest_letter(tiny, name, is_partitioned, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
     monkeypatch.setattr(predictions, "is_partitioned", lambda _: is_partitioned)
     prompt = "What?\nA. fig\nB. pear\nC. plum\nAnswer with the option's letter."
-    wanted = shares(*tiny(name), [user(TALL, prompt)], "ABC")
+    texts = candidates(prompt.splitlines()[1:4])
+    each = list(shares(*tiny(name), [user(TALL, prompt)], texts).values())
+    wanted = {"A": sum(each[:6]), "B": sum(each[6:12]), "C": sum(each[12:])}
     rows = [{"image": TALL, "question": "What?", "choices": ["fig", "pear", "plum"], "answer": own} for own in "ABC"]
     data = mm_models.load_conversations([*rows, {"question": "Why?", "answer": "Because."}])
     report = mm_models.evaluate(data, model=tiny(name), max_new_tokens=2)

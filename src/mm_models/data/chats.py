@@ -77,8 +77,12 @@ def with_choices(lines: list[str], fields: RowFields) -> str:
     if choices := fields.choices():
         fields.asked_choices = choices
         hint = [fields.text("hint")] if fields.has("hint") else []
-        lines = [*hint, *lines, *(f"{letter}. {text}" for letter, text in choices.items()), CHOICE_PROMPT]
+        lines = [*hint, *lines, *option_lines(choices), CHOICE_PROMPT]
     return "\n".join(lines)
+
+
+def option_lines(choices: Mapping[str, str]) -> list[str]:
+    return [f"{letter}. {text}" for letter, text in choices.items()]
 
 
 def answer_text(fields: RowFields, name: str) -> str:

@@ -12,6 +12,7 @@ from .chats import (
     Turn,
     holds_prompt,
     is_preference,
+    option_lines,
     read_answer,
     read_chat,
     read_preference,
@@ -51,7 +52,7 @@ class Sample(NamedTuple):
     boxes: list[list[float]] | None = None  # in percent
     columns: str | None = None  # the row's cells as JSON, for a reward function
     accepted: list[str] | None = None  # all the right answers, with their repeats, if there are several
-    letters: list[str] | None = None  # of the options that a multiple-choice question lists
+    option_lines: list[str] | None = None  # as a multiple-choice question lists them: "A. a fig"
 
 
 def read_samples(fields: RowFields) -> list[Sample]:
@@ -65,8 +66,9 @@ def read_samples(fields: RowFields) -> list[Sample]:
         samples = [read_pointing(fields)]
     else:
         turns = read_turns(fields, form)
-        letters = list(fields.asked_choices) if len(fields.asked_choices) > 1 else None
-        sample = Sample(turns, accepted=fields.accepted or None, letters=letters)
+        sample = Sample(
+            turns, accepted=fields.accepted or None, option_lines=option_lines(fields.asked_choices) or None
+        )
         samples = [with_kept_columns(sample, fields) if form == "messages" else sample]
     return [sample._replace(turns=finished(sample.turns, fields, form)) for sample in samples]
 
@@ -146,7 +148,7 @@ def with_kept_columns(sample: Sample, fields: RowFields) -> Sample:
     if fields.has("boxes"):
         with blame(fields.column("boxes")):
             sample = sample._replace(boxes=as_numbers(fields.nested("boxes"), 4))
-    for name in ("accepted", "letters"):
+    for name in ("accepted", "option_lines"):
         if is_list_of_texts(parsed(fields.cells.get(name))):
             sample = sample._replace(**{name: fields.nested(name)})
     return sample

@@ -40,7 +40,7 @@ def load_conversations(
 
     Returns:
         Rows of `{"messages": [...]}` with typed parts. Preferences also have "rejected". For scoring, boxes are kept in
-        "boxes", several right answers in "accepted", and the letters of a question's options in "letters".
+        "boxes", several right answers in "accepted", and a question's options in "option_lines".
 
     Raises:
         InputError: Naming the file, row and field of each bad row.

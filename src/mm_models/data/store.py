@@ -26,7 +26,7 @@ EXTRAS = {
     "boxes": List(List(Value("float64"))),
     "columns": Value("string"),
     "accepted": List(Value("string")),
-    "letters": List(Value("string")),
+    "option_lines": List(Value("string")),
 }
 FEATURES = Features({"messages": MESSAGES, **EXTRAS})
 # Saved runs hold fingerprints, and these depend on where the batches end.
@@ -113,7 +113,7 @@ def as_row(sample: Sample) -> dict[str, Any]:
         "boxes": sample.boxes,
         "columns": sample.columns,
         "accepted": sample.accepted,
-        "letters": sample.letters,
+        "option_lines": sample.option_lines,
     }
 
 

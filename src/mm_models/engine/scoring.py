@@ -65,10 +65,6 @@ def refuse_beside_choices(**options: Any) -> None:
         raise InputError(f"With `choices` nothing is generated. Leave out `{given[0]}`.")
 
 
-def probabilities_of(choices: list[str], logprobs: list[float]) -> dict[str, float]:
-    return dict(zip(choices, torch.tensor(logprobs, dtype=torch.float64).softmax(0).tolist(), strict=True))
-
-
 def read_candidates(processor: MultimodalProcessor[Any], messages: Any, candidates: Any) -> tuple[Prompt, list[Branch]]:
     """Each is written as training would write it. The prompt is what all have in common."""
     if not isinstance(candidates, list | tuple) or not 1 <= len(candidates) <= MAX_CANDIDATES:
@@ -158,7 +154,8 @@ class ScoreRequest(TokenRequest):
     def result(self) -> list[float] | Choice:
         if self.choices is None:
             return self.totals()
-        probabilities = probabilities_of(self.choices, self.totals())
+        shares = torch.tensor(self.totals(), dtype=torch.float64).softmax(0)
+        probabilities = dict(zip(self.choices, shares.tolist(), strict=True))
         winner = max(self.choices, key=probabilities.__getitem__)
         start, stop = self.edges[self.choices.index(winner) :][:2]
         tokens = [label for label in self.labels[start:stop] if label != IGNORED]

@@ -35,7 +35,7 @@ class Example:
     boxes: list[list[float]]  # in a pointing row: left, top, right and bottom, in percent of the picture
     columns: dict[str, Any]  # as the user's file has them
     accepted: list[str]  # where several answers are right, all of them with their repeats
-    letters: list[str]  # in a multiple-choice row, those of its options
+    option_lines: list[str]  # in a multiple-choice row: "A. a fig"
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> "Example":
@@ -49,7 +49,7 @@ class Example:
             boxes=row.get("boxes") or [],
             columns=json.loads(row.get("columns") or "{}"),
             accepted=row.get("accepted") or [],
-            letters=row.get("letters") or [],
+            option_lines=row.get("option_lines") or [],
         )
 
     def alternatives(self) -> list["Example"]:

@@ -314,7 +314,7 @@ def needed_answers(metrics: Sequence[Metric]) -> str:
 
 def fitting_metrics(example: Example, of_benchmark: Sequence[str]) -> list[Metric]:
     """Those that suit the row's expected answer. The first one decides whether an answer counts as right."""
-    if example.letters:
+    if example.option_lines:
         return named_metrics(["exact_match"])
     if read_fields(example.expected or "") is not None:
         return named_metrics([*of_benchmark, "json", "exact_match"])

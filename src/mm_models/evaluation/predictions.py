@@ -19,7 +19,6 @@ from ..core.model import MultimodalModel
 from ..core.text_generation import listed
 from ..data.collator import ConversationCollator, Processor
 from ..engine.engine import Engine
-from ..engine.scoring import Choice, probabilities_of
 from ..errors import InputError
 from ..generation.answers import ANSWER_TOKENS, MODEL_INPUTS, decode_answers
 from ..generation.drawing_request import DrawingRequest
@@ -27,6 +26,7 @@ from ..layers.loss import IGNORED
 from ..processing.image_batch import PreparedImage
 from .examples import Example, Messages
 from .metrics import BUILT_IN, Metric
+from .multiple_choice import candidates, likeliest_letter
 
 Item = TypeVar("Item")
 Model = Any  # one of ours, or a peft model around it
@@ -41,6 +41,11 @@ class Prediction(NamedTuple):
     is_cut: bool = False  # by the limit on its length
     prefers_chosen: bool | None = None  # in a preference row
     probability: float | None = None  # in a multiple-choice row, of its letter
+
+    @classmethod
+    def of_scores(cls, example: Example, logprobs: Sequence[float]) -> "Prediction":
+        letter, probability = likeliest_letter(example.option_lines, logprobs)
+        return cls(letter, probability=probability)
 
     @property
     def finish_reason(self) -> str | None:
@@ -105,32 +110,31 @@ class Predictor:
         return chosen < rejected
 
     def answers(self, examples: Sequence[Example], limits: Sequence[int]) -> Iterator[Prediction]:
-        """A multiple-choice row gets the likeliest of its letters, so that no wording can hide the model's choice."""
         asked = zip(examples, limits, strict=True)
         if not examples or any(map(is_partitioned, self.model.parameters())):
             yield from starmap(self.answer_alone, asked)
             return
         with Engine(self.model, self.processor) as engine:
             submitted = (
-                engine.choose(example.prompt, example.letters)
-                if example.letters
+                engine.score(example.prompt, candidates(example.option_lines))
+                if example.option_lines
                 else engine.submit(example.prompt, max_new_tokens=limit, do_sample=False)
                 for example, limit in asked
             )
-            ahead = deque(islice(submitted, 2 * engine.max_batch_size))  # a waiting row holds its pictures
-            while ahead:
+            ahead: deque[Any] = deque(islice(submitted, 2 * engine.max_batch_size))  # a waiting row holds its pictures
+            for example in examples:
                 answer = ahead.popleft().result()
                 ahead.extend(islice(submitted, 1))
-                probability = answer.probability if isinstance(answer, Choice) else None
-                yield Prediction(answer.text.strip(), answer.finish_reason == "length", probability=probability)
+                if example.option_lines:
+                    yield Prediction.of_scores(example, answer)
+                else:
+                    yield Prediction(answer.text.strip(), answer.finish_reason == "length")
 
     def answer_alone(self, example: Example, limit: int) -> Prediction:
         """Under ZeRO-3 and FSDP, ranks gather each weight together, but their engines would not keep one pace."""
-        if example.letters:
-            answers = ([{"role": "assistant", "content": letter}] for letter in example.letters)
-            logprobs = [-self.summed_loss([example.prompt + answer])[0] for answer in answers]
-            letter, probability = max(probabilities_of(example.letters, logprobs).items(), key=lambda item: item[1])
-            return Prediction(letter, probability=probability)
+        if example.option_lines:
+            answers = ([{"role": "assistant", "content": text}] for text in candidates(example.option_lines))
+            return Prediction.of_scores(example, [-self.summed_loss([example.prompt + own])[0] for own in answers])
         inputs = self.processor.apply_chat_template(example.prompt, **MODEL_INPUTS).to(self.model.device)
         limit = min(limit, self.model.config.context_length - inputs["input_ids"].shape[1])
         sequences = self.model.generate(**inputs, max_new_tokens=limit, use_cache=True, do_sample=False)
