@@ -16,6 +16,7 @@ from starlette.concurrency import run_in_threadpool
 from ..core.text_generation import listed
 from ..engine.engine import Engine
 from ..engine.request import Answer, TokenLogprob
+from ..engine.scoring import Choice
 from ..generation.answers import ANSWER_TOKENS
 from ..generation.structured import vocabulary_of
 from ..generation.tool_calls import ToolCall
@@ -60,7 +61,10 @@ async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update
         messages = engine_messages(request, images)
         for index, options in enumerate(choices):
             options |= {"on_text": partial(on_piece, index), "on_tool_call": partial(on_call, index)}
-            future = service.engine.submit(messages, **options)
+            if request.choices:
+                future: Future[Any] = service.engine.choose(messages, request.choices, adapter=options["adapter"])
+            else:
+                future = service.engine.submit(messages, **options)
             visit.keep(future)
             future.add_done_callback(partial(tell, index))
 
@@ -72,6 +76,8 @@ async def start_chat(visit: Visit, request: ChatRequest) -> AsyncIterator[Update
                 continue
             unfinished -= 1
             answer = item.result()
+            if isinstance(answer, Choice) and request.stream:
+                yield index, answer.text
             service.metrics.tokens.labels("prompt").inc(answer.prompt_tokens)
             service.metrics.tokens.labels("cached").inc(answer.cached_tokens)
             service.metrics.tokens.labels("completion").inc(answer.completion_tokens)
@@ -179,7 +185,10 @@ class Completion:
 
     async def ending(self, answer: Answer) -> dict[str, Any]:
         logprobs = {"content": await logprobs_of(self.engine, answer)} if self.request.logprobs else None
-        return {"finish_reason": answer.finish_reason, "logprobs": logprobs}
+        ending: dict[str, Any] = {"finish_reason": answer.finish_reason, "logprobs": logprobs}
+        if isinstance(answer, Choice):
+            ending |= {"probability": answer.probability, "probabilities": answer.probabilities}
+        return ending
 
 
 def call_delta(index: int, call: ToolCall) -> dict[str, Any]:

@@ -12,6 +12,18 @@ MAX_CHOICES = 16
 MAX_MESSAGES = 2048
 MAX_TOOLS = 512
 MAX_FLOW_STEPS = 200
+MAX_LABELS, MAX_LABEL_CHARACTERS = 1000, 32_000  # in `choices`; the characters are those of all together
+# Beside `choices` nothing is generated, so no other field can be honoured.
+BESIDE_CHOICES = {
+    "model",
+    "messages",
+    "choices",
+    "stream",
+    "stream_options",
+    "max_tokens",
+    "max_completion_tokens",
+    "seed",
+}
 
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Positive = Annotated[int, Field(ge=1)]
@@ -271,6 +283,7 @@ class ChatRequest(AnswerRequest):
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
     logprobs: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
+    choices: Annotated[list[str], Field(min_length=2, max_length=MAX_LABELS, fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None  # vLLM's clients send it with `continue_final_message`
     stream_options: StreamOptions = StreamOptions()
 
@@ -290,6 +303,17 @@ class ChatRequest(AnswerRequest):
         if self.add_generation_prompt == self.continue_final_message:
             message = "add_generation_prompt must be the opposite of continue_final_message."
             raise Refusal(message, "add_generation_prompt")
+        return self
+
+    @model_validator(mode="after")
+    def can_choose(self) -> Self:
+        if self.choices is None:
+            return self
+        if sum(map(len, self.choices)) > MAX_LABEL_CHARACTERS:
+            raise Refusal(f"choices may have {MAX_LABEL_CHARACTERS} characters in all.", "choices")
+        for name, value in self.model_dump(exclude=BESIDE_CHOICES, exclude_defaults=True).items():
+            if (name, value) not in (("temperature", 0), ("top_p", 1), ("add_generation_prompt", True)):
+                raise Refusal(f"With choices nothing is generated. Leave out {name}.", name)
         return self
 
     def links(self) -> Mapping[str, ImageUrl]:
