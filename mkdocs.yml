@@ -27,7 +27,8 @@ nav:
   - Tutorial: index.md
   - How to:
       - Loading models: loading.md
-      - Pictures, documents and messages: inputs.md
+      - Pictures and messages: inputs.md
+      - PDF and TIFF documents: documents.md
       - Video: video.md
       - Continuous batching and structured output: engine.md
       - Classification with given choices: choices.md

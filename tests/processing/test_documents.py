@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from torch.testing import assert_close
 
-from mm_models import Chat, ConversationCollator, Engine, load_conversations, read_pages
+from mm_models import Chat, ConversationCollator, Engine, evaluate, load_conversations, read_pages
 from mm_models.errors import InputError
 from mm_models.processing import images, pages
 from tests.batch.helpers import write_pdf
@@ -119,6 +119,15 @@ def test_data_sets_hold_documents(tiny):
     ]:
         wanted = collate([{"messages": [user(*pictures, "Total?"), assistant("9")]}])
         assert_close(collate(list(load_conversations(data))), wanted, rtol=0, atol=0)
+
+
+def test_documents_are_evaluated_as_their_pages(tiny):
+    exchange = {"question": "Total?", "answer": "9"}
+    found, wanted = (
+        evaluate([pictures | exchange], model=tiny("smolvlm"), max_new_tokens=3).results
+        for pictures in ({"pdf": "scan.pdf"}, {"image": PAGES})
+    )
+    assert found == wanted and found["loss"] > 0
 
 
 def test_a_data_file_cannot_name_a_document_outside_its_folder():

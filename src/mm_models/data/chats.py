@@ -252,6 +252,8 @@ def is_json_answer(content: Any) -> bool:
     if not (content and is_structure(content)):
         return False
     items = content if isinstance(content, list) else [content]
+    if any(item.get("type") == kind and kind in item for item in items for kind in PART_KEYS):
+        return False
     return not any(item.get("type") in ANSWER_PARTS or item.keys() <= ANSWER_PART_KEYS for item in items)
 
 

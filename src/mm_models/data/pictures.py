@@ -17,12 +17,13 @@ from PIL import Image
 from ..errors import InputError
 from ..processing.images import as_stored, decode_data_url, local_path, read_picture
 from ..processing.messages import checked_text
-from ..processing.pages import Document, Page, as_pictures, fetched
+from ..processing.pages import NAME, Document, Page, as_pictures, fetched
 from ..processing.video import VIDEO_OPTIONS, VideoPart, holds_frames, is_video
 from ..processing.video_file import open_video
 from .options import Reading
 
 CACHED_FILES = 256  # the rows about one picture tend to be neighbours
+CACHED_DOCUMENTS = 4  # each holds its rendered pages
 # Pillow may not know these. They count as pictures all the same, so that each gets an answer or an error.
 OTHER_SUFFIXES = (
     *(".pdf", ".heic", ".heif", ".hif", ".mpo", ".jxl", ".jxr", ".svg", ".exr", ".hdr", ".dcm", ".djvu", ".xcf"),
@@ -89,6 +90,7 @@ class Pictures:
         self.allowed = [*self.roots, *map(real_path, named)]
         self.real_folder = lru_cache(CACHED_FILES)(os.path.realpath)
         self.from_file = lru_cache(CACHED_FILES)(self.from_path)
+        self.from_document = lru_cache(CACHED_DOCUMENTS)(self.from_path)
         self.video = lru_cache(CACHED_FILES)(partial(self.checked_video, content=None))
 
     def read(self, source: Any, folder: Path) -> ImageFile:
@@ -109,7 +111,8 @@ class Pictures:
             return self.checked(None, source, pages)
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Expected a picture, or its path, URL or bytes, but got {source!r:.60}.")
-        return self.from_file(as_written(source, folder), folder, pages)
+        written = as_written(source, folder)
+        return (self.from_document if NAME.search(written[-64:]) else self.from_file)(written, folder, pages)
 
     def read_video(self, part: VideoPart, folder: Path) -> ImageFile:
         """It stays a file, since the model's processor decides which frames are read."""
