@@ -51,7 +51,7 @@ def run_examples(examples, checkpoint, source):
         for published, name in STAND_INS.items():
             code = code.replace(published, str(checkpoint(name))) if published in code else code
         code = code.replace("longest_edge=512", "longest_edge=32")  # one tile of the stand-in
-        code = code.replace("max_new_tokens=2200", "max_new_tokens=200")  # its pictures are small too
+        code = re.sub("max_new_tokens=(2200|20_000)", "max_new_tokens=200", code)  # its pictures are small too
         exec(compile(code, source, "exec"), namespace)
     return namespace
 

@@ -1,6 +1,5 @@
 """The page, as a visitor uses it. Each test also shows that nothing is fetched from outside."""
 
-import io
 import json
 import re
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from tests.processes import until
 from tests.serving.browser import Tab, chromium, expect_size, file_shown, opened
 from tests.serving.servers import Server, cases, png, url_part, user
 from tests.serving.test_adapters import save_adapters
+from tests.serving.test_documents import file_part, saved
 from tests.serving.test_images import difference, file_of
 
 pytestmark = pytest.mark.slow
@@ -87,11 +87,6 @@ def paused(server):
             yield
         finally:
             go_on.set()
-
-
-def saved_as(image, kind, **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
 
 
 def noise(side):
@@ -379,8 +374,23 @@ def test_sizes_are_read_as_people_write_them_and_a_tiff_is_shown(page):
         expect(tab.pictures).to_have_count(count)
         expect_size(tab.pictures.first, (128, 128))
     for name in ("Chat", "Edit", "Point"):
-        (tab := Tab(page, name)).attach(saved_as(WIDE, "TIFF"), "scan.tif")
+        (tab := Tab(page, name)).attach(saved("TIFF", WIDE), "scan.tif")
         expect_size(tab.waiting_files.locator("img"), WIDE.size)
+
+
+@exhaustive
+def test_a_document_is_read_whole_and_shown_by_its_first_page(page, server):
+    tab, pdf = Tab(page), saved("PDF", WIDE, TALL)
+    tab.set(**SHORT)
+    tab.attach(pdf, "report.pdf")
+    expect(tab.waiting_files).to_contain_text("2 pages: report.pdf")
+    before = server.metric("tokens_total", kind="prompt")
+    tab.send("Read it.")
+    read = server.metric("tokens_total", kind="prompt") - before
+    assert read == server.chat(file_part(pdf), "Read it.").usage.prompt_tokens
+    (tab := Tab(page, "Edit")).choose(saved("TIFF", WIDE, TALL), "fax.tif")
+    expect(tab.alert).to_have_text("fax.tif has 2 pages, but this tab takes one picture.")
+    expect(tab.waiting_files).to_have_count(0)
 
 
 @exhaustive

@@ -21,7 +21,7 @@ class Transcript:
     ids: list[int]
     images: list[PreparedImage]
 
-    def inputs(self, device: torch.device) -> dict[str, Tensor]:
+    def inputs(self, device: torch.device) -> dict[str, Any]:
         ids = torch.tensor([self.ids])
         tensors = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pack_images(self.images, 1)}
         return {name: tensor.to(device) for name, tensor in tensors.items()}
@@ -83,7 +83,7 @@ def write_and_draw(
     stop_tokens = [*listed(text_options.get("eos_token_id", model.generation_config.eos_token_id)), block]
 
     def write(count: int, **changes: Any) -> list[int]:
-        options = text_options | {"eos_token_id": stop_tokens, "max_new_tokens": count} | changes
+        options: dict[str, Any] = text_options | {"eos_token_id": stop_tokens, "max_new_tokens": count} | changes
         return model.generate(**transcript.inputs(model.device), **options)[0, len(transcript.ids) :].tolist()
 
     if transcript.ids[-1] == start:

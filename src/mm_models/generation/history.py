@@ -12,14 +12,14 @@ def as_context(messages: Sequence[dict[str, Any]], processor: PromptFormat[Any],
     """The whole conversation, in the form that the family can read.
 
     One that draws but cannot edit has learnt to see only the user's pictures, and only when it answers in words.
-    So its own pictures are shown to it as the user's, and it draws from the words alone. The last message stays as
-    it is, so that a picture to edit is still refused.
+    So its own pictures are shown to it as the user's, and it draws from the words alone, with requests that follow
+    one another as one. The last message keeps its pictures, so that an edit is still refused.
     """
     if processor.can_edit or not processor.can_draw:
         return list(messages)
     turns = []
     for message in messages[:-1]:
-        parts = as_list(message["content"])
+        parts = as_list(message.get("content"))
         words = list(filter(is_text, parts))
         if len(words) == len(parts):
             turns.append(message)
@@ -35,4 +35,4 @@ def is_text(part: Any) -> bool:
 
 
 def joined(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    return messages[0] | {"content": [part for message in messages for part in as_list(message["content"])]}
+    return messages[0] | {"content": [part for message in messages for part in as_list(message.get("content"))]}

@@ -90,7 +90,7 @@ async def read_file(request: Request, visit: TheVisit) -> Response:
         pixels = sum(own.width * own.height for own in images)
         scale = min(1, (COPY_PIXELS / (image.width * image.height)) ** 0.5, 2**15 / max(image.size))
         image.thumbnail((max(1, image.width * scale), max(1, image.height * scale)))
-        return {"copy": encoded(image, "JPEG", quality=90), "pixels": pixels}
+        return {"copy": encoded(image, "JPEG", quality=90), "pixels": pixels, "pages": len(images)}
 
     _, names = await admit(request, visit, ChatRequest.read)
     return news_of(visit.with_pictures(copy), Progress(), names)
@@ -128,7 +128,7 @@ async def answer_with_pictures(request: Request, visit: TheVisit) -> Response:
     def read(fields: dict[str, Any]) -> ConversationDrawing:
         messages = fields.pop("messages", None)
         chat = read_chat(visit, {"messages": messages}, draws=True)
-        prompt = chat.messages[-1].content[-1].text
+        prompt = "".join(part.text or "" for part in chat.messages[-1].content)
         own = {"prompt": prompt, "chat": chat, "has_history": len(messages) > 1}
         return ConversationDrawing.read(fields | own, strict=False)
 
@@ -189,7 +189,7 @@ def read_chat(visit: Visit, fields: dict[str, Any], draws: bool) -> ChatRequest:
 
 
 def with_file_name(refusal: Refusal, names: Mapping[str, str]) -> Refusal:
-    if refusal.param not in names:
+    if refusal.param is None or refusal.param not in names:
         return refusal
     return Refusal(refusal.detail.replace(refusal.param, names[refusal.param], 1), code=refusal.code)
 

@@ -21,7 +21,8 @@ function connectionLost() {
 }
 
 function refusal({ message, param, code }) {
-  return Object.assign(new Error(message), { param, mayPass: code === "queue_full" });
+  const remedy = code === "context_length_exceeded" ? " Undo some messages, or clear the chat." : "";
+  return Object.assign(new Error(message + remedy), { param, mayPass: code === "queue_full" });
 }
 
 export async function askWhatIsServed() {
@@ -68,11 +69,11 @@ export function checkSize(file) {
   }
 }
 
-// The server's reader decides what is a picture. It sends back a copy that every browser can show.
+// The server's reader decides what is a picture. It sends back the first page in a form that every browser can show.
 export async function readOnServer(file) {
   const { messages, ids } = asMessages([{ role: "user", files: [file] }]);
-  for await (const { done, copy, pixels } of post("read", { messages }, ids)) {
-    if (done) return { pixels, copy: keepPicture(copy, "image/jpeg") };
+  for await (const { done, copy, pixels, pages } of post("read", { messages }, ids)) {
+    if (done) return { pixels, pages, copy: keepPicture(copy, "image/jpeg") };
   }
 }
 
@@ -82,7 +83,7 @@ export function asMessages(turns) {
   const fits = total(files, "size") < served.max_bytes - ROOM_FOR_WORDS && total(files, "pixels") <= served.max_pixels;
   const ids = new Map();
   function part(file) {
-    const { id } = fits ? file : (file.copy ?? file);
+    const { id } = fits || file.pages > 1 ? file : (file.copy ?? file);
     ids.set(id, file.name);
     return { type: "image_url", image_url: { url: id } };
   }

@@ -95,6 +95,9 @@ export class Tab {
     this.setFiles(this.chooser.multiple ? [...this.files, file] : [file]);
     try {
       Object.assign(file, await readOnServer(file));
+      if (file.pages > 1 && !this.chooser.multiple) {
+        throw new Error(`${file.name} has ${file.pages} pages, but this tab takes one picture.`);
+      }
     } catch (error) {
       if (error.mayPass) return; // it stays, without a preview
       if (this.files.includes(file)) this.files = [...replaced, ...this.files.filter((other) => other !== file)];
