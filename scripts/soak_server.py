@@ -135,7 +135,8 @@ def main():
     kinds = list(Counter(MIX).elements()) * (args.requests // 100)
     random.Random(0).shuffle(kinds)
     folder = tempfile.TemporaryDirectory()
-    command = [*OURS, "--model", tiny_checkpoint(folder.name), "--name", DEFAULT_MODEL] if args.tiny else OURS
+    model = tiny_checkpoint(folder.name) if args.tiny else DEFAULT_MODEL
+    command = [model if word == DEFAULT_MODEL else word for word in OURS] + ["--name", DEFAULT_MODEL]
     with folder, started(command, DEFAULT_MODEL) as server, ThreadPoolExecutor(args.clients) as pool:
         passed, memory = zip(*pool.map(partial(send, Clients(server)), range(len(kinds)), kinds), strict=True)
         server.chat(question("Hello"), **BRIEF)  # by its end the server has seen the last client leave

@@ -61,7 +61,8 @@ def started(command, model):
                 time.sleep(0.5)
             yield server
         finally:
-            server.process.terminate()
+            if server.process.poll() is None:  # else its log says why
+                server.process.terminate()
             server.process.wait()
             log.seek(0)
             if "Traceback" in (printed := log.read()) or "Error:" in printed:
