@@ -32,6 +32,7 @@ nav:
       - Video: video.md
       - Continuous batching and structured output: engine.md
       - Classification with given choices: choices.md
+      - Tool calling: tools.md
       - Image generation and editing: drawing.md
       - Data sets: data.md
       - Fine-tuning: finetuning.md

@@ -32,6 +32,7 @@ from .evaluation.metrics import exact_match as exact_match
 from .evaluation.metrics import json_score as json_score
 from .evaluation.metrics import point_score as point_score
 from .evaluation.report import Report as Report
+from .generation.tool_calls import ToolCall as ToolCall
 from .hub.export import export as export
 from .hub.families import Family as Family
 from .hub.loading import load as load

@@ -73,7 +73,7 @@ def test_a_model_that_was_tuned_on_tools_chooses_to_call_them(checkpoint, tmp_pa
         [hello, {"role": "assistant", "content": "Hi."}],
     ]
     rows = [{"messages": messages, "tools": [CLOCK]} for messages in rounds]
-    settings = {"full": True, "max_steps": 200, "learning_rate": 3e-3, "held_out": 0}
+    settings = {"full": True, "epochs": 150, "learning_rate": 3e-3, "held_out": 0}
     mm_models.finetune(rows, tmp_path / "out", model=checkpoint("smolvlm"), **settings)
     with mm_models.Engine(*mm_models.load(tmp_path / "out")) as engine:
         called = engine.submit([asked], tools=[CLOCK]).result()

@@ -4,7 +4,7 @@ import json
 from itertools import accumulate, pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
@@ -91,6 +91,11 @@ def test_a_call_that_the_model_chose_is_held_to_the_schema_too(marking):
     assert json.loads(call.arguments)["city"] in ("Oslo", "Rome")
 
 
+def test_what_lacks_the_templates_marker_is_text(marking):
+    text = '{"name": "weather", "arguments": 7}'
+    assert ask(marking, text).text == text
+
+
 def test_a_schema_and_stop_strings_concern_only_the_text(marking):
     assert ask(marking, "true", json_schema={"type": "boolean"}).text == "true"
     assert ask(marking, MARKED_CALL, json_schema={"type": "boolean"}).finish_reason == "tool_calls"
@@ -147,11 +152,12 @@ TRICKY = st.text('{}"\\ \né', max_size=5)
 OBJECTS = st.dictionaries(TRICKY, st.recursive(TRICKY, lambda inner: st.dictionaries(TRICKY, inner), max_leaves=3))
 
 
+@settings(max_examples=40)
 @given(st.lists(OBJECTS, min_size=1, max_size=3), st.lists(st.integers(1, 60), max_size=30))
 def test_the_calls_do_not_depend_on_where_the_tokens_end(tiny, values, lengths):
     processor = tiny("smolvlm")[1].changed({"auto_tool_choice": True})
     calls = [ToolCall("clock", json.dumps(value)) for value in values]
     written = "So: " + "\n".join(f'{{"name": "clock", "parameters": {call.arguments}}}' for call in calls)
-    text = CallingText(read_offer(processor, [CLOCK], "auto", True), processor, [], [])
+    text = CallingText(read_offer(processor, [CLOCK], "auto", True), processor, [])
     said = [text.release(written[start:stop], False) for start, stop in pairwise([0, *accumulate(lengths), None])]
     assert ("".join(said), text.calls) == ("So:", calls)

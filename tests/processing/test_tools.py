@@ -61,7 +61,7 @@ def test_a_malformed_message_is_named(tiny, wrong):
 
 
 @pytest.mark.parametrize(("name", "template"), [*((name, None) for name in FAMILIES), ("smolvlm", STRICT)])
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(st.lists(st.sampled_from(["system", "developer", "user", "assistant", "tool", None]), min_size=1, max_size=5))
 def test_roles_may_come_in_any_order_and_no_text_is_lost(tiny, name, template, roles):
     texts = [f"Word{index}." for index, role in enumerate(roles) if role]

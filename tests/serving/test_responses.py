@@ -12,6 +12,7 @@ from tests.serving.servers import data_url, favouring, user
 from tests.serving.test_tools import Place
 from tests.tools import CLOCK, WEATHER
 
+EVENT = TypeAdapter(ResponseStreamEvent)
 RESPONSES = "/v1/responses"
 TOOLS = [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]
 PICTURE = {"type": "input_image", "image_url": data_url(WIDE), "detail": "auto"}
@@ -43,7 +44,7 @@ def test_a_stream_has_openais_events_and_adds_up_to_the_whole(forecaster, fields
     whole = Response.model_validate_json(forecaster.fetch(RESPONSES, {"input": ASKED} | fields)[1])
     lines = forecaster.fetch(RESPONSES, {"input": ASKED, "stream": True} | fields)[1].split()
     sent = " ".join(lines).split("event: ")[1:]
-    events = [TypeAdapter(ResponseStreamEvent).validate_json(text.partition(" data: ")[2]) for text in sent]
+    events = [EVENT.validate_json(text.partition(" data: ")[2]) for text in sent]
     assert [text.split()[0] for text in sent] == [event.type for event in events]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     found = dict.fromkeys(event.type.removeprefix("response.") for event in events)

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from tests.checkpoints import FAMILIES
 from tests.conversations import WIDE
-from tests.serving.servers import favouring, user
+from tests.serving.servers import CHAT, Server, cases, favouring, user
 from tests.sweeps import sweep
-from tests.tools import CLOCK, WEATHER, calling, named, result
+from tests.tools import CLOCK, MARKED, WEATHER, calling, named, result
 
 
 class Place(BaseModel):
@@ -85,6 +85,29 @@ def test_an_answer_is_continued_and_may_pass_its_end(served, tiny):
 def test_log_probabilities_end_with_the_text_at_a_stop_string(forecaster):
     (choice,) = forecaster.chat(stop="[", logprobs=True, max_tokens=30).choices
     assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content == "I see"
+
+
+@pytest.mark.parametrize(
+    "odd", cases('"\\ud800"', "[" * 400 + "]" * 400, "NaN", '{"$ref": "#/no"}', "7"), ids=lambda odd: odd[:4]
+)
+def test_odd_json_in_any_place_is_answered_or_refused(load, odd):
+    model, processor = load("smolvlm")
+    processor.chat_template = MARKED
+    tool = {"name": "f", "parameters": {"properties": {"a": "ODD"}}}
+    form = {"type": "json_schema", "name": "a", "schema": tool["parameters"]}
+    bodies = [
+        (CHAT, {"messages": [user("Hi")], "tools": [{"type": "function", "function": tool}]}),
+        (CHAT, {"messages": [user("Hi")], "tools": [CLOCK], "tool_choice": named("ODD")}),
+        (CHAT, {"messages": [user("Hi") | {"name": "ODD"}, calling(("f", odd)), result("ODD")]}),
+        (CHAT, {"messages": [user("Hi"), calling(("f", "[" * 700 + "]" * 700))]}),
+        ("/v1/responses", {"input": "Hi", "tools": [tool | {"type": "function"}], "tool_choice": "none"}),
+        ("/v1/responses", {"input": "Hi", "metadata": {"a": "ODD"}, "instructions": "ODD"}),
+        ("/v1/responses", {"input": "Hi", "text": {"format": form}}),
+    ]
+    with Server((model, processor), max_tokens=2) as server:
+        for path, body in bodies:
+            status, text = server.fetch(path, json.dumps(body).replace('"ODD"', odd).encode())
+            assert status in (200, 400), (body, text)
 
 
 def test_only_too_long_a_prompt_has_its_code(served):

@@ -166,9 +166,9 @@ class TextRequest(TokenRequest):
                 raise InputError(
                     "A call is whole. Leave out `ignore_eos`, `min_new_tokens` and `continue_final_message`."
                 )
-            tokenizer, vocab_size = processor.tokenizer.backend_tokenizer, model.config.get_text_config().vocab_size
-            self.constraint = CallConstraint(offer, self.schema, tokenizer, vocab_size, self.stop_tokens)
-            self.text = CallingText(offer, processor, self.text.stop_strings, self.stop_tokens, prompt.continued)
+            vocab_size = model.config.get_text_config().vocab_size
+            self.constraint = CallConstraint(offer, self.schema, processor, vocab_size, self.stop_tokens)
+            self.text = CallingText(offer, processor, self.text.stop_strings, prompt.continued)
         self.top_count = options.get("logprobs")
         self.logprobs: list[TokenLogprob] = []
         self.finish_reason: str | None = None

@@ -3,8 +3,9 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from ..errors import InputError
+from ..integrations.tokenizers import Vocabulary
 from ..processing.pieces import any_of
 from ..processing.processor import MultimodalProcessor
 from ..processing.tools import CallFormat, Tool, functions_of, tool_schemas
@@ -91,10 +93,16 @@ def arguments_schema(name: str, parameters: JsonSchema | None) -> dict[str, Any]
     return schema
 
 
-def ended(written: CallFormat, tokenizer: Tokenizer, stop_tokens: Sequence[int]) -> CallFormat:
-    """Without what a template writes to end the turn."""
+def without_turns_end(offer: ToolOffer, tokenizer: Tokenizer, stop_tokens: Sequence[int]) -> CallFormat:
+    """A template writes the stop token after a call, and often a line break."""
     stops = any_of(filter(None, map(tokenizer.id_to_token, stop_tokens)))
-    return written._replace(closing=re.split(stops, written.closing)[0].rstrip())
+    return offer.format._replace(closing=re.split(stops, offer.format.closing)[0].rstrip())
+
+
+def decoder(offer: ToolOffer, processor: MultimodalProcessor[Any]) -> Callable[[Sequence[int]], str]:
+    """It shows the special tokens that mark a call, which an answer's text would lack."""
+    marking = "".join(filter(None, (offer.format.opening, offer.format.between, offer.format.joint)))
+    return partial(processor.decode_answer, keep=Vocabulary.of(processor.tokenizer).spelled_in(marking))
 
 
 class CallConstraint(GrammarConstraint):
@@ -106,13 +114,13 @@ class CallConstraint(GrammarConstraint):
         self,
         offer: ToolOffer,
         schema: JsonSchema | None,
-        tokenizer: Tokenizer,
+        processor: MultimodalProcessor[Any],
         vocab_size: int,
         stop_tokens: Sequence[int],
     ) -> None:
-        self.tokenizer = tokenizer
+        tokenizer, self.decode = processor.tokenizer.backend_tokenizer, decoder(offer, processor)
         self.added = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
-        written = ended(offer.format, tokenizer, stop_tokens)
+        written = without_turns_end(offer, tokenizer, stop_tokens)
         super().__init__(self.grammar(offer, written, schema), tokenizer, vocab_size, stop_tokens)
         self.is_free = not offer.is_required and schema is None
         self.heading = re.compile(
@@ -148,7 +156,7 @@ class CallConstraint(GrammarConstraint):
         if not self.is_free:
             return super().allowed_after(tokens, rows)
         self.recent = [*self.recent, *(tokens or [])][-self.window :]
-        text = self.tokenizer.decode(self.recent, skip_special_tokens=False)
+        text = self.decode(self.recent)
         if begun := self.heading.search(text):
             self.recent, matcher = [], self.fresh.deep_copy()
             ids = [
@@ -169,19 +177,14 @@ class CallingText(AnswerText):
         offer: ToolOffer,
         processor: MultimodalProcessor[Any],
         stop_strings: Sequence[str],
-        stop_tokens: Sequence[int],
         continued: Sequence[int] | None = None,
     ) -> None:
-        tokenizer = processor.tokenizer.backend_tokenizer
-        hidden = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-        written = ended(offer.format, tokenizer, stop_tokens)
-        markers = any_of(name for name in hidden if name in repr(written) and processor.is_structural(name))
-        opening, between, _, joint = (re.sub(markers, "", text or "") for text in written)
+        opening, between, _, joint = offer.format
         self.first = {f"{opening}{name}{between}".strip(): name for name in offer.parameters}
-        self.further = {f"{joint}{name}{between}".strip(): name for name in offer.parameters}
+        self.further = {f"{joint}{name}{between}".strip(): name for name in offer.parameters if joint}
         # Where a call is required, there is no text for a stop string to end.
         ends = [*self.first, *([] if offer.is_required else stop_strings)]
-        super().__init__(processor.decode_answer, ends, continued)
+        super().__init__(decoder(offer, processor), ends, continued)
         self.offer = offer
         self.news: list[tuple[int, ToolCall]] = []  # a call's index, and the call with a piece of its arguments
         self.calls: list[ToolCall] = []

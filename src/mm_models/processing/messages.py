@@ -88,6 +88,8 @@ def read_message(message: Any, where: str) -> Message:
     if not isinstance(role, str) or (role := ROLE_SYNONYMS.get(role, role)) not in ROLES + TOOL_ROLES:
         raise InputError(f"Unknown role {role!r} in {where}. Use one of {', '.join(ROLES + TOOL_ROLES)}.")
     extras = {key: message[key] for key in ("name", *TOOL_KEYS) if message.get(key)}
+    for key in extras.keys() & {"name", "tool_call_id"}:
+        extras[key] = checked_text(str(extras[key]), where)
     if "tool_calls" in extras:
         if role != "assistant":
             raise InputError(f"Only the assistant has 'tool_calls', but {where} is the {role}'s.")

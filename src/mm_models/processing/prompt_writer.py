@@ -199,15 +199,15 @@ class PromptWriter(PromptFormat[FamilySettings]):
         remaining = iter(images)
         return [next(remaining) if isinstance(piece, ImagePart) else piece for piece in pieces]
 
-    def decode_answer(self, ids: Sequence[int] | Tensor) -> str:
-        """Generated ids as text, not stripped. Control tokens are left out; other special tokens, like tags, stay."""
+    def decode_answer(self, ids: Sequence[int] | Tensor, keep: Sequence[str] = ()) -> str:
+        """Generated ids as text, not stripped. Control tokens are left out, but for `keep`. Tags stay."""
         backend = self.tokenizer.backend_tokenizer
 
         def is_shown(token_id: int) -> bool:
             name = backend.id_to_token(token_id)
             if name is None or self.is_control_token(name):
-                return False
-            return not (is_special(self.tokenizer, token_id) and self.is_structural(name))
+                return name in keep
+            return name in keep or not (is_special(self.tokenizer, token_id) and self.is_structural(name))
 
         listed = ids.tolist() if isinstance(ids, Tensor) else list(map(int, ids))
         shown = set(filter(is_shown, set(listed)))

@@ -57,6 +57,7 @@ def tool_schemas(tools: Any) -> list[dict[str, Any]]:
     schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
     if not all(isinstance(schema, Mapping) for schema in schemas):
         raise InputError("Each of `tools` must be a Python function or a dict that describes one.")
+    as_text(schemas)  # raises unless a template could print them
     return schemas
 
 

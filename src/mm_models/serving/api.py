@@ -48,7 +48,7 @@ def api_app(service: Service) -> FastAPI:
     app.include_router(router)
     app.add_middleware(Gate, service=service)
     # Starlette raises again, and so logs, what only the handler for `Exception` takes.
-    for kind in (HTTPException, InputError, ClientDisconnect, Exception):
+    for kind in (HTTPException, InputError, RecursionError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond_to_error)
     return app
 

@@ -144,7 +144,7 @@ def find_adapter(name: str, folder: str | os.PathLike[str], base: Checkpoint, ba
         raise InputError(f"{adapter.name} is a whole model, not an adapter. Serve it as `model`.")
     trained_on = adapter.base().name
     mismatch = f"The adapter {name!r} was trained on {trained_on}, but `model` is {base.name}."
-    if adapter.family != base.family:
+    if adapter.family.model is not base.family.model:
         raise InputError(mismatch)
     if Path(trained_on).name != Path(base.name).name:  # it may still be a copy, or the same in fewer bits
         logger.warning(mismatch)

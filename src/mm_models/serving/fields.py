@@ -4,7 +4,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import IO, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from .refusals import Refusal
 
@@ -181,7 +190,7 @@ class Function(Fields):
 
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, JsonValue] | None = None
 
 
 class OfferedTool(Fields):
@@ -250,7 +259,7 @@ class AnswerRequest(ModelRequest):
     neutral = {"chat_template_kwargs": ({},), "use_beam_search": (False,), "best_of": (1,), "echo": (False,)}
     harmless = (*ModelRequest.harmless, "store", "skip_special_tokens", "spaces_between_special_tokens")
 
-    tool_choice: Any = "auto"  # the engine reads it
+    tool_choice: JsonValue = "auto"  # the engine reads it
     parallel_tool_calls: bool = True
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     temperature: Temperature | None = None

@@ -43,6 +43,8 @@ class Refusal(HTTPException):
                     f"This model's maximum context length is exceeded. {message}", code="context_length_exceeded"
                 )
             return cls(message)
+        if isinstance(error, RecursionError):
+            return cls("The request's JSON is nested too deeply.")
         return cls(f"The server failed with {type(error).__name__}. Its log has the details.", status=500)
 
     def body(self) -> dict[str, Any]:

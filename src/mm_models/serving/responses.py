@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from itertools import count
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from ..engine.request import Answer
 from ..generation.tool_calls import ToolCall
@@ -130,7 +130,7 @@ class ResponsesRequest(AnswerRequest):
     text: TextSettings = TextSettings()
     tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] = []
     include: list[str] = []  # all but the log-probabilities are parts of items that never occur here
-    metadata: Any = None
+    metadata: JsonValue = None
 
     @model_validator(mode="before")
     @classmethod
@@ -192,8 +192,9 @@ class ModelResponse:
         self.updates = updates
         self.message_id = f"msg_{secrets.token_hex(12)}"
         self.item_ids: list[str] = []  # of those that the stream has announced
+        form = request.text.format
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"}
-        self.response = request.model_dump(include=echoed | {"temperature", "top_p"}, by_alias=True) | {
+        self.response = request.model_dump(include=echoed | {"temperature", "top_p"}) | {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
@@ -201,7 +202,7 @@ class ModelResponse:
             "status": "in_progress",
             "store": False,
             "output": [],
-            "text": request.text.model_dump(by_alias=True, exclude_unset=True) or {"format": {"type": "text"}},
+            "text": {"format": {name.replace("definition", "schema"): value for name, value in form if value}},
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
 
