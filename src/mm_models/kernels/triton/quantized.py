@@ -10,6 +10,8 @@ from .availability import FUSED, operator_name
 
 KINDS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.uint8: "int4"}
 MAX_ROWS = 128  # for more, widening the weight and a library's product are faster
+MAX_SPLITS = 16
+BLOCK = 256
 
 
 class ProductTiles(NamedTuple):
@@ -18,15 +20,15 @@ class ProductTiles(NamedTuple):
     rows: int
     warps: int
     stages: int
+    programs: int  # wanted for each processor. A narrow layer has too few tiles, so its inputs are split
 
 
-def choose_tiles(rows: int, outputs: int, bits: int, dtype: torch.dtype) -> ProductTiles:
-    """A narrow layer takes narrow tiles, so that every processor has some."""
+def choose_tiles(rows: int, dtype: torch.dtype) -> ProductTiles:
     if dtype == torch.float32:  # exact products pass through registers
-        return ProductTiles(32, 32, 16, warps=4, stages=2)
+        return ProductTiles(32, 32, 16, warps=4, stages=2, programs=2)
     if rows <= 16:
-        return ProductTiles(16, 512, 16, warps=2, stages=4) if outputs < 8192 else ProductTiles(64, 256, 16, 4, 3)
-    return ProductTiles(32 if outputs < 8192 else 64, 128, 32 if rows <= 32 else 64, warps=4, stages=3)
+        return ProductTiles(64, 256, 8 if rows <= 8 else 16, warps=4, stages=3, programs=3)
+    return ProductTiles(64, 128, 32 if rows <= 32 else 64, warps=4, stages=3, programs=2)
 
 
 @torch.library.custom_op(operator_name("quantized_product"), mutates_args=())
@@ -34,20 +36,29 @@ def quantized_product(
     hidden: Tensor, codes: Tensor, scales: Tensor, group_size: int, zeros: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """(rows, inputs) to (rows, outputs), for few rows."""
-    from .quantized_kernels import multiply_quantized
+    from .attention_launch import describe
+    from .quantized_kernels import add_splits, multiply_quantized
 
-    rows, outputs = len(hidden), len(codes)
-    tiles = choose_tiles(rows, outputs, 4 if codes.dtype == torch.uint8 else 8, hidden.dtype)
+    (rows, inputs), outputs = hidden.shape, len(codes)
+    tiles = choose_tiles(rows, hidden.dtype)
+    grid = math.ceil(rows / tiles.rows), math.ceil(outputs / tiles.outputs)
+    splits = max(tiles.programs * describe(hidden.device).processors // math.prod(grid), 1)
+    share = math.ceil(inputs / min(splits, MAX_SPLITS) / tiles.inputs) * tiles.inputs
+    splits = math.ceil(inputs / share)
     output = hidden.new_empty(rows, outputs)
+    parts = output if splits == 1 else hidden.new_empty(splits, rows, outputs, dtype=torch.float32)
     with torch.cuda.device_of(hidden):
-        multiply_quantized[(-(-rows // tiles.rows), -(-outputs // tiles.outputs))](
-            *(hidden.contiguous(), codes.view(torch.int8), scales, zeros, bias, output, rows),
+        multiply_quantized[(*grid, splits)](
+            *(hidden.contiguous(), codes.view(torch.int8), scales, zeros, bias, parts, rows),
             **sizes_of(codes, group_size, tiles.outputs, tiles.inputs),
             ROWS=tiles.rows,
+            SHARE=share,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             **FUSED,
         )
+        if splits > 1:
+            add_splits[(math.ceil(output.numel() / BLOCK),)](parts, output, output.numel(), splits, BLOCK, **FUSED)
     return output
 
 

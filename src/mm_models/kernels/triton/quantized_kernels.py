@@ -3,7 +3,7 @@
 Names with one capital are pointers; names in capitals are fixed at compile time. A tile is (OUTS, INS).
 """
 
-from .attention_kernels import add_product
+from .attention_kernels import add_product, steps
 from .availability import missing_triton
 
 try:
@@ -22,7 +22,7 @@ def multiply_quantized(
     Scales: tl.tensor,
     Zeros: tl.tensor,
     Bias: tl.tensor,
-    Output: tl.tensor,  # (rows, OUTPUTS)
+    Output: tl.tensor,  # (splits, rows, OUTPUTS)
     rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -32,14 +32,17 @@ def multiply_quantized(
     OUTS: tl.constexpr,
     INS: tl.constexpr,
     ROWS: tl.constexpr,
+    SHARE: tl.constexpr,
 ) -> None:
-    """The weights are the product's left side, which tensor cores take from registers."""
+    """Sums over one split's SHARE of the inputs. The weights are the product's left side, which tensor cores take from registers."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTS + tl.arange(0, OUTS)
     stored = (row < rows)[None, :] & (output < OUTPUTS)[:, None]
     output = tl.minimum(output, OUTPUTS - 1)
     sums = tl.zeros([OUTS, ROWS], tl.float32)
-    for first in range(0, INPUTS, INS):
+    split = tl.program_id(2)
+    for first in steps(split * SHARE, tl.minimum((split + 1) * SHARE, INPUTS), INS):
+        first = tl.multiple_of(first, INS)
         column = first + tl.arange(0, INS)[None, :]
         hidden = tl.load(Hidden + row[:, None] * INPUTS + column, (row[:, None] < rows) & (column < INPUTS), 0)
         weights = load_codes(Codes, Zeros, output, first, INPUTS, KIND, GROUP, RUN, INS)
@@ -49,8 +52,17 @@ def multiply_quantized(
     if GROUP >= INPUTS:
         sums *= tl.load(Scales + output).to(tl.float32)[:, None]
     if Bias is not None:
-        sums += tl.load(Bias + output).to(tl.float32)[:, None]
-    tl.store(Output + row[None, :] * OUTPUTS + output[:, None], sums, stored)
+        sums += tl.load(Bias + output, split == 0, 0).to(tl.float32)[:, None]
+    tl.store(Output + (split * rows + row[None, :]) * OUTPUTS + output[:, None], sums, stored)
+
+
+@triton.jit(do_not_specialize=["size"])
+def add_splits(Parts: tl.tensor, Output: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(Parts + split * size + place, place < size, 0)
+    tl.store(Output + place, total, place < size)
 
 
 @triton.jit
@@ -94,8 +106,8 @@ def load_codes(
     Codes += output[:, None].to(tl.int64) * (INPUTS // PER_BYTE) + byte
     codes = tl.load(Codes) if INPUTS % INS == 0 else tl.load(Codes, byte < INPUTS // PER_BYTE, 0)
     if KIND == "int4":  # in the last bits of 2**23
-        pairs = codes.to(tl.int32)
-        codes = (tl.interleave(pairs & 15, (pairs >> 4) & 15) | 0x4B000000).to(tl.float32, bitcast=True)
+        pairs = codes.to(tl.uint8, bitcast=True).to(tl.int32)
+        codes = (tl.interleave(pairs & 15, pairs >> 4) | 0x4B000000).to(tl.float32, bitcast=True)
         codes -= 2.0**23 + (8 if Zeros is None else 0)
     elif KIND == "fp8":  # as a float16, whose exponent's bias is 8 higher
         codes = ((codes.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256
