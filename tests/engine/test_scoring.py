@@ -81,3 +81,16 @@ def test_logprobs_end_with_the_text_at_a_stop_string(tiny):
     with Engine(model, processor) as engine:
         answer = engine.submit(TEXT_ONLY, logits_processor=dictate, stop_strings=".two", logprobs=0, **GREEDY).result()
     assert answer.text == processor.decode_answer([own.token_id for own in answer.logprobs]) == "one"
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "mllama"])
+def test_keys_and_values_in_fp8_stay_near(tiny, name):
+    def logprobs(**options):
+        with Engine(*tiny(name), **options) as engine:
+            answer = engine.submit(ONE_PICTURE, logprobs=0, **lengthy(2)).result()
+            return [*engine.score(ONE_PICTURE, CANDIDATES).result(), answer.logprobs[0].logprob]
+
+    exact, rounded = logprobs(), logprobs(kv_cache_dtype="fp8")
+    assert rounded != pytest.approx(exact, rel=1e-4) and rounded == pytest.approx(exact, rel=0.1)
+    with pytest.raises(InputError, match="kv_cache_dtype"):
+        logprobs(kv_cache_dtype="int8")

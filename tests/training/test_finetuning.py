@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -14,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mm_models
 from mm_models.hub.loading import for_qlora
+from mm_models.training.objectives import RunCollator
 from tests.conformance.seeded import picture
 from tests.hub.mock_hub import mock_hub
 from tests.sweeps import sweep
@@ -54,6 +57,26 @@ def hub(checkpoint, tmp_path):
 
 def assert_same_weights(one, other):
     torch.testing.assert_close(saved(Path(one)), saved(Path(other)), rtol=0, atol=0)
+
+
+def test_rows_are_packed_where_they_differ_in_length_and_the_speed_is_told(finetune, monkeypatch, caplog):
+    def shapes(data, output, **keywords):
+        seen.clear()
+        finetune(data, output, arguments={"max_steps": 1}, **keywords)
+        return seen[0]
+
+    seen, stock = [], RunCollator.__call__
+    monkeypatch.setattr(
+        RunCollator, "__call__", lambda *given: seen.append((batch := stock(*given))["labels"].shape) or batch
+    )
+    monkeypatch.setattr("mm_models.training.callbacks.time", SimpleNamespace(perf_counter=count(step=0.5).__next__))
+    alike = [{"question": "Which?", "answer": answer} for answer in "abc"]
+    unlike = [*alike[:2], {"question": "Which?", "answer": "long " * 9}]
+    assert shapes(alike, "alike")[0] == 3
+    with caplog.at_level("INFO", "mm_models.training"):
+        batch, tokens = shapes(unlike, "unlike")
+        assert batch == 1 and shapes(unlike, "padded", pack=False)[0] == 3
+    assert caplog.text.count(f"Trained on {2 * tokens} tokens a second") == 2
 
 
 def retrained(checkpoint, folder):

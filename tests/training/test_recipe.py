@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Trainer, TrainingArguments
 
+from mm_models import MMMolmoConfig, MMMolmoForCausalLM
 from mm_models.integrations.transformers_trainer import use_one_device
-from mm_models.training.arguments import base_arguments, build_arguments, fitted_arguments
+from mm_models.training.arguments import base_arguments, build_arguments, fitted_arguments, needs_checkpointing
 from mm_models.training.objectives import Objective
 from mm_models.training.recipe import Recipe, read_arguments
 
@@ -99,3 +100,14 @@ def test_the_trainer_and_its_accelerator_take_the_chosen_device(monkeypatch, tmp
     trainer = Trainer(torch.nn.Linear(1, 1), args)
     assert trainer.args.device == trainer.accelerator.device == trainer.model.weight.device == other
     TrainingArguments(str(tmp_path), use_cpu=True)  # resets accelerate's state, which the whole process shares
+
+
+@pytest.mark.parametrize(
+    ("free", "keywords", "wanted"), [(80, {}, False), (48, {}, True), (80, {"full": True}, True), (None, {}, True)]
+)
+def test_a_large_model_is_spared_checkpointing_only_with_ample_memory(monkeypatch, free, keywords, wanted):
+    decoder = {"hidden_size": 3584, "intermediate_size": 37888, "num_hidden_layers": 28, "embedding_size": 152064}
+    skeleton = MMMolmoForCausalLM.skeleton(MMMolmoConfig(**decoder, num_attention_heads=28, num_key_value_heads=4))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * 10**9, 0))
+    objective = Objective(Recipe(model="m", data="d", **keywords), None)
+    assert needs_checkpointing(objective, skeleton, 1024, torch.device("cuda" if free else "cpu")) == wanted

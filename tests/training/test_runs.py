@@ -84,8 +84,8 @@ def test_a_run_inside_its_data_resumes_after_a_move_but_not_with_other_held_out_
 
 def test_a_run_of_the_first_release_resumes(run, interrupted, data):
     options = ("--held-out", 1)
-    run(data, *options, yaml=FOUR_STEPS, output="unbroken")
-    interrupted(data, *options, yaml=FOUR_STEPS, after=3)
+    run(data, *options, "--no-pack", yaml=FOUR_STEPS, output="unbroken")
+    interrupted(data, *options, "--no-pack", yaml=FOUR_STEPS, after=3)
     now = json.loads(Path("out/finetune.json").read_text())
     kept = ("method", "parts", "rank", "bits", "dtype", "longest_edge", "max_length", "processes", "tensor_parallel")
     settings = {name: now["settings"][name] for name in (*kept, "zero", "arguments")}
@@ -114,7 +114,7 @@ def test_the_best_checkpoint_can_be_the_result(options, saving, run, data):
 
 
 def test_the_bars_clock_starts_with_the_first_step_and_knows_where_a_resumed_run_stands():
-    bar, state = LossBar("loss"), TrainerState(global_step=7, max_steps=9)
+    bar, state = LossBar("loss", None), TrainerState(global_step=7, max_steps=9)
     bar.on_train_begin(None, state, None)
     assert bar.training_bar is None
     bar.on_step_begin(None, state, None)
@@ -143,7 +143,7 @@ def test_packing_and_the_feature_cache_do_not_change_the_result(run, data, monke
     yaml = "max_steps: 2, optim: sgd, learning_rate: 0.1, warmup_steps: 0"
     run(data, "--pack", "--no-feature-cache", "--device", "cpu", yaml=yaml, output="packed")
     assert not written
-    run(data, yaml=yaml)
+    run(data, "--no-pack", yaml=yaml)
     assert len(written) == 3
     torch.testing.assert_close(saved(Path("packed")), saved(Path("out")))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -16,38 +16,19 @@ from torch import nn
 from ..core.ranks import has_process_group
 from ..errors import InputError
 from ..generation.answers import MODEL_INPUTS, unwrapped
-from ..generation.drawing import DrawingOutput, DrawingSteps, check_options
+from ..generation.drawing import DrawingOutput, check_options
 from ..generation.tool_calls import ToolCall, ToolChoice, read_offer
 from ..kernels.cpu.packed_linear import PackedLinear, pack_linears
 from ..processing.processor import MultimodalProcessor
 from ..processing.tools import Tool
 from .adapters import Adapters
 from .core import EngineCore, ranks_of
-from .drawings import Drawing
 from .limits import Limits
-from .prompt import Prompt, read_prompt
-from .request import Answer, TextRequest
+from .orders import DrawingOrder, ScoreOrder, TextOrder
+from .prompt import read_prompt
+from .request import Answer
 from .request_queue import RequestQueue
-from .scoring import Branch, Choice, ScoreRequest, checked_choices, read_candidates
-
-
-class TextOrder(NamedTuple):
-    prompt: Prompt
-    options: dict[str, Any]
-    adapter: str | None
-
-
-class ScoreOrder(NamedTuple):
-    prompt: Prompt
-    branches: list[Branch]
-    adapter: str | None
-    choices: list[str] | None = None  # the branches' texts, if the result is to be a `Choice`
-
-
-class DrawingOrder(NamedTuple):
-    options: dict[str, Any]  # of `generate_images`, with its inputs
-    seed: int
-    adapter: str | None
+from .scoring import Choice, checked_choices, read_candidates
 
 
 class Engine:
@@ -136,16 +117,19 @@ class Engine:
         processor = self.processor_of(adapter)
         offer = read_offer(processor, tools, tool_choice, parallel_tool_calls)
         prompt = read_prompt(processor, messages, think, continues=continue_final_message, offer=offer)
-        order = TextOrder(prompt, options, adapter)
-        request = TextRequest(self.model, processor, *order)
-        if (core := self.core) is not None:
-            core.check_fits(request)
 
         def listen(*news: Any) -> None:
             if listener := on_text if isinstance(news[0], str) else on_tool_call:
                 listener(*news)
 
-        return self.queue.post(order, request, listen)
+        return self.post(TextOrder(prompt, options, adapter), listen)
+
+    def post(self, order: TextOrder | ScoreOrder, listener: Callable[..., None] | None = None) -> Future[Any]:
+        """What cannot be answered is refused here, on the caller's thread."""
+        request = order.job(self.model, self.processor_of(order.adapter))
+        if (core := self.core) is not None:
+            core.check_fits(request)
+        return self.queue.post(order, request, listener)
 
     def processor_of(self, adapter: str | None) -> MultimodalProcessor[Any]:
         self.adapters.check(adapter)
@@ -212,9 +196,7 @@ class Engine:
         Returns:
             The future log-probability of each, over the tokens that training labels: its own, and the one that ends it.
         """
-        return self.post_scoring(
-            ScoreOrder(*read_candidates(self.processor_of(adapter), messages, candidates), adapter)
-        )
+        return self.post(ScoreOrder(*read_candidates(self.processor_of(adapter), messages, candidates), adapter))
 
     def choose(self, messages: Any, choices: Sequence[str], *, adapter: str | None = None) -> Future[Choice]:
         """Ask for the likeliest of some answers, by their `score`.
@@ -229,13 +211,7 @@ class Engine:
         """
         texts = checked_choices(choices)
         candidates = read_candidates(self.processor_of(adapter), messages, texts)
-        return self.post_scoring(ScoreOrder(*candidates, adapter, texts))
-
-    def post_scoring(self, order: ScoreOrder) -> Future[Any]:
-        request = ScoreRequest(self.model, *order)
-        if (core := self.core) is not None:
-            core.check_fits(request)
-        return self.queue.post(order, request, None)
+        return self.post(ScoreOrder(*candidates, adapter, texts))
 
     def draw(
         self,
@@ -268,15 +244,6 @@ class Engine:
         check_options({"num_images_per_prompt": options.get("num_images_per_prompt", 1)}, {})
         order = DrawingOrder({**inputs, **options}, secrets.randbits(31) if seed is None else seed, adapter)
         return self.queue.post(order, None, on_progress)
-
-    def drawing_steps(self, options: dict[str, Any], seed: int) -> DrawingSteps:
-        count = options.get("num_images_per_prompt", 1)
-        options = options | {"generator": [torch.Generator().manual_seed(seed + index) for index in range(count)]}
-        if options.get("think"):
-            options["processor"] = self.processor
-        if (steps := getattr(self.model.generate_images, "steps", None)) is None:
-            return self.model.generate_images(**options)  # a family that cannot pause
-        return (yield from steps(self.model, **options))
 
     @property
     def running(self) -> int:
@@ -320,12 +287,7 @@ class Engine:
                 self.core.end(handle, error=error)
             self.start_core()
         for handle, order, request in arrivals.new:
-            if isinstance(order, DrawingOrder):
-                self.core.add(handle, Drawing(self.drawing_steps(order.options, order.seed), order.adapter))
-            elif isinstance(order, ScoreOrder):
-                self.core.add(handle, request or ScoreRequest(self.model, *order))
-            else:
-                self.core.add(handle, request or TextRequest(self.model, self.processor, *order))
+            self.core.add(handle, request or order.job(self.model, self.processor_of(order.adapter)))
         for handle in arrivals.cancelled:
             if handle.error is None:
                 handle.future.cancel()

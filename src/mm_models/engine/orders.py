@@ -1,0 +1,50 @@
+"""What callers ask of the engine. An order pickles, so that each rank of a sharded model makes the same job of it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core.causal_lm import MultimodalForCausalLM
+from ..generation.drawing import DrawingSteps
+from ..processing.processor import MultimodalProcessor
+from .drawings import Drawing
+from .prompt import Prompt
+from .request import TextRequest
+from .scoring import Branch, ScoreRequest
+
+
+class TextOrder(NamedTuple):
+    prompt: Prompt
+    options: dict[str, Any]
+    adapter: str | None
+
+    def job(self, model: MultimodalForCausalLM, processor: MultimodalProcessor[Any]) -> TextRequest:
+        return TextRequest(model, processor, *self)
+
+
+class ScoreOrder(NamedTuple):
+    prompt: Prompt
+    branches: list[Branch]
+    adapter: str | None
+    choices: list[str] | None = None  # the branches' texts, if the result is to be a `Choice`
+
+    def job(self, model: MultimodalForCausalLM, processor: MultimodalProcessor[Any]) -> ScoreRequest:
+        return ScoreRequest(model, *self)
+
+
+class DrawingOrder(NamedTuple):
+    options: dict[str, Any]  # of `generate_images`, with its inputs
+    seed: int
+    adapter: str | None
+
+    def job(self, model: MultimodalForCausalLM, processor: MultimodalProcessor[Any]) -> Drawing:
+        return Drawing(self.steps(model, processor), self.adapter)
+
+    def steps(self, model: MultimodalForCausalLM, processor: MultimodalProcessor[Any]) -> DrawingSteps:
+        seeds = range(self.seed, self.seed + self.options.get("num_images_per_prompt", 1))
+        options = self.options | {"generator": [torch.Generator().manual_seed(seed) for seed in seeds]}
+        if options.get("think"):
+            options["processor"] = processor
+        if (steps := getattr(model.generate_images, "steps", None)) is None:
+            return model.generate_images(**options)  # a family that cannot pause
+        return (yield from steps(model, **options))
