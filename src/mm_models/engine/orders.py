@@ -10,7 +10,7 @@ from ..processing.processor import MultimodalProcessor
 from .drawings import Drawing
 from .prompt import Prompt
 from .request import TextRequest
-from .scoring import Branch, ScoreRequest
+from .scoring import Candidate, ScoreRequest
 
 
 class TextOrder(NamedTuple):
@@ -24,7 +24,7 @@ class TextOrder(NamedTuple):
 
 class ScoreOrder(NamedTuple):
     prompt: Prompt
-    branches: list[Branch]
+    branches: list[Candidate]
     adapter: str | None
     choices: list[str] | None = None  # the branches' texts, if the result is to be a `Choice`
 

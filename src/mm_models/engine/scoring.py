@@ -28,7 +28,7 @@ MAX_CANDIDATES = 4096
 SCORED_AT_ONCE = 256  # tokens, each with logits for the whole vocabulary
 
 
-class Branch(NamedTuple):
+class Candidate(NamedTuple):
     ids: list[int]
     labels: list[int]  # for each token, the next one, or IGNORED
 
@@ -65,7 +65,9 @@ def refuse_beside_choices(**options: Any) -> None:
         raise InputError(f"With `choices` nothing is generated. Leave out `{given[0]}`.")
 
 
-def read_candidates(processor: MultimodalProcessor[Any], messages: Any, candidates: Any) -> tuple[Prompt, list[Branch]]:
+def read_candidates(
+    processor: MultimodalProcessor[Any], messages: Any, candidates: Any
+) -> tuple[Prompt, list[Candidate]]:
     """Each is written as training would write it. The prompt is what all have in common."""
     if not isinstance(candidates, list | tuple) or not 1 <= len(candidates) <= MAX_CANDIDATES:
         raise InputError(f"`candidates` must be a list of 1 to {MAX_CANDIDATES} strings.")
@@ -84,7 +86,7 @@ def read_candidates(processor: MultimodalProcessor[Any], messages: Any, candidat
     columns = zip(*(row.ids[: span.start - 1] for row, span in zip(endings, spans, strict=True)), strict=False)
     shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
     branches = [
-        Branch(row.ids[shared : span.stop - 1], [IGNORED] * (span.start - 1 - shared) + row.ids[span])
+        Candidate(row.ids[shared : span.stop - 1], [IGNORED] * (span.start - 1 - shared) + row.ids[span])
         for row, span in zip(endings, spans, strict=True)
     ]
     return Prompt(first.ids[: opening + shared], prompt_images(processor, first)), branches
@@ -110,7 +112,7 @@ class ScoreRequest(TokenRequest):
         self,
         model: MultimodalForCausalLM,
         prompt: Prompt,
-        branches: list[Branch],
+        branches: list[Candidate],
         adapter: str | None,
         choices: list[str] | None,
     ) -> None:

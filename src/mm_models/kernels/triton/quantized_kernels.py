@@ -34,7 +34,7 @@ def multiply_quantized(
     ROWS: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> None:
-    """Sums over one split's SHARE of the inputs. The weights are the product's left side, which tensor cores take from registers."""
+    """Sums over one split's SHARE of the inputs. The weights are on the left, which may come from registers."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTS + tl.arange(0, OUTS)
     stored = (row < rows)[None, :] & (output < OUTPUTS)[:, None]
