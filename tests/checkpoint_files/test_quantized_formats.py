@@ -44,7 +44,7 @@ def changed(folder, **keys):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    sweep(CASES, ("molmo_o", "fp8"), ("janus_pro", "gptq desc_act"), ("bagel", "w4a16"), ("smolvlm", "awq")),
+    sweep(CASES, ("molmo_o", "fp8"), ("molmo_o", "gptq desc_act"), ("smolvlm", "w4a16"), ("smolvlm", "awq")),
 )
 def test_a_copy_gives_the_logits_of_its_dequantised_weights_and_serves(checkpoint, tmp_path, name, kind):
     (small, processor), (plain, _) = map(loaded, quantized_copy(checkpoint(name), tmp_path, kind))

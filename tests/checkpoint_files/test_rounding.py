@@ -29,7 +29,9 @@ def rounded(checkpoint, load):
         for key, layer in plain.named_modules():
             is_decoders = key.startswith("model.language_model") and not key.endswith("router")
             if isinstance(layer, nn.Linear) and (is_decoders or key == "lm_head"):
-                layer.weight.data = QuantizedWeight.of(layer.weight, bits, 32).dequantized(torch.float32)
+                layer.weight.data = QuantizedWeight.of(layer.weight, bits if is_decoders else 8, 32).dequantized(
+                    torch.float32
+                )
         return small, plain, processor
 
     return rounded
@@ -46,7 +48,7 @@ def adapted(model, **settings):
 def test_loading_rounds_the_decoder_and_the_saved_model_loads_again(rounded, load, tmp_path, monkeypatch, name, bits):
     monkeypatch.setattr(quantizer, "ROUNDED_AT_ONCE_ON_CPU", 500)
     small, plain, processor = rounded(name, bits)
-    assert {weight.bits for weight in quantized_weights(small).values()} == {bits}
+    assert {weight.bits for weight in quantized_weights(small.model).values()} == {bits}
     assert_close(logits(small, processor), logits(plain, processor), **CLOSE)
     later, _ = load(name)
     round_weights(later, bits)
@@ -54,6 +56,20 @@ def test_loading_rounds_the_decoder_and_the_saved_model_loads_again(rounded, loa
     later.save_pretrained(tmp_path)
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), small.state_dict(), atol=0, rtol=0)
     assert_close(AutoModel.from_pretrained(tmp_path).state_dict(), small.model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", sweep(["molmo_o", "chameleon_anole", "mllama"], "molmo_o"))
+def test_beside_4_bits_a_large_embedding_has_8(rounded, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(quantizer, "LARGE_EMBEDDING", 1)
+    small, plain, processor = rounded(name)
+    table = plain.get_input_embeddings().weight
+    table.data = QuantizedWeight.of(table, 8, 32).dequantized(torch.float32)
+    assert small.get_input_embeddings().weight.nbytes == table.numel() and small.dtype == torch.float32
+    assert_close(logits(small, processor), logits(plain, processor), **CLOSE)
+    small.save_pretrained(tmp_path)
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), small.state_dict(), atol=0, rtol=0)
+    small, plain = (adapted(model, target_modules=["embed_tokens"]) for model in (small, plain))
+    assert_close(logits(small, processor), logits(plain, processor), **CLOSE)
 
 
 def test_no_tensor_of_the_model_keeps_a_file_mapped(checkpoint, monkeypatch):
@@ -124,11 +140,12 @@ def test_an_adapter_that_needs_the_weights_is_refused_until_they_are_dequantised
     assert_close(logits(get_peft_model(small, config), processor), logits(plain, processor), atol=1e-3, rtol=1e-3)
 
 
-def test_the_vocabulary_can_grow(rounded):
-    small, plain, processor = rounded("smolvlm", 8)
-    size = small.lm_head.out_features
+def test_the_vocabulary_can_grow(rounded, monkeypatch):
+    monkeypatch.setattr(quantizer, "LARGE_EMBEDDING", 1)
+    small, _, processor = rounded("smolvlm")
+    size, before = small.lm_head.out_features, logits(small, processor)
     small.resize_token_embeddings(size + 3)
-    assert_close(logits(small, processor)[..., :size], logits(plain, processor), **CLOSE)
+    assert_close(logits(small, processor)[..., :size], before)
 
 
 def test_a_device_map_counts_the_codes_and_may_offload_them(rounded, load, tmp_path):

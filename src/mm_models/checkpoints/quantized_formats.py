@@ -45,7 +45,12 @@ class StoredFormat(NamedTuple):
 
     @property
     def bits(self) -> int | None:
-        return max((scheme["num_bits"] for scheme in self.schemes), default=None)
+        return min((scheme["num_bits"] for scheme in self.schemes), default=None)
+
+    def likely_scheme(self, layer: str) -> Mapping[str, Any]:
+        """For estimates, which have no tensors to look at. Our saves list their layers by name."""
+        groups = (self.settings.get("config_groups") or {}).values()
+        return next((group["weights"] for group in groups if layer in group.get("targets", ())), self.schemes[0])
 
     @property
     def packing(self) -> str:

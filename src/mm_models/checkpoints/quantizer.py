@@ -3,22 +3,51 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, InputError
 from ..integrations.transformers_quantizers import QuantizerHooks, QuantizerSettings, device_of, mark_initialized
-from ..kernels.quantized import QuantizedLinear, QuantizedWeight
+from ..kernels.quantized import QuantizedEmbedding, QuantizedLinear, QuantizedWeight
 from ..layers.mlp import routed_modules
 from .layout import CheckpointLayout
 from .quantized import BASE, our_layers
 from .quantized_formats import StoredFormat, compressed_layer, compressed_settings
 
 GROUP_SIZE = 32
+LARGE_EMBEDDING = 2**26  # weights
 # Weights. Rounding makes several float32 copies, which on a CPU should stay in its cache.
 ROUNDED_AT_ONCE_ON_CPU, ROUNDED_AT_ONCE = 2**18, 2**24
+
+
+class Codes(NamedTuple):
+    """The form of one layer's weight."""
+
+    bits: int
+    group_size: int | None  # None is a whole row, whose scale a GPU's kernel applies once, after the product
+    fp8: bool = False
+
+    def bytes_of(self, weight: Tensor) -> int:
+        """With scales of two bytes."""
+        outputs, inputs = weight.shape
+        return outputs * (inputs * self.bits // 8 + 2 * -(-inputs // (self.group_size or inputs)))
+
+    def rounded(self, weight: Tensor, device: torch.device) -> QuantizedWeight:
+        """A few rows at a time."""
+
+        def of(rows: Tensor) -> QuantizedWeight:
+            return QuantizedWeight.in_fp8(rows) if self.fp8 else QuantizedWeight.of(rows, self.bits, self.group_size)
+
+        one_row = of(weight[:1])
+        codes, scales = (part.new_empty(len(weight), part.shape[1], device=device) for part in one_row[:2])
+        step = max(1, (ROUNDED_AT_ONCE_ON_CPU if device.type == "cpu" else ROUNDED_AT_ONCE) // weight.shape[1])
+        for first in range(0, len(weight), step):
+            rows = slice(first, first + step)
+            codes[rows], scales[rows] = of(weight[rows].to(device))[:2]
+        return one_row._replace(codes=codes, scales=scales)
 
 
 @dataclass
@@ -44,49 +73,36 @@ class LowBits(QuantizerSettings):
         schemes = self.stored.schemes if self.stored else []
         return all(own.get("type") == "float" and own.get("strategy") in ("tensor", "channel") for own in schemes)
 
-    def layers(self, model: nn.Module) -> dict[str, nn.Linear]:
+    def layers(self, model: Any, on_cpu: bool) -> dict[str, Codes]:
         """Those that are to be quantised. A tied head stays the embedding, and so takes no memory."""
-        is_tied = model.config.tie_word_embeddings  # type: ignore[union-attr]
+        tied = ("lm_head", "embed_tokens") if model.config.tie_word_embeddings else ()
         return {
-            name: layer
+            name: codes
             for name, layer in model.named_modules()
-            if isinstance(layer, nn.Linear) and not (is_tied and name == "lm_head")
-            if (name.removeprefix(BASE) in self.stored_layers if self.stored else may_be_rounded(name, layer))
+            if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Embedding) and name.endswith("embed_tokens"))
+            if not name.endswith(tied)
+            if (codes := self.stored_codes(name) if self.stored else self.rounding(name, layer, on_cpu))
         }
 
-    def group_size(self, on_cpu: bool) -> int | None:
-        """None is a whole row, whose scale a GPU's kernel applies once, after the product."""
-        if self.stored:
-            return min(filter(None, (scheme.get("group_size") for scheme in self.stored.schemes)), default=None)
-        return GROUP_SIZE if on_cpu or self.bits == 4 else None
+    def stored_codes(self, name: str) -> Codes | None:
+        if not self.stored or name.removeprefix(BASE) not in self.stored_layers:
+            return None
+        scheme = self.stored.likely_scheme(name)
+        return Codes(scheme["num_bits"], scheme.get("group_size"))
 
-    def bytes_of(self, layer: nn.Linear, on_cpu: bool) -> int:
-        """Its codes and their scales of two bytes."""
-        groups = -(-layer.in_features // (self.group_size(on_cpu) or layer.in_features))
-        return layer.out_features * (layer.in_features * self.bits // 8 + 2 * groups)
-
-
-def may_be_rounded(name: str, layer: nn.Linear) -> bool:
-    """The weights that each decoding step reads. Rounding a router would reassign tokens, and adapters stay exact."""
-    parts = name.split(".")
-    is_adapters = any(part.startswith("lora_") or part in ("modules_to_save", "original_module") for part in parts)
-    is_decoders = "language_model" in parts and "router" not in parts and not is_adapters
-    return (is_decoders or parts[-1] == "lm_head") and layer.in_features % 2 == 0  # 4-bit codes come in pairs
-
-
-def rounded(weight: Tensor, settings: LowBits, group_size: int | None, device: torch.device) -> QuantizedWeight:
-    """`QuantizedWeight.of`, a few rows at a time."""
-
-    def of(rows: Tensor) -> QuantizedWeight:
-        return QuantizedWeight.in_fp8(rows) if settings.fp8 else QuantizedWeight.of(rows, settings.bits, group_size)
-
-    one_row = of(weight[:1])
-    codes, scales = (part.new_empty(len(weight), part.shape[1], device=device) for part in one_row[:2])
-    step = max(1, (ROUNDED_AT_ONCE_ON_CPU if device.type == "cpu" else ROUNDED_AT_ONCE) // weight.shape[1])
-    for first in range(0, len(weight), step):
-        rows = slice(first, first + step)
-        codes[rows], scales[rows] = of(weight[rows].to(device))[:2]
-    return one_row._replace(codes=codes, scales=scales)
+    def rounding(self, name: str, layer: Any, on_cpu: bool) -> Codes | None:
+        """The weights that each decoding step reads. Rounding a router would reassign tokens. Adapters stay exact."""
+        parts = name.split(".")
+        if any(part.startswith("lora_") or part in ("router", "modules_to_save", "original_module") for part in parts):
+            return None
+        if isinstance(layer, nn.Embedding):  # in a CPU's float32 it would take half as much as all the 4-bit layers
+            is_large = layer.num_embeddings * layer.embedding_dim >= LARGE_EMBEDDING
+            return Codes(8, GROUP_SIZE) if on_cpu and self.bits == 4 and is_large else None
+        if "language_model" not in parts and parts[-1] != "lm_head":
+            return None
+        if self.bits == 4 and parts[-1] != "lm_head" and layer.in_features % 2 == 0:  # the head would lose most
+            return Codes(4, GROUP_SIZE)
+        return Codes(8, GROUP_SIZE if on_cpu else None, self.fp8)
 
 
 def round_weights(model: Any, bits: int | str) -> None:
@@ -97,9 +113,9 @@ def round_weights(model: Any, bits: int | str) -> None:
         raise InputError("This model is quantised already. Leave out `bits`, or load the original weights.")
     if any(weight.is_meta for weight in model.parameters()):
         raise InputError("Offloaded weights cannot be rounded. Give `bits` to mm_models.load.")
-    for layer in settings.layers(model).values():
-        weight = layer.weight.data
-        hold(layer, rounded(weight, settings, settings.group_size(weight.is_cpu), weight.device))
+    for name, codes in settings.layers(model, on_cpu=model.device.type == "cpu").items():
+        layer = model.get_submodule(name)
+        hold(layer, codes.rounded(layer.weight.data, layer.weight.device))
     LowBitQuantizer(settings).attach_to(model)
     if settings.fp8:
         multiply_in_fp8(model)
@@ -116,7 +132,7 @@ def multiply_in_fp8(model: nn.Module) -> None:
 def hold(layer: Any, weight: QuantizedWeight) -> None:
     """In place, so that the layer keeps its bias, its hooks and whatever wraps it."""
     dtype = layer.weight.dtype
-    layer.__class__ = QuantizedLinear
+    layer.__class__ = QuantizedLinear if isinstance(layer, nn.Linear) else QuantizedEmbedding
     layer.hold(weight, dtype)
     mark_initialized(layer)
 
@@ -138,15 +154,12 @@ class LowBitQuantizer(QuantizerHooks):
 
     def preprocess_model(self, model: Any, *arguments: Any, **keywords: Any) -> None:
         super().preprocess_model(model, *arguments, **keywords)
-        settings = self.quantization_config
-        self.weight_sizes = {
-            f"{name}.weight": settings.bytes_of(layer, on_cpu=True) / layer.weight.numel()
-            for name, layer in settings.layers(model).items()
-        }
+        self.layers = self.quantization_config.layers(model, on_cpu=not torch.accelerator.is_available())
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For an automatic device map, which is made before the layers are."""
-        return self.weight_sizes.get(param_name, param.element_size())
+        codes = self.layers.get(param_name.removesuffix(".weight"))
+        return codes.bytes_of(param) / param.numel() if codes else param.element_size()
 
     def describe(self, model: Any) -> None:
         model.config.quantization_config = compressed_settings(quantized_weights(model))
@@ -168,7 +181,7 @@ class LowBitQuantizer(QuantizerHooks):
         """Quantises the model's layers, and returns all tensors under our names. None is a view of `published`."""
         loading = LowBitLoading(self.quantization_config, model, published, load_config)
         tensors = model.layout.converted(dict(loading.plain_tensors()))
-        for name, weight in loading.quantized_weights():
+        for name, weight in chain(loading.rounded_joins(tensors), loading.quantized_weights()):
             hold(layer := model.get_submodule(name), weight)
             tensors |= {f"{name}.{tail}": tensor for tail, tensor in layer.state_dict().items() if tail != "bias"}
         return tensors
@@ -182,7 +195,9 @@ class LowBitLoading:
         self.layout: CheckpointLayout = model.layout
         self.checkpoint = model.name_or_path
         self.wanted = {name.removeprefix(BASE): tensor for name, tensor in model.state_dict().items()}
-        self.targets = {name.removeprefix(BASE): name for name in settings.layers(model)}
+        on_cpu = all(str(place) in ("cpu", "disk") for place in (load_config.device_map or {}).values())
+        self.codes = settings.layers(model, on_cpu)
+        self.targets = {name.removeprefix(BASE): name for name in self.codes}
         renamed = {self.layout.our_name(name): name for name in published}
         self.layers: dict[str, dict[str, str]] = defaultdict(dict)  # layer: what follows its name: the file's name
         for name, in_file in renamed.items():
@@ -217,9 +232,15 @@ class LowBitLoading:
         else:
             yield name, tensor.clone()
 
+    def rounded_joins(self, converted: dict[str, Tensor]) -> Iterator[tuple[str, QuantizedWeight]]:
+        """Takes out the weights that are published in pieces, and so could not be rounded as they were read."""
+        for layer, name in self.targets.items():
+            joined = converted.get(f"{BASE}{layer}.weight")
+            if joined is not None and joined.shape == self.wanted[f"{layer}.weight"].shape:
+                del converted[f"{BASE}{layer}.weight"]
+                yield name, self.codes[name].rounded(joined, device_of(f"{name}.weight", self.load_config))
+
     def quantized_weights(self) -> Iterator[tuple[str, QuantizedWeight]]:
-        places = (self.load_config.device_map or {}).values()
-        group_size = self.settings.group_size(on_cpu=all(str(place) in ("cpu", "disk") for place in places))
         for layer in filter(self.stays_quantized, self.layers):
             names = [self.targets[part] for part in self.parts(layer)]
             device = device_of(f"{names[0]}.weight", self.load_config)
@@ -230,7 +251,7 @@ class LowBitLoading:
             else:
                 plain = self.published[self.layers[layer]["weight"]]
                 for name, own in zip(names, self.rows(layer, list(plain.shape)), strict=True):
-                    yield name, rounded(plain[own], self.settings, group_size, device)
+                    yield name, self.codes[name].rounded(plain[own], device)
 
     def rows(self, layer: str, shape: list[int]) -> list[slice]:
         """Those of each part."""

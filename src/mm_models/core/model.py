@@ -89,8 +89,8 @@ class Resizable(Pretrained):
         size += -size % (pad_to_multiple_of or 1)
         if extra_rows and self.config.original_vocab_size is None:
             self.config.original_vocab_size = before
-        if (head := self.get_output_embeddings()) is not None:
-            widen(head)
+        for table in filter(None, (self.get_input_embeddings(), self.get_output_embeddings())):
+            widen(table)
         embedding = super().resize_token_embeddings(size + extra_rows, mean_resizing=mean_resizing)
         if extra_rows and self.get_output_embeddings() is not None and not self.config.tie_word_embeddings:
             resize_head(self, size)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..checkpoints.placement import WORKSPACES
-from ..checkpoints.quantizer import LowBits
+from ..checkpoints.quantizer import Codes, LowBits
 from ..checkpoints.weight_files import MAPPED_AT_ONCE
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.workload import answering_memory, drawing_memory, looking_memory, saved_numbers
@@ -59,12 +59,12 @@ class Estimate:
         if not self.on_cpu:
             return WORKSPACES + weights + working
         plain = self.linear_weights
-        if low_bits := self.low_bits(precision, job):  # the files are then mapped a few tensors at a time
-            plain -= sum(layer.weight.numel() for layer in low_bits.layers(self.skeleton).values())
+        if quantized := self.quantized(precision, job):  # the files are then mapped a few tensors at a time
+            plain -= sum(layer.weight.numel() for layer in quantized if isinstance(layer, nn.Linear))
             mapped = min(mapped, MAPPED_AT_ONCE + 2 * self.skeleton.lm_head.weight.numel())
         if job in (Job.LORA, Job.FULL):
             return PYTHON + TRAINING_LIBRARIES + weights + max(working, mapped)
-        if precision.bits and not low_bits:
+        if precision.bits and not quantized:
             return PYTHON + weights + max(working, mapped)
         # Once a model is loaded, the native kernels pack its plain layers into 16 bits. They compute in float32.
         working = self.working(job, Precision(torch.float32))
@@ -75,19 +75,22 @@ class Estimate:
     def weights(self, precision: Precision, job: Job = Job.ANSWER) -> int:
         width = precision.dtype.itemsize
         total = self.numbers * width + self.autoencoder_weights * (4 - width)
-        if low_bits := self.low_bits(precision, job):
-            layers = low_bits.layers(self.skeleton).values()
-            total -= sum(layer.weight.numel() * width - low_bits.bytes_of(layer, self.on_cpu) for layer in layers)
+        if quantized := self.quantized(precision, job):
+            total -= sum(
+                layer.weight.numel() * width - codes.bytes_of(layer.weight) for layer, codes in quantized.items()
+            )
         elif precision.bits:
             quantised = self.linear_weights - self.skeleton.lm_head.weight.numel()
             total -= int(quantised * (width - BITSANDBYTES_BYTES[precision.bits]))
         return total
 
-    def low_bits(self, precision: Precision, job: Job) -> LowBits | None:
-        """None for plain weights and for those of bitsandbytes, with which `finetune` quantises."""
-        if self.stored or not precision.bits or self.stored_bits or job == Job.LORA:
-            return self.stored
-        return LowBits(precision.bits)
+    def quantized(self, precision: Precision, job: Job) -> dict[Any, Codes]:
+        """By layer. Those of bitsandbytes, with which `finetune` quantises, are not among them."""
+        low_bits = self.stored
+        if precision.bits and not self.stored_bits and job != Job.LORA:
+            low_bits = LowBits(precision.bits)
+        layers = low_bits.layers(self.skeleton, self.on_cpu) if low_bits else {}
+        return {self.skeleton.get_submodule(name): codes for name, codes in layers.items()}
 
     def working(self, job: Job, precision: Precision) -> int:
         base = self.skeleton.model

@@ -114,15 +114,16 @@ def adapt_quantized_layers(module: ModuleType) -> None:
 
 
 def widen_what_is_saved_whole(model: Any, config: Any) -> None:
-    """That is `modules_to_save`, and a head that is adapted."""
+    """That is `modules_to_save`, and a head or an embedding that is adapted."""
     if config.peft_type != "LORA" or config.init_lora_weights not in STARTS_WITHOUT_WEIGHTS:
         raise InputError(
             "Weights in 8 or 4 bits take LoRA and DoRA adapters that start at random, and this one needs the weights "
             "themselves. Load the model without `bits`, or call model.dequantize() first."
         )
     for name, module in model.named_modules():
-        is_adapted_head = name.endswith("lm_head") and is_target(config, name)
-        if is_adapted_head or name.endswith(tuple(config.modules_to_save or ())):
+        is_table = name.endswith(("lm_head", "embed_tokens"))
+        is_adapted_table = is_table and (is_target(config, name) or config.trainable_token_indices)
+        if is_adapted_table or name.endswith(tuple(config.modules_to_save or ())):
             for layer in module.modules():
                 if hasattr(layer, "quantized"):
                     layer.widen()

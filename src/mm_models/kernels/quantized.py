@@ -34,7 +34,8 @@ class QuantizedWeight(NamedTuple):
         if bits == 8:
             scales = groups.abs().amax(-1) / 127
         else:  # the largest weight becomes -8, so that all 16 codes serve
-            scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0] / -MIDDLE_OF_4_BITS
+            least, most = groups.amin(-1), groups.amax(-1)
+            scales = torch.where(most > -least, most, least) / -MIDDLE_OF_4_BITS
         scales = scales.bfloat16()
         codes = (groups / scales[..., None]).nan_to_num(0, 0, 0).round().flatten(1)[:, :inputs]
         if bits == 8:
@@ -78,22 +79,14 @@ def unpaired(pairs: Tensor) -> Tensor:
     return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
 
 
-class QuantizedLinear(nn.Linear):
-    """Only its weight is quantised. It is an `nn.Linear` so that peft adapts it.
+class QuantizedModule(nn.Module):
+    """`weight` holds the codes as bytes and `scale_bytes` the scales, because `model.to(dtype)` would round either."""
 
-    `weight` holds the codes as bytes and `scale_bytes` the scales, because `model.to(dtype)` would round either.
-    """
-
+    widened_class: type[nn.Module]
     scale_bytes: Tensor
     zeros: Tensor | None
     order: Tensor | None
     like: Tensor
-    rounds_inputs = False  # to FP8, for a weight in FP8
-
-    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
-        nn.Module.__init__(self)
-        self.register_parameter("bias", bias)
-        self.hold(weight, torch.float32)
 
     def hold(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
         """`dtype` is the model's. An empty tensor keeps it, and so follows `model.to`."""
@@ -121,15 +114,37 @@ class QuantizedLinear(nn.Linear):
 
     @torch.inference_mode(False)
     def widen(self) -> None:
-        """Become a plain `nn.Linear` that computes the same."""
+        """Become a plain layer that computes the same."""
         self.weight = nn.Parameter(self.dequantize(), requires_grad=False)
         del self.scale_bytes, self.zeros, self.order, self.like, self.code_dtype, self.scale_dtype, self.group_size
-        self.__class__ = nn.Linear  # type: ignore[assignment]
+        self.__class__ = self.widened_class  # type: ignore[assignment]
 
     @property
     def quantized(self) -> QuantizedWeight:
         codes, scales = self.weight.view(self.code_dtype), self.scale_bytes.view(self.scale_dtype)
         return QuantizedWeight(codes, scales, self.group_size, self.zeros, self.order)
+
+
+class QuantizedEmbedding(QuantizedModule, nn.Embedding):
+    widened_class = nn.Embedding
+
+    def forward(self, ids: Tensor) -> Tensor:
+        table, rows = self.quantized, ids.flatten()
+        zeros = None if table.zeros is None else table.zeros[rows]
+        chosen = table._replace(codes=self.weight[rows].view(self.code_dtype), scales=table.scales[rows], zeros=zeros)
+        return chosen.dequantized(self.compute_dtype).view(*ids.shape, table.inputs)
+
+
+class QuantizedLinear(QuantizedModule, nn.Linear):
+    """Only its weight is quantised. It is an `nn.Linear` so that peft adapts it."""
+
+    widened_class = nn.Linear
+    rounds_inputs = False  # to FP8, for a weight in FP8
+
+    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
+        self.register_parameter("bias", bias)
+        self.hold(weight, torch.float32)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if torch.is_autocast_enabled(hidden.device.type):
