@@ -6,7 +6,7 @@ import typer
 
 from ..hub.defaults import DEFAULT_MODEL
 from ..serving.settings import KEY_VARIABLE, ServerSettings, named_adapters, require_packages
-from .options import Bits, Device, Dtype, LongestEdge, Model, Revision, TensorParallel
+from .options import Bits, Device, Dtype, Fps, LongestEdge, Model, NumFrames, Revision, TensorParallel
 
 
 def limit(meaning: str, least: int = 1, shown: bool | str = True) -> Any:
@@ -37,6 +37,8 @@ def serve(
     page: Annotated[bool, typer.Option(help="Show a page for the browser at /.")] = True,
     point: Annotated[bool, typer.Option("--point", help="Offer pointing on the page. Molmo needs no flag.")] = False,
     longest_edge: LongestEdge = None,
+    num_frames: NumFrames = None,
+    fps: Fps = None,
     device: Device = None,
     dtype: Dtype = None,
     bits: Bits = None,

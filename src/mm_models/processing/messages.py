@@ -13,7 +13,7 @@ from ..errors import InputError
 from .images import ImageSource
 from .pages import as_pictures, read_document_part
 from .pieces import ImagePart
-from .video import VIDEO_KEYS, VIDEO_OPTIONS, VideoPart, is_video, read_video_part
+from .video import VIDEO_KEYS, VIDEO_OPTIONS, Video, VideoPart, is_video, read_video_part
 
 ROLES = ("system", "user", "assistant")
 MESSAGE_KEYS = ("role", "content", "name")
@@ -136,6 +136,8 @@ def read_part(part: Any, where: str) -> str | ImagePart:
         return checked_text(part, where)
     if isinstance(part, Image.Image):
         return ImagePart(part)
+    if isinstance(part, Video):
+        return VideoPart(part)
     if not isinstance(part, Mapping):
         raise InputError(f"Expected a string or a typed part in {where}, but got {type(part).__name__}.")
     kind = part.get("type")

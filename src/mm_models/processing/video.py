@@ -22,6 +22,7 @@ VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames", "video_metadata")
 SUFFIXES = "mp4|m4v|mov|3gp|3g2|mkv|webm|avi|mpg|mpeg|mts|m2ts|flv|wmv|ogv|m3u8?|mpd"  # playlists, to refuse them
 VIDEO_NAME = re.compile(rf"^data:video/|^(?!data:).*\.(?:{SUFFIXES})(?:$|\?)", re.IGNORECASE)
 JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's: frames between commas, one for each second
+MAX_JPEG_FRAMES = 10_000
 ASSUMED_RATE = 24  # of frames that come without one, as in transformers
 
 
@@ -72,6 +73,12 @@ def holds_frames(source: ImageSource) -> bool:
     return isinstance(source, list | tuple | np.ndarray | torch.Tensor)
 
 
+def jpeg_frames(url: str) -> list[str]:
+    if url.count(",") > MAX_JPEG_FRAMES:
+        raise InputError(f"A data: URL may hold {MAX_JPEG_FRAMES:,} frames at most.")
+    return [f"data:;base64,{frame}" for frame in url.removeprefix(JPEG_FRAMES).split(",")]
+
+
 def read_video_part(part: Mapping[str, Any], where: str) -> VideoPart:
     given = [key for key in (*VIDEO_KEYS, "image") if part.get(key) is not None]  # a data set has files under "image"
     if len(given) > 1:
@@ -102,7 +109,7 @@ def read_video(
 
     frames, metadata = part.source, dict(part.video_metadata or {})
     if isinstance(frames, str) and frames.startswith(JPEG_FRAMES):
-        frames = [f"data:;base64,{frame}" for frame in frames.removeprefix(JPEG_FRAMES).split(",")]
+        frames = jpeg_frames(frames)
         metadata["fps"] = metadata.get("fps") or part.fps or 1
     if not holds_frames(frames):
         if metadata:

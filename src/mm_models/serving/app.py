@@ -33,6 +33,8 @@ def create_app(
     page: bool = True,
     point: bool = False,
     longest_edge: int | None = None,
+    num_frames: int | None = None,
+    fps: float | None = None,
     device: str | None = None,
     dtype: str | None = None,
     bits: int | str | None = None,
@@ -62,6 +64,8 @@ def create_app(
         page: Show the page at `/`.
         point: Offer pointing on the page, for a family other than Molmo.
         longest_edge: As in `load`.
+        num_frames: As in `load`. No request may ask for more.
+        fps: As in `load`.
         device: As in `load`.
         dtype: As in `load`.
         bits: As in `load`.
@@ -109,13 +113,14 @@ def create_app(
         raise InputError(f"{checkpoint.family.processor.family} takes no `vq_decoder`. It is for Chameleon.")
     if checkpoint.loaded and not drawing_weights:
         raise InputError("`drawing_weights` cannot apply to a model that is loaded already.")
-    processor = checkpoint.processor(longest_edge=longest_edge)
+    seeing = {"longest_edge": longest_edge, "num_frames": num_frames, "fps": fps}
+    processor = checkpoint.processor(**seeing)
     origin = Origin(public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder))
     name = name or origin.model
     tuned = {own: find_adapter(own, folder, checkpoint, name) for own, folder in (adapters or {}).items()}
     if tuned and (checkpoint.is_adapter or tensor_parallel > 1):
         raise InputError("`adapters` needs their base model as `model`, without `tensor_parallel`.")
-    processors = {own: adapter.processor(longest_edge=longest_edge) for own, adapter in tuned.items()}
+    processors = {own: adapter.processor(**seeing) for own, adapter in tuned.items()}
     loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=drawing_weights)
     if vq_decoder:
         loaded.attach_vq_decoder(vq_decoder)

@@ -116,17 +116,22 @@ class File(ImageUrl):
         return given if ":" in given[:8] else f"data:;base64,{given}"
 
 
+class VideoUrl(ImageUrl):
+    detail: Literal["auto"] = "auto"
+
+
 class Part(Fields):
     harmless = ("cache_control", "prompt_cache_breakpoint")
 
-    type: Literal["text", "image_url", "file"]
+    type: Literal["text", "image_url", "file", "video_url"]
     text: str | None = None
     image_url: ImageUrl | None = None
     file: File | None = None
+    video_url: VideoUrl | None = None
 
     @property
     def link(self) -> ImageUrl | None:
-        return self.image_url or self.file
+        return self.image_url or self.file or self.video_url
 
     @model_validator(mode="before")
     @classmethod
@@ -134,7 +139,7 @@ class Part(Fields):
         is_refusal = isinstance(given, dict) and given.get("type") == "refusal"
         return {"type": "text", "text": given.get("refusal")} if is_refusal else given
 
-    @field_validator("image_url", mode="before")
+    @field_validator("image_url", "video_url", mode="before")
     @classmethod
     def bare_url(cls, given: Any) -> Any:
         return {"url": given} if isinstance(given, str) else given
@@ -231,6 +236,15 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+class VideoSampling(Fields):
+    num_frames: Positive | None = None
+    fps: Annotated[float, Field(gt=0)] | None = None
+
+
+class MediaOptions(Fields):
+    video: VideoSampling = VideoSampling()
+
+
 class ModelRequest(Fields):
     harmless = (
         *("user", "safety_identifier", "metadata", "service_tier", "prediction", "moderation", "storage_routing"),
@@ -240,6 +254,7 @@ class ModelRequest(Fields):
     model: str | None = None
     n: Choices = 1
     think: bool = False
+    media_io_kwargs: MediaOptions = MediaOptions()  # vLLM's
 
     def take_urls(self) -> dict[str, str]:
         """Its pictures by their fields. It forgets them, since a data: URL is as large as its file."""

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
 from threading import Condition, Lock
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from PIL import Image
 
@@ -17,9 +17,11 @@ from ..kernels.cpu.packed_linear import release_freed_memory
 from ..processing.downloads import download
 from ..processing.images import decode_data_url, pixel_count, read_picture
 from ..processing.pages import MAX_PAGES, document_kind, read_pages, tiff_pixels
+from ..processing.video import JPEG_FRAMES
 from .pdf_process import pdf_as_tiff
 from .refusals import Refusal
 from .settings import ServerSettings
+from .videos import RequestVideos
 
 Result = TypeVar("Result")
 Fetch = Callable[[str], bytes]  # the content of the picture that a request names so
@@ -70,32 +72,42 @@ class WaitingPictures:
         self.counts: dict[str, int] = {}  # the pictures in each file: a document's pages, or 1
         self.pixels = 0
 
-    def add(self, urls: Mapping[str, str], fetch: Fetch | None = None) -> None:
+    def add(self, urls: Mapping[str, str], videos: RequestVideos, fetch: Fetch | None = None) -> None:
         """Reads only the headers, which is enough for the limits. A PDF waits as a TIFF of its pages."""
         if len(urls) > self.settings.max_images:
             raise Refusal(f"The request has {len(urls)} pictures, but the limit is {self.settings.max_images}.")
         deadline = time.monotonic() + DOWNLOAD_SECONDS
         self.counts = dict.fromkeys(urls, 1)
+        self.videos, self.video_params = videos, [param for param in urls if param.endswith(".video_url")]
+        for param in self.video_params[:1]:
+            with blaming(param):
+                videos.check(len(self.video_params), len(urls) - len(self.video_params))
+        frames = len(self.video_params) * (videos.kept_frames - 1)  # beyond the one that `counts` has for each
         for param, url in urls.items():
             with blaming(param):
                 content = fetch(url) if fetch else content_at(url, self.settings, deadline)
-                room = min(MAX_PAGES, self.settings.max_images - sum(self.counts.values()) + 1)
-                if document_kind(content) == "PDF":
-                    content = pdf_as_tiff(content, room, deadline)
-                pixels = tiff_pixels(content, room) if document_kind(content) else [pixel_count(content)]
+                room = min(MAX_PAGES, self.settings.max_images - frames - sum(self.counts.values()) + 1)
+                if param in self.video_params:
+                    pixels = [videos.pixels(content)]
+                else:
+                    content = pdf_as_tiff(content, room, deadline) if document_kind(content) == "PDF" else content
+                    pixels = tiff_pixels(content, room) if document_kind(content) else [pixel_count(content)]
                 self.counts[param] = len(pixels)
                 self.pixels += sum(pixels)
                 if self.pixels > (limit := self.settings.max_pixels):
                     raise InputError(f"That makes {self.pixels:,} pixels, but a request's limit is {limit:,}.")
             self.lengths[param] = self.file.write(content)
 
-    def decode(self) -> list[Image.Image]:
+    def decode(self) -> list[Any]:
+        """A picture for each file or page, and a `Video` for each video."""
         self.file.seek(0)
-        images = []
+        images: list[Any] = []
         for param, length in self.lengths.items():
             with blaming(param):
                 content = self.file.read(length)
-                if self.counts[param] > 1:
+                if param in self.video_params:
+                    images.append(self.videos.decode(content))
+                elif self.counts[param] > 1:
                     images += read_pages(content)
                 else:
                     images.append(read_picture(content, max_pixels=self.settings.max_pixels))
@@ -113,7 +125,7 @@ def blaming(param: str) -> Iterator[None]:
 def content_at(url: str, settings: ServerSettings, deadline: float) -> bytes:
     scheme = url[:8].partition(":")[0].lower()
     if scheme == "data":
-        return decode_data_url(url)
+        return url.encode(errors="replace") if url.startswith(JPEG_FRAMES) else decode_data_url(url)
     if scheme not in ("http", "https"):
         raise InputError("A request cannot name a local file. Send the picture as data:image/png;base64,...")
     if not settings.image_hosts:

@@ -13,10 +13,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.concurrency import run_in_threadpool
 
 from ..engine.engine import Engine
+from ..processing.video import VideoPart
 from .fields import ModelRequest
 from .pictures import MAX_BYTES_IN_MEMORY, Fetch, PixelBudget, Result, WaitingPictures
 from .refusals import Refusal
 from .settings import ServerSettings
+from .videos import RequestVideos
 
 Asked = TypeVar("Asked", bound=ModelRequest)
 
@@ -94,7 +96,9 @@ class Visit:
                 self.service.require_room(request.n)
                 self.places = 0 if self.has_ended else request.n
                 self.service.places_taken += self.places
-            self.pictures.add(request.take_urls(), fetch)
+            sampling = VideoPart(**request.media_io_kwargs.video.model_dump())
+            videos = RequestVideos(self.service.engine.processor, self.service.settings, sampling)
+            self.pictures.add(request.take_urls(), videos, fetch)
             for param, link in request.links().items():
                 link.pictures = self.pictures.counts[param]
             return request
