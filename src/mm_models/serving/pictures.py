@@ -106,7 +106,7 @@ class WaitingPictures:
             with blaming(param):
                 content = self.file.read(length)
                 if param in self.video_params:
-                    images.append(self.videos.decode(content))
+                    images.append(self.videos.decode(content, images))
                 elif self.counts[param] > 1:
                     images += read_pages(content)
                 else:

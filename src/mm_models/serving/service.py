@@ -97,7 +97,8 @@ class Visit:
                 self.places = 0 if self.has_ended else request.n
                 self.service.places_taken += self.places
             sampling = VideoPart(**request.media_io_kwargs.video.model_dump())
-            videos = RequestVideos(self.service.engine.processor, self.service.settings, sampling)
+            processor = self.service.engine.processor_of(self.service.adapter(request.model))
+            videos = RequestVideos(processor, self.service.settings, sampling)
             self.pictures.add(request.take_urls(), videos, fetch)
             for param, link in request.links().items():
                 link.pictures = self.pictures.counts[param]

@@ -1,5 +1,6 @@
 """A request's videos: how they are sampled, and what they count as within the server's limits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,6 @@ class RequestVideos:
         self.processor, self.settings, self.sampling = processor, settings, sampling
         self.frames = sampling.num_frames or processor.settings.num_frames or 0  # of each video, at most
         self.kept_frames = 1 if processor.has_video_prompt else self.frames  # at their whole size
-        self.decoded = 0
 
     def check(self, count: int, other_images: int) -> None:
         ceiling = self.processor.settings.num_frames
@@ -41,11 +41,10 @@ class RequestVideos:
         except ImportError as error:
             raise InputError(str(error)) from None
 
-    def decode(self, content: bytes) -> Video:
+    def decode(self, content: bytes, earlier: Sequence[Any]) -> Video:
         part = replace(self.sampling, source=as_source(content))
-        video = self.processor.read_video(part, self.decoded, self.settings.max_pixels // self.kept_frames)
-        self.decoded += len(video.frames)
-        return video
+        images = sum(len(item.frames) if isinstance(item, Video) else 1 for item in earlier)
+        return self.processor.read_video(part, images, self.settings.max_pixels // self.kept_frames)
 
 
 def as_source(content: bytes) -> str | bytes:
