@@ -27,6 +27,7 @@ nav:
   - Tutorial: index.md
   - How to:
       - Loading models: loading.md
+      - Quantisation: quantization.md
       - Pictures and messages: inputs.md
       - PDF and TIFF documents: documents.md
       - Video: video.md

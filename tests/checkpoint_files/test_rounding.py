@@ -127,6 +127,17 @@ def test_an_adapter_loads_and_merges_as_on_the_dequantised_weights(rounded, chec
     assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), processor), expected, **CLOSE)
 
 
+def test_an_adapters_own_head_replaces_the_codes_and_codes_never_replace_a_head(rounded, tmp_path):
+    small, plain, processor = rounded("smolvlm", 8)
+    plain.lm_head.weight.data *= 2
+    (plain := adapted(plain)).save_pretrained(tmp_path, save_embedding_layers=True)
+    for loaded in (PeftModel.from_pretrained(small, tmp_path), mm_models.load(tmp_path, device="cpu", bits=8)[0]):
+        assert_close(logits(loaded, processor), logits(plain, processor), **CLOSE)
+    adapted(rounded("smolvlm", 8)[0]).save_pretrained(tmp_path, save_embedding_layers=True)
+    with pytest.raises(CheckpointError, match="codes as lm_head"):
+        mm_models.load(tmp_path)
+
+
 def test_an_adapter_that_needs_the_weights_is_refused_until_they_are_dequantised(rounded):
     small, plain, processor = rounded("smolvlm")
     for config in (

@@ -30,6 +30,8 @@ class Adapter:
     @classmethod
     def of(cls, config: Any, tensors: dict[str, Tensor]) -> "Adapter":
         named = {name.removeprefix(WRAPPER): tensor for name, tensor in tensors.items()}
+        if codes := [name for name, tensor in named.items() if name.endswith(".weight") and tensor.itemsize == 1]:
+            raise CheckpointError(f"The adapter holds quantised codes as {codes[0]}. Save it without embedding layers.")
         return cls(config_from(config) if isinstance(config, dict) else config, named)
 
     @classmethod

@@ -24,7 +24,7 @@ from .layout import CheckpointLayout
 from .placement import AUTOMATIC_MAPS, room_for_weights
 from .quantized import for_quantizer, with_our_skips
 from .quantized_formats import StoredFormat
-from .quantizer import LowBitQuantizer, LowBits
+from .quantizer import LowBitQuantizer, LowBits, widen_for_plain_weights
 from .source import HUB_OPTIONS, Source
 from .weight_files import DAMAGE, TensorFiles, check_weight_files, follow_umask
 
@@ -242,6 +242,7 @@ class Pretrained(LoadingHooks, ModelHooks):
         # Copies: the parts of a fused layer share A, and pages of a file must not be trained or overwritten.
         tensors = {name: tensor.clone() for name, tensor in adapter.tensors.items()}
         tensors = for_load_adapter(tensors, adapter.config, adapter_name or "default")
+        widen_for_plain_weights(self, tensors)
         earlier = set(getattr(self, "peft_config", ()))  # older releases report their tensors as missing
         loading = super().load_adapter(None, adapter_name, adapter.config, tensors, *arguments, **keywords)
         check_adapter_keys(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, InputError
 from ..integrations.transformers_quantizers import QuantizerHooks, QuantizerSettings, device_of, mark_initialized
-from ..kernels.quantized import QuantizedEmbedding, QuantizedLinear, QuantizedWeight
+from ..kernels.quantized import QuantizedEmbedding, QuantizedLinear, QuantizedModule, QuantizedWeight
 from ..layers.mlp import routed_modules
 from .layout import CheckpointLayout
 from .quantized import BASE, our_layers
@@ -134,18 +134,27 @@ def hold(layer: Any, weight: QuantizedWeight) -> None:
     dtype = layer.weight.dtype
     layer.__class__ = QuantizedLinear if isinstance(layer, nn.Linear) else QuantizedEmbedding
     layer.hold(weight, dtype)
+    layer.register_load_state_dict_pre_hook(widen_for_plain_weights)
     mark_initialized(layer)
 
 
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
-    return {name: layer.quantized for name, layer in model.named_modules() if hasattr(layer, "quantized")}
+    return {name: layer.quantized for name, layer in model.named_modules() if isinstance(layer, QuantizedModule)}
 
 
 def widen(module: nn.Module) -> None:
     """Its quantised layers become plain ones that compute the same."""
     for layer in module.modules():
-        if hasattr(layer, "quantized"):
-            layer.widen()  # type: ignore[operator]
+        if isinstance(layer, QuantizedModule):
+            layer.widen()
+
+
+def widen_for_plain_weights(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str = "", *_: Any) -> None:
+    """Before `tensors` are loaded, as an adapter's own head may be. They would be cast to the codes' bytes."""
+    for name, layer in module.named_modules(prefix=prefix.removesuffix(".")):
+        weight = tensors.get(f"{name}.weight")
+        if isinstance(layer, QuantizedModule) and weight is not None and weight.is_floating_point():
+            layer.widen()
 
 
 class LowBitQuantizer(QuantizerHooks):

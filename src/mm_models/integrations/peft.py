@@ -103,11 +103,11 @@ def adapt_quantized_layers(module: ModuleType) -> None:
 
     @wraps(inject)
     def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **keywords: Any) -> None:
-        if any(hasattr(layer, "quantized") for layer in model.modules()):
+        if any(hasattr(layer, "widen") for layer in model.modules()):
             widen_what_is_saved_whole(model, tuner.peft_config[adapter_name])
         inject(tuner, model, adapter_name, *arguments, **keywords)
         for layer in model.modules():
-            if isinstance(layer, module.BaseTunerLayer) and hasattr(layer.get_base_layer(), "quantized"):
+            if isinstance(layer, module.BaseTunerLayer) and hasattr(layer.get_base_layer(), "widen"):
                 widen_before_merging(type(layer))
 
     module.BaseTuner.inject_adapter = inject_adapter
@@ -125,7 +125,7 @@ def widen_what_is_saved_whole(model: Any, config: Any) -> None:
         is_adapted_table = is_table and (is_target(config, name) or config.trainable_token_indices)
         if is_adapted_table or name.endswith(tuple(config.modules_to_save or ())):
             for layer in module.modules():
-                if hasattr(layer, "quantized"):
+                if hasattr(layer, "widen"):
                     layer.widen()
 
 
@@ -137,7 +137,7 @@ def widen_before_merging(layer_class: Any) -> None:
 
     @wraps(merge)
     def widen_and_merge(layer: Any, *arguments: Any, **keywords: Any) -> None:
-        if hasattr(layer.get_base_layer(), "quantized"):
+        if hasattr(layer.get_base_layer(), "widen"):
             warnings.warn("Merging an adapter dequantises its layers, which then take more memory.", stacklevel=1)
             layer.get_base_layer().widen()
         merge(layer, *arguments, **keywords)
