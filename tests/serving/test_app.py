@@ -32,7 +32,7 @@ def test_the_engine_gets_its_options_and_closes_with_the_app(checkpoint, monkeyp
         return mm_models.Engine(*arguments, **keywords)
 
     monkeypatch.setattr("mm_models.serving.app.Engine", engine)
-    options = {"max_num_batched_tokens": 64, "kv_memory": 2**22}
+    options = {"max_num_batched_tokens": 64, "kv_memory": 2**22, "kv_cache_dtype": "fp8"}
     app = mm_models.create_app(checkpoint("smolvlm"), page=False, max_batch_size=3, **options)
     with TestClient(app) as client:
         assert client.post(CHAT, json=HELLO).json()["usage"]["completion_tokens"] == 2
@@ -49,7 +49,14 @@ def test_a_loaded_pair_is_named_without_its_path_even_if_that_is_gone(checkpoint
 
 @pytest.mark.parametrize(
     "keywords",
-    [{"revision": "main"}, {"dtype": "float32"}, {"drawing_weights": False}, {"point": True}, {"vq_decoder": "a"}],
+    [
+        {"revision": "main"},
+        {"dtype": "float32"},
+        {"drawing_weights": False},
+        {"point": True},
+        {"vq_decoder": "a"},
+        {"kv_cache_dtype": "int4"},
+    ],
 )
 def test_a_keyword_that_cannot_apply_is_refused(tiny, keywords):
     with pytest.raises(InputError, match=next(iter(keywords))):
@@ -82,6 +89,8 @@ def test_rays_arguments_are_typed_and_hold_in_another_folder(tmp_path, monkeypat
     given = {"model": "mine", "drawing_weights": "false", "bits": "8", "image_host": "a.example,b.example:81"}
     wanted = {"model": str(tmp_path / "mine"), "drawing_weights": False, "bits": 8, "allow_unauthenticated": True}
     wanted["image_hosts"] = ["a.example", "b.example:81"]
+    given |= {"adapter": "a=mine,b=someone/theirs", "allow_origin": "http://app.test"}
+    wanted |= {"adapters": {"a": wanted["model"], "b": "someone/theirs"}, "allow_origins": ["http://app.test"]}
     assert read_arguments(given | {"allow_unauthenticated": "true"}).items() >= wanted.items()
 
 

@@ -1,6 +1,6 @@
 """`serve`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -48,6 +48,10 @@ def serve(
     max_batch_size: Annotated[int | None, limit("Answers that are decoded together.", 1, "by device")] = None,
     max_num_batched_tokens: Annotated[int | None, limit("Tokens of one step.", 1, "by device")] = None,
     kv_memory: Annotated[int | None, limit("Bytes for keys and values.", 1, "by device")] = None,
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"] | None,
+        typer.Option(help="fp8 keeps keys and values in 8 bits. This approximates.", rich_help_panel="Limits"),
+    ] = None,
     max_queue: Annotated[int, limit("Further answers and drawings that may wait.", 0)] = ServerSettings.max_queue,
     max_body_mib: Annotated[int, limit("The size of a request, and of a download.")] = ServerSettings.max_body_mib,
     max_images: Annotated[int, limit("Pictures in a request.", 0)] = ServerSettings.max_images,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..engine.engine import Engine
+from ..engine.limits import Limits
 from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL
 from ..hub.loading import Checkpoint, ModelSource
@@ -44,6 +45,7 @@ def create_app(
     max_batch_size: int | None = None,
     max_num_batched_tokens: int | None = None,
     kv_memory: int | None = None,
+    kv_cache_dtype: str | None = None,
     max_queue: int = ServerSettings.max_queue,
     max_body_mib: int = ServerSettings.max_body_mib,
     max_images: int = ServerSettings.max_images,
@@ -75,6 +77,7 @@ def create_app(
         max_batch_size: As in `Engine`. None suits the device.
         max_num_batched_tokens: As in `Engine`.
         kv_memory: As in `Engine`.
+        kv_cache_dtype: As in `Engine`.
         max_queue: The answers and drawings that may wait, beyond `max_batch_size`.
         max_body_mib: The size of a request, and of a download.
         max_images: The pictures in a request.
@@ -106,6 +109,7 @@ def create_app(
         max_pixels=max_pixels,
         max_tokens=max_tokens,
     )
+    Limits(max_batch_size, max_num_batched_tokens, kv_memory, kv_cache_dtype=kv_cache_dtype)  # before the weights load
     checkpoint = Checkpoint.find(model, revision)
     if point and not page:
         raise InputError("`point` adds a tab to the page, which is switched off.")
@@ -130,6 +134,7 @@ def create_app(
         max_batch_size,
         max_num_batched_tokens=max_num_batched_tokens,
         kv_memory=kv_memory,
+        kv_cache_dtype=kv_cache_dtype,
         adapters={own: adapter.name for own, adapter in tuned.items()},
         processors=processors,
     )

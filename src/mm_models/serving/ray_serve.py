@@ -89,8 +89,9 @@ def read_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("dtype is float32, bfloat16 or float16.")
     if min(keywords["replicas"], keywords["cores"]) < 1:
         raise InputError("replicas and cores must be at least 1.")
-    limits = Limits(keywords.get("max_batch_size")).on(torch.device(keywords.get("device") or "cuda"))
-    keywords["max_batch_size"] = limits.max_batch_size  # Ray must know it before there is an engine
+    device = torch.device(keywords.get("device") or "cuda")
+    limits = Limits(keywords.get("max_batch_size"), kv_cache_dtype=keywords.get("kv_cache_dtype"))
+    keywords["max_batch_size"] = limits.on(device).max_batch_size  # Ray must know it before there is an engine
     for name in ("image_host", "allow_origin", "adapter"):
         keywords[f"{name}s"] = list(filter(None, keywords.pop(name, "").split(",")))
     ServerSettings(**{name: keywords[name] for name in inspect.signature(ServerSettings).parameters.keys() & keywords})
