@@ -83,6 +83,8 @@ def read_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
             keywords[name] = TypeAdapter(types[name]).validate_python(value)
         except ValidationError as error:
             raise InputError(f"{name}: {error.errors()[0]['msg']}.") from None
+    if str(keywords.get("bits")).isdecimal():
+        keywords["bits"] = int(keywords["bits"])
     if keywords.get("device") not in (None, "cpu"):
         raise InputError("Ray gives each replica its GPU. Leave device out, or pass device=cpu.")
     if keywords.get("dtype") not in (None, "float32", "bfloat16", "float16"):
