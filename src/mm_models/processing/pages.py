@@ -150,8 +150,8 @@ def opened(source: ImageSource, kind: str) -> Iterator[tuple[Any, Sequence[int]]
             with open_pdf(path or read_bytes(source)) as document:
                 yield document, range(len(document))
         elif path and SIGNATURE.match(head_of(path)):
-            with Image.open(path) as image:
-                yield image, tiff_pages(image)
+            with Image.open(path) as stored:
+                yield stored, tiff_pages(stored)
         else:
             image = open_image(source)
             yield image, tiff_pages(image) or [0]
