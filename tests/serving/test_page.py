@@ -22,6 +22,8 @@ from tests.serving.servers import Server, cases, png, url_part, user
 from tests.serving.test_adapters import save_adapters
 from tests.serving.test_documents import file_part, saved
 from tests.serving.test_images import difference, file_of
+from tests.serving.test_videos import as_url
+from tests.videos import write_video
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -391,6 +393,22 @@ def test_a_document_is_read_whole_and_shown_by_its_first_page(page, server):
     (tab := Tab(page, "Edit")).choose(saved("TIFF", WIDE, TALL), "fax.tif")
     expect(tab.alert).to_have_text("fax.tif has 2 pages, but this tab takes one picture.")
     expect(tab.waiting_files).to_have_count(0)
+
+
+@exhaustive
+def test_a_video_is_answered_as_by_the_api_or_refused_by_its_name(browser, page, served, tmp_path):
+    clip = write_video(tmp_path / "clip.mp4").read_bytes()
+    (tab := Tab(page)).choose(clip, "clip.mp4")
+    expect(tab.alert).to_have_text("clip.mp4 is a video, but this model takes none.")
+    with opened(browser, server := served("smolvlm2", page=True)) as other:
+        (tab := Tab(other)).set(**SHORT)
+        tab.choose(b"no video", "notes.mp4")
+        expect(tab.alert).to_have_text(re.compile("^notes.mp4: Cannot read the video"))
+        tab.attach(clip, "clip.mp4")
+        tab.send("What happens?")
+        read = server.metric("tokens_total", kind="prompt")
+        wanted = server.chat({"type": "video_url", "video_url": as_url(clip)}, "What happens?", **SHORT)
+        assert (tab.answers.text_content(), read) == (wanted.choices[0].message.content, wanted.usage.prompt_tokens)
 
 
 @exhaustive

@@ -23,6 +23,7 @@ from starlette.responses import FileResponse, JSONResponse, Response, StreamingR
 from ..engine.request import Answer
 from ..generation.history import as_context
 from ..processing.points import draw_points, parse_points
+from ..processing.video import SUFFIXES, Video
 from .api import STREAM_HEADERS, TheService, TheVisit
 from .chat import engine_messages, start_chat
 from .drawing import draw, drawing_model, known_settings
@@ -45,7 +46,7 @@ class ConversationDrawing(ImageRequest):
     """`prompt` is the last message's text."""
 
     chat: ChatRequest
-    has_history: bool
+    has_history: bool  # whether there is more to it than a prompt and its pictures
 
     def links(self) -> Mapping[str, Any]:
         return self.chat.links()
@@ -67,9 +68,11 @@ async def what_is_served(request: Request, service: TheService) -> Response:
     processor, settings = service.engine.processor, known_settings(service)
     can = {"draw": settings, "edit": settings and processor.can_edit, "think": processor.can_think}
     abilities = [name for name, has in (can | {"point": request.app.state.points}).items() if has]
+    abilities += ["video"] if processor.settings.num_frames else []
     limits = {"max_bytes": service.settings.max_body_bytes, "max_pixels": service.settings.max_pixels}
     name, *adapters = service.models
-    return JSONResponse({"name": name, "adapters": adapters, "abilities": [*abilities, *settings], **limits})
+    served = {"name": name, "adapters": adapters, "abilities": [*abilities, *settings], "video_suffixes": SUFFIXES}
+    return JSONResponse(served | limits)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -85,12 +88,11 @@ async def static_file(name: str = "index.html") -> Response:
 async def read_file(request: Request, visit: TheVisit) -> Response:
     """Tells at once whether the model could read a file, and gives a copy that any browser can show."""
 
-    def copy(images: list[Image.Image]) -> News:
-        image = first_of(images)
-        pixels = sum(own.width * own.height for own in images)
+    def copy(images: list[Any]) -> News:
+        image = first_of(images[0].frames if images and isinstance(images[0], Video) else images)
         scale = min(1, (COPY_PIXELS / (image.width * image.height)) ** 0.5, 2**15 / max(image.size))
         image.thumbnail((max(1, image.width * scale), max(1, image.height * scale)))
-        return {"copy": encoded(image, "JPEG", quality=90), "pixels": pixels, "pages": len(images)}
+        return {"copy": encoded(image, "JPEG", quality=90), "pixels": visit.pictures.pixels, "pages": len(images)}
 
     _, names = await admit(request, visit, ChatRequest.read)
     return news_of(visit.with_pictures(copy), Progress(), names)
@@ -128,8 +130,9 @@ async def answer_with_pictures(request: Request, visit: TheVisit) -> Response:
     def read(fields: dict[str, Any]) -> ConversationDrawing:
         messages = fields.pop("messages", None)
         chat = read_chat(visit, {"messages": messages}, draws=True)
-        prompt = "".join(part.text or "" for part in chat.messages[-1].content)
-        own = {"prompt": prompt, "chat": chat, "has_history": len(messages) > 1}
+        parts = chat.messages[-1].content
+        has_history = len(messages) > 1 or any(part.video_url for part in parts)
+        own = {"prompt": "".join(part.text or "" for part in parts), "chat": chat, "has_history": has_history}
         return ConversationDrawing.read(fields | own, strict=False)
 
     def count_step(_: int, total: int) -> None:
@@ -227,7 +230,7 @@ def cut_note(answer: Answer) -> str:
 
 
 def first_of(images: list[Image.Image]) -> Image.Image:
-    if not images:
+    if not images or isinstance(images[0], Video):
         raise Refusal("The request holds no picture.")
     return images[0]
 

@@ -62,6 +62,10 @@ export function keepPicture(base64, type) {
   return { id: keepFile(blob), size: blob.size };
 }
 
+export function isVideo(file) {
+  return file.type.startsWith("video/") || new RegExp(`\\.(${served.video_suffixes})$`, "i").test(file.name);
+}
+
 export function checkSize(file) {
   if (file.size > served.max_bytes - ROOM_FOR_WORDS) {
     const size = (file.size / MIB).toFixed(1);
@@ -69,7 +73,7 @@ export function checkSize(file) {
   }
 }
 
-// The server's reader decides what is a picture. It sends back the first page in a form that every browser can show.
+// The server's reader decides what is a picture. It sends back the first page or frame in a form that every browser can show.
 export async function readOnServer(file) {
   const { messages, ids } = asMessages([{ role: "user", files: [file] }]);
   for await (const { done, copy, pixels, pages } of post("read", { messages }, ids)) {
@@ -83,9 +87,10 @@ export function asMessages(turns) {
   const fits = total(files, "size") < served.max_bytes - ROOM_FOR_WORDS && total(files, "pixels") <= served.max_pixels;
   const ids = new Map();
   function part(file) {
-    const { id } = fits || file.pages > 1 ? file : (file.copy ?? file);
+    const { id } = fits || file.pages > 1 || file.isVideo ? file : (file.copy ?? file);
+    const type = file.isVideo ? "video_url" : "image_url";
     ids.set(id, file.name);
-    return { type: "image_url", image_url: { url: id } };
+    return { type, [type]: { url: id } };
   }
   const messages = turns.map(({ role, files = [], text }) => {
     const words = text?.trim() ? [{ type: "text", text }] : [];

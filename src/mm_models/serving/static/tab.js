@@ -1,7 +1,7 @@
 // What every tab has: a form, the files that wait in it, its exchanges so far, and at most one request under way.
 // An exchange is { text, files, reply }, and a reply is { text, pictures, note, failed }.
 
-import { asMessages, checkSize, keepPicture, post, readOnServer, served } from "./server.js";
+import { asMessages, checkSize, isVideo, keepPicture, post, readOnServer, served } from "./server.js";
 import { deleteUnusedFiles, keepFile, load, save, whenAnotherWindowSaves } from "./storage.js";
 import { fileView, submitOnEnter } from "./views.js";
 
@@ -89,8 +89,11 @@ export class Tab {
   }
 
   async attachOne(blob) {
+    if (isVideo(blob) && !(this.chooser.multiple && served.abilities.includes("video"))) {
+      throw new Error(`${blob.name} is a video, but this ${this.chooser.multiple ? "model" : "tab"} takes none.`);
+    }
     checkSize(blob);
-    const file = { id: keepFile(blob), name: blob.name, size: blob.size };
+    const file = { id: keepFile(blob), name: blob.name, size: blob.size, isVideo: isVideo(blob) };
     const replaced = this.chooser.multiple ? [] : this.files;
     this.setFiles(this.chooser.multiple ? [...this.files, file] : [file]);
     try {

@@ -43,7 +43,7 @@ function picture(id, alt) {
 
 export function fileView(file, remove) {
   const cross = remove && Object.assign(button("×", remove, ""), { ariaLabel: `Remove ${file.name}` });
-  const title = file.pages > 1 ? `${file.pages} pages: ${file.name}` : file.name;
+  const title = (file.isVideo ? "Video: " : file.pages > 1 ? `${file.pages} pages: ` : "") + file.name;
   const caption = Object.assign(element("figcaption", "", title), { title });
   return element("figure", "file", file.copy && picture(file.copy.id, file.name), cross, caption);
 }
