@@ -14,11 +14,12 @@ sys.path.append(str(Path(__file__).parents[1]))  # for the tests' tiny tokenizer
 
 import torch
 import transformers
-from benchmarks import engine, footprint, kernel, models
+from benchmarks import accuracy, engine, footprint, kernel, models
 from benchmarks.timing import Bench, print_header
 
 GROUPS = [
-    *(models.smolvlm, models.optimized, engine.one_request, engine.eight_bits, engine.many_requests),
+    *(models.smolvlm, models.optimized, engine.one_request, engine.many_requests),
+    *(accuracy.fewer_bits, accuracy.fewer_bits_on_text, accuracy.receipts),
     *(footprint.start_up, footprint.memory, models.ports, models.mllama_tower, models.janus_drawing),
     *(models.one_picture, engine.drawing_clients, kernel.kernel),
 ]
@@ -32,12 +33,14 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--layers", type=int, default=4, help="of the seeded models; 0 for the real depth")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--llama-cpp", type=Path, help="a checkout of llama.cpp in which llama-bench is built")
+    parser.add_argument(
+        "--llama-cpp", type=Path, help="a checkout of llama.cpp in which its tools are built"
+    )
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown row {min(unknown)}")
-    if "one_request" in args.rows and not args.llama_cpp:
-        parser.error("one_request needs --llama-cpp")
+    if (needy := {"one_request", "fewer_bits_on_text"} & set(args.rows)) and not args.llama_cpp:
+        parser.error(f"{min(needy)} needs --llama-cpp")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "The model was trained at")

@@ -1,22 +1,22 @@
-"""Time `mm-models serve` and `transformers serve` alternately on real SmolVLM, and print a Markdown table.
+"""Time `mm-models serve` and a peer alternately on real SmolVLM, and print a Markdown table.
 
-python scripts/benchmark_server.py --requests 16 --repeats 3
+python scripts/benchmark_server.py --requests 16 --repeats 3   # beside `transformers serve`, one tile a picture
+python scripts/benchmark_server.py --llama-cpp ~/llama.cpp     # exact and with 8 bits beside llama-server, five tiles
 """
 
 import argparse
-import json
-import shutil
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from benchmarks.llama_cpp import LlamaCpp, checkpoint_copy
 from benchmarks.servers import DEFAULT_MODEL, OURS, TILE, photo_url, question, started
-from huggingface_hub import snapshot_download
 
 SHORTEST, LONGEST = 16, 128  # tokens of an answer
 PROMPT = "Describe this photo in detail."
@@ -29,19 +29,12 @@ class Timed(NamedTuple):
     first_token: float  # seconds
 
 
-def one_tile_checkpoint(folder):
-    """`transformers serve` has no option for the size, and would enlarge each photo to 13 or 17 tiles."""
-    files = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
-    shutil.copytree(snapshot_download(DEFAULT_MODEL, allow_patterns=files), folder, dirs_exist_ok=True)
-    settings = Path(folder, "preprocessor_config.json")
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"size": {"longest_edge": TILE}}))
-    return folder
-
-
-def timed(server, request):
+def timed(server, ignore_eos, request):
     messages, limit = request
     start, first_token, text = time.perf_counter(), None, ""
     options = {"max_tokens": limit, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    if ignore_eos:
+        options["extra_body"] = {"ignore_eos": True}
     for chunk in server.chat(messages, **options):
         if chunk.choices and (piece := chunk.choices[0].delta.content):
             first_token, text = first_token or time.perf_counter() - start, text + piece
@@ -53,11 +46,11 @@ def workload(count, first_photo):
     return [(question(PROMPT, photo_url(first_photo + index)), int(limit)) for index, limit in enumerate(limits)]
 
 
-def run(server, requests, clients):
+def run(server, requests, clients, ignore_eos=False):
     """Tokens a second, and the answers. Each client sends its next request when its last is answered."""
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        answers = list(pool.map(partial(timed, server), requests))
+        answers = list(pool.map(partial(timed, server, ignore_eos), requests))
     return sum(answer.tokens for answer in answers) / (time.perf_counter() - start), answers
 
 
@@ -69,6 +62,21 @@ def report(name, runs):
     return np.median(speeds), answers
 
 
+def commands(args, folder):
+    """By each server's name, its command and its model's name. The peer is last."""
+    alike = ["--device", args.device, "--dtype", args.dtype]
+    if args.llama_cpp is None:
+        theirs = [str(Path(sys.executable).with_name("transformers")), "serve", checkpoint_copy(folder, TILE)]
+        return {"mm-models serve": ([*OURS, *alike], DEFAULT_MODEL), "transformers serve": ([*theirs, *alike], folder)}
+    peer = LlamaCpp(args.llama_cpp)
+    ours = [*OURS, *alike, "--longest-edge", str(peer.longest_edge)]
+    return {
+        "mm-models serve": (ours, DEFAULT_MODEL),
+        "mm-models serve --bits 8": ([*ours, "--bits", "8"], DEFAULT_MODEL),
+        "llama-server": (peer.server(args.clients), DEFAULT_MODEL),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--clients", type=int, default=8)
@@ -76,28 +84,24 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--llama-cpp", type=Path, help="a checkout of llama.cpp in which llama-server is built")
     args = parser.parse_args()
-    alike = ["--device", args.device, "--dtype", args.dtype]
-    theirs = [str(Path(sys.executable).with_name("transformers")), "serve"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        started([*OURS, *alike], DEFAULT_MODEL) as ours,
-        started([*theirs, one_tile_checkpoint(folder), *alike], folder) as peer,
-    ):
-        for server in (ours, peer):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        servers = {name: stack.enter_context(started(*own)) for name, own in commands(args, folder).items()}
+        for server in servers.values():
             run(server, workload(1, first_photo=0), args.clients)
         workloads = [workload(args.requests, 1 + repeat * args.requests) for repeat in range(args.repeats)]
-        rounds = [[run(server, requests, args.clients) for server in (ours, peer)] for requests in workloads]
+        fixed = bool(args.llama_cpp)  # rounding changes answers, which must not change the work
+        rounds = [{name: run(own, work, args.clients, fixed) for name, own in servers.items()} for work in workloads]
     print("| Server | Tokens a second | First token: median, seconds | 95th percentile |", "| --- " * 4 + "|", sep="\n")
-    our_speed, our_answers = report("`mm-models serve`", [both[0] for both in rounds])
-    their_speed, their_answers = report("`transformers serve`", [both[1] for both in rounds])
-    pairs = list(zip(our_answers, their_answers, strict=True))
-    if any(a.prompt_tokens != b.prompt_tokens for a, b in pairs):
-        raise SystemExit("The servers made different prompts of the same requests.")
-    print(f"\n{our_speed / their_speed:.2f} times as fast. {sum(a.text == b.text for a, b in pairs)} of {len(pairs)}")
-    print(
-        f"answers are equal, and ours have {np.mean([answer.tokens for answer in our_answers]):.0f} tokens on average."
-    )
+    *ours, (their_speed, their_answers) = (report(f"`{name}`", [each[name] for each in rounds]) for name in servers)
+    for name, (speed, answers) in zip(servers, ours, strict=False):
+        pairs = list(zip(answers, their_answers, strict=True))
+        if max(abs(a.prompt_tokens - b.prompt_tokens) for a, b in pairs) > bool(args.llama_cpp):  # it adds one
+            raise SystemExit("The servers made different prompts of the same requests.")
+        equal, tokens = sum(a.text == b.text for a, b in pairs), np.mean([(a.tokens, b.tokens) for a, b in pairs], 0)
+        print(f"\n`{name}` is {speed / their_speed:.2f} times as fast. {equal} of {len(pairs)} answers are equal.")
+        print(f"On average they have {tokens[0]:.0f} tokens, and the peer's {tokens[1]:.0f}.")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 python scripts/check_memory.py smolvlm   # the real SmolVLM-256M
 python scripts/check_memory.py janus     # Janus-Pro-1B at its real size, with seeded weights. It takes 14 GiB
+python scripts/check_memory.py janus_7b  # Janus-Pro-7B likewise, with 4 bits. It writes a file of 14 GiB
 """
 
 import argparse
@@ -17,10 +18,11 @@ TOLERANCE = 0.2
 CASES = {
     "smolvlm": ["ANSWER float32", "ANSWER bfloat16", "LORA float32"],  # "FULL float32" takes over 21 GiB
     "janus": ["ANSWER float32", "ANSWER bfloat16", "DRAW float32", "LORA float32"],
+    "janus_7b": ["ANSWER float32 4"],
 }
 
 
-def write_janus(folder):
+def write_janus(folder, large):
     sys.path.insert(0, str(Path(__file__).parents[1]))
     import transformers
     from benchmarks import seeded_models
@@ -30,7 +32,25 @@ def write_janus(folder):
     with tempfile.TemporaryDirectory() as tiny:
         processor = transformers.AutoProcessor.from_pretrained(build("janus_pro_hf", tiny))
     processor.changed({"image_size": 384, "num_image_tokens": 576, "context_length": 16384}).save_pretrained(folder)
-    seeded_models.seeded(seeded_models.janus(None)[0], "cpu").save_pretrained(folder)
+    config = seeded_models.janus(None, large)[0]
+    depth = config.text_config.num_hidden_layers
+    config.text_config.num_hidden_layers = 1  # which is then repeated, so that the model is never in memory
+    seeded_models.seeded(config, "cpu").save_pretrained(folder)
+    repeat_the_layer(Path(folder, "model.safetensors"), depth)
+    config.text_config.num_hidden_layers = depth
+    config.save_pretrained(folder)
+
+
+def repeat_the_layer(file, depth):
+    from safetensors.torch import load_file, save_file
+
+    first = file.rename(file.with_suffix(".first"))
+    tensors = load_file(first)
+    for index in range(1, depth):  # mapped anew each time, since tensors that share memory cannot be saved
+        layer = {name: tensor for name, tensor in load_file(first).items() if "language_model.layers.0." in name}
+        tensors |= {name.replace(".0.", f".{index}."): tensor for name, tensor in layer.items()}
+    save_file(tensors, file, {"format": "pt"})
+    first.unlink()
 
 
 def write_inputs(folder):
@@ -55,11 +75,14 @@ def estimates(model, cases):
 
     checkpoint = Checkpoint.find(model)
     estimate, mapped = checkpoint.fit(checkpoint.config(), "cpu").estimate, Download.of(checkpoint.source).total
-    return [estimate.peak(Job[job], Precision(getattr(torch, dtype)), mapped) for job, dtype in map(str.split, cases)]
+    return [
+        estimate.peak(Job[job], Precision(getattr(torch, dtype), *map(int, bits)), mapped)
+        for job, dtype, *bits in map(str.split, cases)
+    ]
 
 
 def measured(model, case, folder):
-    job, dtype = case.split()
+    job, dtype, *bits = case.split()
     finetune = ["finetune", "rows.jsonl", "--output", job, "--arguments", "short.yaml"]
     arguments = {
         "ANSWER": ["ask", "What is this?", "0.jpg", "--max-new-tokens", "8"],
@@ -69,6 +92,7 @@ def measured(model, case, folder):
     }
     command = [sys.executable, "-m", "mm_models", *arguments[job], "--model", model, "--dtype", dtype, "--overwrite"]
     command = command[:-1] if job == "ANSWER" else command
+    command += [f"--bits={count}" for count in bits]
     with (folder / "log").open("w") as log:
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
@@ -87,14 +111,14 @@ def elsewhere(function, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=CASES)
-    parser.add_argument("cases", nargs="*", help='such as "ANSWER float32"')
+    parser.add_argument("cases", nargs="*", help='such as "ANSWER float32", or with bits "ANSWER float32 4"')
     args = parser.parse_args()
     cases, errors = args.cases or CASES[args.model], []
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), "HuggingFaceTB/SmolVLM-256M-Instruct"
         write_inputs(folder)
-        if args.model == "janus":
-            elsewhere(write_janus, model := str(folder / "janus"))
+        if args.model != "smolvlm":
+            elsewhere(write_janus, model := str(folder / "janus"), args.model == "janus_7b")
         print("| Job | Estimate, GiB | Measured, GiB | Error |", "| --- " * 4 + "|", sep="\n")
         for case, estimate in zip(cases, elsewhere(estimates, model, cases), strict=True):
             peak = measured(model, case, folder)

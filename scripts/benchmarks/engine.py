@@ -1,11 +1,6 @@
 """The engine on real SmolVLM, against llama.cpp and transformers, and drawing for several clients."""
 
 import copy
-import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +13,7 @@ from mm_models.hub.defaults import DEFAULT_MODEL
 from mm_models.processing.messages import user_message
 
 from . import seeded_models
+from .llama_cpp import KINDS, LlamaCpp
 from .models import GREEDY, real_pair, same_tokens, step_weights
 from .timing import report
 
@@ -33,58 +29,25 @@ def one_tile_processor():
     return transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL, longest_edge=512)
 
 
-def as_gguf(bench, ours, processor, folder, kind):
-    if not (export := Path(folder, "export")).exists():
-        mm_models.export(ours, processor, export)
-    file = Path(folder, f"{kind}.gguf")
-    convert = [sys.executable, bench.llama_cpp / "convert_hf_to_gguf.py", export, "--outtype", kind, "--outfile", file]
-    subprocess.run(convert, check=True, capture_output=True)
-    return file
-
-
-def llama_seconds(bench, file):
-    """For TOKENS steps from an empty context. llama-bench feeds random tokens, and neither samples nor decodes text."""
-    options = ["-m", file, "-p", "0", "-n", str(TOKENS), "-r", "1", "-t", str(torch.get_num_threads()), "-o", "json"]
-    printed = subprocess.run([bench.llama_cpp / "build/bin/llama-bench", *options], check=True, capture_output=True)
-    return json.loads(printed.stdout)[0]["avg_ns"] / 1e9
-
-
 def one_request(bench):
     """Ours is timed whole: a short prompt, sampling and text included."""
     (exact, peer), processor = real_pair(bench), one_tile_processor()
     messages = [user_message("Tell a story.")]
     inputs = processor.apply_chat_template(messages, **MODEL_INPUTS)
     wanted = peer.generate(**inputs, **exactly(TOKENS))[0, -TOKENS:].tolist()
-    with tempfile.TemporaryDirectory() as folder:
-        files = {kind: as_gguf(bench, exact, processor, folder, kind) for kind in ("f16", "q8_0")}
-        for kind, bits in (("f16", None), ("q8_0", 8)):
-            model, ours, theirs = mm_models.optimize(copy.deepcopy(exact), bits), [], []
-            with mm_models.Engine(model, processor, reuse_memory=0) as engine:
-                engine.submit(messages, **exactly(4)).result()
-                for _ in range(bench.repeats):
-                    seconds, answer = bench.seconds(lambda: engine.submit(messages, **exactly(TOKENS)).result())
-                    ours.append(seconds)
-                    theirs.append(llama_seconds(bench, files[kind]))
-            if bits is None and answer.token_ids != wanted:
-                raise SystemExit("The engine and transformers give different tokens.")
-            label = f"one request{' with 8 bits' * bool(bits)}, {TOKENS} tokens, against llama.cpp {kind.upper()}"
-            share = bench.share_of_bandwidth(step_weights(model), TOKENS, ours)
-            report(label, ours, theirs, share, "see eight_bits" if bits else "transformers' tokens")
-
-
-def eight_bits(bench):
-    """How often the 8-bit model would choose the float32 model's next token, along the float32 model's answers."""
-    processor, exact = one_tile_processor(), real_pair(bench)[0]
-    small, exact = mm_models.optimize(copy.deepcopy(exact), bits=8), mm_models.optimize(exact)
-    prompts = [[user_message(f"Write a paragraph about {topic}.")] for topic in TOPICS]
-    inputs = processor.apply_chat_template(prompts, **MODEL_INPUTS)
-    ids = exact.generate(**inputs, **exactly(64))
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 64), value=1)
-    wanted, found = (m(ids, mask, logits_to_keep=65).logits[:, :-1].log_softmax(-1) for m in (exact, small))
-    same = (wanted.argmax(-1) == found.argmax(-1)).float()
-    divergence = (wanted.exp() * (wanted - found)).sum(-1).mean()
-    found = f"same next token in {same.mean():.1%} of {same.numel()}; mean KL {divergence:.4f}"
-    print(f"| 8 bits against float32 | | | | | {found} |")
+    for bits, kind in KINDS.items():
+        model, ours, theirs = mm_models.optimize(copy.deepcopy(exact), bits), [], []
+        with mm_models.Engine(model, processor, reuse_memory=0) as engine:
+            engine.submit(messages, **exactly(4)).result()
+            for _ in range(bench.repeats):
+                seconds, answer = bench.seconds(lambda: engine.submit(messages, **exactly(TOKENS)).result())
+                ours.append(seconds)
+                theirs.append(LlamaCpp(bench.llama_cpp).decoding_seconds(kind, TOKENS))
+        if bits is None and answer.token_ids != wanted:
+            raise SystemExit("The engine and transformers give different tokens.")
+        label = f"one request{f' with {bits} bits' * bool(bits)}, {TOKENS} tokens, against llama.cpp {kind}"
+        share = bench.share_of_bandwidth(step_weights(model), TOKENS, ours)
+        report(label, ours, theirs, share, "see fewer_bits" if bits else "transformers' tokens")
 
 
 def workload(pictures, count=REQUESTS):

@@ -17,7 +17,7 @@ class Bench:
     dtype: torch.dtype
     repeats: int
     layers: int | None  # of seeded models; None is the real depth
-    llama_cpp: Path | None = None  # a checkout whose build/bin holds llama-bench
+    llama_cpp: Path | None = None  # a checkout whose build/bin holds its tools
 
     def seconds(self, work):
         self.wait()
