@@ -2,12 +2,12 @@
 #pragma once
 #include "vectors.h"
 
-constexpr int PANEL = 32;             // outputs whose weights lie side by side
-constexpr int BLOCK = 32;             // inputs; a group that shares a scale is a whole number of these
-constexpr int WIDE = PANEL / LANES;   // vectors across a panel
-constexpr int STRIP = NARROW * LANES; // outputs of a tile
-constexpr int READ_AHEAD = 2048;      // bytes
-constexpr int MANY_ROWS = 4 * TALL;   // for more, weights are widened once instead of in every tile
+constexpr int PANEL = 32;              // outputs whose weights lie side by side
+constexpr int BLOCK = 32;              // inputs; a group that shares a scale is a whole number of these
+constexpr int WIDE = PANEL / LANES;    // vectors across a panel
+constexpr int STRIP = NARROW * LANES;  // outputs of a tile
+constexpr int READ_AHEAD = 2048;       // bytes
+constexpr int MANY_ROWS = 4 * TALL;    // for more, weights are widened once instead of in every tile
 constexpr int PACKED_TALL = LANES == 8 ? 5 : TALL;  // unpacking needs a register, and AVX2's tallest tile takes all
 
 enum Format : int64_t { FLOAT32, BFLOAT16, FP8, INT8, UINT4, INT16 };  // INT16 is only for widened codes
@@ -51,8 +51,9 @@ INLINE int64_t place_of_group(const Linear& op, int64_t column, int64_t group) {
 // weight = weights_of(...) * scale + offset
 template <Format FORMAT>
 INLINE void read_group(const Linear& op, int64_t place, Floats& scale, Floats& offset) {
+    const Halves* halves = (const Halves*)((const uint16_t*)op.scales + place);  // bfloat16
     scale = op.has_float_scales ? *(const Floats*)((const float*)op.scales + place)
-                                : (Floats)(__builtin_convertvector(*(const Halves*)((const uint16_t*)op.scales + place), Words) << 16);
+                                : (Floats)(__builtin_convertvector(*halves, Words) << 16);
     offset = op.zeros ? -scale * __builtin_convertvector(*(const Bytes*)(op.zeros + place), Floats)
                       : scale * (FORMAT == UINT4 ? -8.f : 0.f);
     if (FORMAT == INT8) scale *= 0x1p-24f;
@@ -62,7 +63,8 @@ void store_edge(const Linear& op, const Tile& tile, const float* results, int ro
     for (int r = 0; r < rows; r++)
         for (int64_t c = tile.column; c < op.outputs; c++) {
             float& output = op.output[(tile.row + r) * op.outputs + c];
-            output = results[r * columns + c - tile.column] + (op.bias ? op.bias[c] : 0) + (op.accumulate ? output : 0);
+            output =
+                results[r * columns + c - tile.column] + (op.bias ? op.bias[c] : 0) + (op.accumulate ? output : 0);
         }
 }
 
@@ -72,15 +74,18 @@ INLINE void store(const Linear& op, const Tile& tile, const float* results) {
     const int64_t outputs = op.outputs, accumulate = op.accumulate;
     float* output = op.output + tile.row * outputs + tile.column;
     Floats bias[COLUMNS / LANES];
-    UNROLLED for (int v = 0; v < COLUMNS / LANES; v++) bias[v] = op.bias ? ((const Floats*)(op.bias + tile.column))[v] : Floats{};
+    UNROLLED for (int v = 0; v < COLUMNS / LANES; v++)
+        bias[v] = op.bias ? ((const Floats*)(op.bias + tile.column))[v] : Floats{};
     for (int r = 0; r < ROWS; r++, results += COLUMNS, output += outputs)
         UNROLLED for (int v = 0; v < COLUMNS / LANES; v++)
-            ((Floats*)output)[v] = ((const Floats*)results)[v] + bias[v] + (accumulate ? ((Floats*)output)[v] : Floats{});
+            ((Floats*)output)[v] =
+                ((const Floats*)results)[v] + bias[v] + (accumulate ? ((Floats*)output)[v] : Floats{});
 }
 
 template <int ROWS>
 INLINE void fetch_outputs(const Linear& op, const Tile& tile) {
-    UNROLLED for (int r = 0; r < ROWS; r++) __builtin_prefetch(op.output + (tile.row + r) * op.outputs + tile.column, 1);
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        __builtin_prefetch(op.output + (tile.row + r) * op.outputs + tile.column, 1);
 }
 
 template <Format FORMAT, int ROWS, int VECTORS>
@@ -110,7 +115,9 @@ void multiply(const Linear& op, const Tile& tile) {
     };
     for (int64_t k = 0, place = place_of_group(op, tile.column, 0); k < inputs; place += PANEL) {
         const int64_t end = IS_SCALED ? std::min(k + op.group_size, inputs) : inputs;
-        if (IS_SCALED) UNROLLED for (int v = 0; v < VECTORS; v++) read_group<FORMAT>(op, place + v * LANES, scales[v], offsets[v]);
+        if (IS_SCALED)
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                read_group<FORMAT>(op, place + v * LANES, scales[v], offsets[v]);
         for (; k + PARTS <= end; k += PARTS, words += stride, ahead += pace) {
             __builtin_prefetch(ahead, 0, 2);
             if (VECTORS == WIDE) __builtin_prefetch(ahead + 64, 0, 2);
@@ -118,10 +125,11 @@ void multiply(const Linear& op, const Tile& tile) {
         }
         UNROLLED for (int part = 0; part < PARTS - 1; part++)
             if (k + part < end) add_products(k, part);
-        if (SCALES_SUMS) UNROLLED for (int v = 0; v < VECTORS; v++) {
-            scaled_sums[v] += sums[0][v] * scales[v] + input_sum * offsets[v];
-            sums[0][v] = Floats{};
-        }
+        if (SCALES_SUMS)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                scaled_sums[v] += sums[0][v] * scales[v] + input_sum * offsets[v];
+                sums[0][v] = Floats{};
+            }
         k = end, input_sum = 0;
     }
     Floats results[ROWS][VECTORS];

@@ -31,9 +31,11 @@ INLINE void round_block(const float* input, Format format, float row_length, Inp
     largest = _mm256_max_epi32(largest, _mm256_permute2x128_si256(largest, largest, 1));
     largest = _mm256_max_epi32(largest, _mm256_shuffle_epi32(largest, 0x4E));
     largest = _mm256_max_epi32(largest, _mm256_shuffle_epi32(largest, 0xB1));
-    const __m256 scale = (format == BFLOAT16 ? _mm256_set1_ps(row_length) : (__m256)largest) * (1 / LARGEST) + 1e-37f;
+    const __m256 scale =
+        (format == BFLOAT16 ? _mm256_set1_ps(row_length) : (__m256)largest) * (1 / LARGEST) + 1e-37f;
     const __m256 inverse = 1 / scale;
-    UNROLLED for (int v = 0; v < 4; v++) sum = _mm256_sub_epi32(sum, codes[v] = _mm256_cvtps_epi32(values[v] * inverse));
+    UNROLLED for (int v = 0; v < 4; v++)
+        sum = _mm256_sub_epi32(sum, codes[v] = _mm256_cvtps_epi32(values[v] * inverse));
     sum = _mm256_add_epi32(sum, _mm256_permute2x128_si256(sum, sum, 1));
     sum = _mm256_add_epi32(sum, _mm256_shuffle_epi32(sum, 0x4E));
     sum = _mm256_add_epi32(sum, _mm256_shuffle_epi32(sum, 0xB1));
@@ -120,22 +122,27 @@ void multiply_integers(const Linear& op, const Tile& tile, const InputBlock* blo
     fetch_outputs<ROWS>(op, tile);
     for (int64_t k = 0; k < op.inputs; k += BLOCK, blocks += ROWS) {
         if (HAS_GROUPS && k == group_end) place += PANEL, group_end += op.group_size;
-        if (!IS_WIDE) UNROLLED for (int v = 0; v < VECTORS; v++) {
-            const __m256i zeros = zeros_at(op, place + 8 * v);
-            UNROLLED for (int r = 0; r < ROWS; r++) sums[r][v] = _mm256_mullo_epi32(zeros, _mm256_set1_epi32(blocks[r].negated_sum));
-        }
+        if (!IS_WIDE)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                const __m256i zeros = zeros_at(op, place + 8 * v);
+                UNROLLED for (int r = 0; r < ROWS; r++)
+                    sums[r][v] = _mm256_mullo_epi32(zeros, _mm256_set1_epi32(blocks[r].negated_sum));
+            }
         UNROLLED for (int pair = 0; pair < BLOCK / 2; pair++) {
             if (pair % (IS_WIDE ? 8 : PARTS) == 0) {
                 UNROLLED for (int line = 0; line < VECTORS / 2; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
                 ahead += pace;
             }
             __m256i weights[VECTORS];
-            UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = pairs_of<FORMAT>(words + pair / PARTS * STRIDE + 8 * v, pair % PARTS);
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                weights[v] = pairs_of<FORMAT>(words + pair / PARTS * STRIDE + 8 * v, pair % PARTS);
             UNROLLED for (int r = 0; r < ROWS; r++) {
                 const __m256i inputs = _mm256_set1_epi32(blocks[r].pairs[pair]);
                 __m256i products[VECTORS];
-                UNROLLED for (int v = 0; v < VECTORS; v++) products[v] = in_order(_mm256_madd_epi16(weights[v], inputs));
-                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = in_order(_mm256_add_epi32(sums[r][v], products[v]));
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    products[v] = in_order(_mm256_madd_epi16(weights[v], inputs));
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    sums[r][v] = in_order(_mm256_add_epi32(sums[r][v], products[v]));
             }
             if (ROWS > 1) asm volatile("" ::: "memory");
         }
@@ -149,7 +156,8 @@ void multiply_integers(const Linear& op, const Tile& tile, const InputBlock* blo
 template <Format FORMAT, int ROWS>
 void multiply_integer_strip(const Linear& op, const Tile& tile, const InputBlock* blocks, int64_t rows) {
     if (rows == ROWS) return multiply_integers<FORMAT, ROWS, 2>(op, tile, blocks);
-    if constexpr (ROWS > (BITS[FORMAT] == 16 ? 4 : 2)) multiply_integer_strip<FORMAT, ROWS - 1>(op, tile, blocks, rows);
+    if constexpr (ROWS > (BITS[FORMAT] == 16 ? 4 : 2))
+        multiply_integer_strip<FORMAT, ROWS - 1>(op, tile, blocks, rows);
 }
 
 // A strip's codes in 16 bits, less their zero points.
@@ -192,11 +200,12 @@ const uint32_t* rounded_weights(const Linear& op, const uint32_t* words, int64_t
 
 // As `multiply_panel`.
 template <Format FORMAT>
-void multiply_integer_panel(const Linear& op, int64_t panel, int64_t first, int64_t rows, const InputBlock* blocks) {
+void multiply_integer_panel(const Linear& op, int64_t panel, int64_t first, int64_t rows,
+                            const InputBlock* blocks) {
     constexpr bool HAS_CODES = FORMAT != BFLOAT16;  // if not, there are many rows
     const uint32_t* words = op.words + panel * op.depth * PANEL;
     const Tile whole = {words, PANEL, first, panel * PANEL, (const char*)words + READ_AHEAD, PANEL * 4};
-    auto product = multiply_integer_strip<HAS_CODES ? INT16 : BFLOAT16, INTEGER_TALL>;
+    auto product = multiply_integer_strip<(HAS_CODES ? INT16 : BFLOAT16), INTEGER_TALL>;
     const bool widens = rows > MANY_INTEGER_ROWS;
     if constexpr (HAS_CODES) {
         if (rows == 1) return multiply_integers<FORMAT, 1, 4>(op, whole, blocks);

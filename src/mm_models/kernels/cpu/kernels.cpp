@@ -41,25 +41,33 @@ struct Operation {
     const void* arguments;
 };
 
+// Intel's AVX-512 multiplies many rows of floats faster than AVX2 does integers. Not so AMD's Zen 4.
+#if defined(WIDEST_VECTORS) || !defined(__AVX2__)
+const bool PREFERS_INTEGERS = false;
+#else
+const bool PREFERS_INTEGERS = LANES == 8 || (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#endif
+
 // Some panels of one product, for some rows. `rounded` is the product whose inputs this thread rounded last.
-void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows, const Linear*& rounded) {
+void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows,
+                     const Linear*& rounded) {
 #ifdef __AVX2__
-    if (op.format >= INT8 || (op.format == BFLOAT16 && op.scales && rows > MANY_INTEGER_ROWS)) {
+    if (rows > MANY_INTEGER_ROWS ? PREFERS_INTEGERS && op.scales && op.format != FP8 : op.format >= INT8) {
         thread_local const InputBlock* blocks;
-        if (!rounded || rounded->input != op.input || rounded->format != op.format) blocks = rounded_inputs(op, row, rows);
-        rounded = &op;
-        const auto product = op.format == INT8    ? multiply_integer_panel<INT8>
-                             : op.format == UINT4 ? multiply_integer_panel<UINT4>
-                                                  : multiply_integer_panel<BFLOAT16>;
+        const bool is_known = rounded && rounded->input == op.input && rounded->format == op.format;
+        if (!is_known) blocks = rounded_inputs(op, row, rows), rounded = &op;
+        auto product = multiply_integer_panel<BFLOAT16>;
+        if (op.format >= INT8)
+            product = op.format == INT8 ? multiply_integer_panel<INT8> : multiply_integer_panel<UINT4>;
         for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows, blocks);
         return;
     }
-    constexpr std::array products = {multiply_panel<FLOAT32>, multiply_panel<BFLOAT16>, multiply_panel<FP8>};
-#else
-    constexpr std::array products = {multiply_panel<FLOAT32>, multiply_panel<BFLOAT16>, multiply_panel<FP8>,
-                                     multiply_panel<INT8>, multiply_panel<UINT4>};
 #endif
-    for (int64_t panel = begin; panel < end; panel++) products[op.format](op, panel, row, rows);
+    auto product = op.format == FLOAT32 ? multiply_panel<FLOAT32> : multiply_panel<BFLOAT16>;
+    if (op.format == FP8) product = multiply_panel<FP8>;
+    if constexpr (LANES != 8)  // or they would be compiled for nothing
+        if (op.format >= INT8) product = op.format == INT8 ? multiply_panel<INT8> : multiply_panel<UINT4>;
+    for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows);
 }
 
 // The threads share out blocks of rows times the panels of all the products, as if their weights were one matrix.
@@ -115,7 +123,8 @@ void swiglu(const Elementwise op, const Member& member) {
 INLINE Floats normal_tail(Floats x) {
     const Floats t = 1 / (1 + 0.2316419f * x);
     Floats series = {};
-    UNROLLED for (float factor : {1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530}) series = (series + factor) * t;
+    UNROLLED for (float factor : {1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530})
+        series = (series + factor) * t;
     return 0.39894228f * decay(-0.5f * x * x) * series;
 }
 
@@ -131,10 +140,12 @@ void gelu(const Gelu op, const Member& member) {
 
 void reorder(const Reorder op, const Member& member) {
     for (int64_t row = member.begin(op.rows); row < member.end(op.rows); row++)
-        for (int64_t c = 0; c < op.width; c++) op.output[row * op.width + c] = op.input[row * op.width + op.order[c]];
+        for (int64_t c = 0; c < op.width; c++)
+            op.output[row * op.width + c] = op.input[row * op.width + op.order[c]];
 }
 
-extern "C" __attribute__((visibility("default"))) void run(const Operation* operations, int64_t count, int64_t threads) {
+extern "C" __attribute__((visibility("default"))) void run(const Operation* operations, int64_t count,
+                                                           int64_t threads) {
     Team team;
 #pragma omp parallel num_threads(threads)
     {

@@ -5,7 +5,8 @@
 constexpr int KEYS_AHEAD = 8;    // the processor's own prefetching stops at the end of each page of keys
 constexpr int KEYS_AT_ONCE = 4;  // whose values are added in one pass over the channels
 
-struct Attention {  // rotates each row's new key, stores it as the last of its `lengths` tokens, and attends to them
+struct
+    Attention {  // rotates each row's new key, stores it as the last of its `lengths` tokens, and attends to them
     float* query;
     const float *key, *value, *cos, *signed_sin;
     float *cached_keys, *cached_values;  // (pages, key heads, page_size, head_dim)
@@ -32,7 +33,8 @@ INLINE int64_t place_of(const Attention& op, int64_t row, int64_t key_head, int6
 
 // Adds `count` values, over VECTORS vectors of their channels.
 template <int VECTORS>
-INLINE void add_weighted(const float* weights, const float* values, const int64_t* places, int64_t count, float* output) {
+INLINE void add_weighted(const float* weights, const float* values, const int64_t* places, int64_t count,
+                         float* output) {
     Floats sums[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) sums[v] = *(Floats*)(output + v * LANES);
     for (int64_t k = 0; k < count; k++) {
@@ -47,7 +49,8 @@ INLINE void add_weighted(const float* weights, const float* values, const int64_
 void attend_one_head(const Attention& op, int64_t row, int64_t head) {
     const int64_t width = op.head_dim, count = op.lengths[row], key_head = head / (op.heads / op.key_heads);
     const bool* visible = op.visible ? op.visible + row * op.max_pages * op.page_size : nullptr;
-    float *query = op.query + (row * op.heads + head) * width, *output = op.output + (row * op.heads + head) * width;
+    float *query = op.query + (row * op.heads + head) * width,
+          *output = op.output + (row * op.heads + head) * width;
     rotate(op, row, query, query);
 
     thread_local std::vector<float> weight_memory;
@@ -58,7 +61,8 @@ void attend_one_head(const Attention& op, int64_t row, int64_t head) {
     std::fill_n(places + count, KEYS_AHEAD, 0);
     for (int64_t first = 0; first < count; first += op.page_size) {
         const int64_t place = place_of(op, row, key_head, first);
-        for (int64_t k = first; k < std::min(first + op.page_size, count); k++) places[k] = place + (k - first) * width;
+        for (int64_t k = first; k < std::min(first + op.page_size, count); k++)
+            places[k] = place + (k - first) * width;
     }
     const float scale = 1 / std::sqrt((float)width);
     for (int64_t k = 0; k < count; k++) {
@@ -72,7 +76,8 @@ void attend_one_head(const Attention& op, int64_t row, int64_t head) {
     for (int64_t k = 0; k < count; k++) total += weights[k];
 
     std::fill_n(output, width, 0.f);
-    for (int64_t first = 0; first < count; first += KEYS_AT_ONCE) {  // a few at a time, so that memory is read in order
+    for (int64_t first = 0; first < count;
+         first += KEYS_AT_ONCE) {  // a few at a time, so that memory is read in order
         const int64_t keys = std::min<int64_t>(KEYS_AT_ONCE, count - first), *own = places + first;
         const float *values = op.cached_values, *shares = weights + first;
         int64_t c = 0;

@@ -4,7 +4,7 @@
 #include "vectors.h"
 
 constexpr int QUERIES = NARROW * LANES, KEYS = 16 * TALL;  // at a time
-constexpr int BLOCKS_TOGETHER = 4;                         // of queries, which use the same keys while they are cached
+constexpr int BLOCKS_TOGETHER = 4;  // of queries, which use the same keys while they are cached
 
 struct Strides {
     int64_t head, token;
@@ -44,7 +44,8 @@ struct QueryBlock {
         earliest = open_to = op.keys, latest = open_from = 0;
         const float scale = 1 / std::sqrt((float)op.head_dim);
         for (int q = 0; q < QUERIES; q++) {
-            const int64_t token = first + std::min<int64_t>(q, count - 1), from = op.start[token], to = op.stop[token];
+            const int64_t token = first + std::min<int64_t>(q, count - 1), from = op.start[token],
+                          to = op.stop[token];
             const float* query = op.query + head * op.query_strides.head + token * op.query_strides.token;
             for (int64_t c = 0; c < op.head_dim; c++) ((float*)queries)[c * QUERIES + q] = query[c] * scale;
             start[q / LANES][q % LANES] = from, stop[q / LANES][q % LANES] = to;
@@ -71,9 +72,11 @@ struct QueryBlock {
         Floats peaks[NARROW], sums[NARROW] = {};
         UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = highest[v];
         for (int64_t k = 0; k < depth; k++)
-            UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = peaks[v] > scores[k * NARROW + v] ? peaks[v] : scores[k * NARROW + v];
+            UNROLLED for (int v = 0; v < NARROW; v++)
+                peaks[v] = peaks[v] > scores[k * NARROW + v] ? peaks[v] : scores[k * NARROW + v];
         for (int64_t k = 0; k < depth; k++)
-            UNROLLED for (int v = 0; v < NARROW; v++) sums[v] += scores[k * NARROW + v] = decay(scores[k * NARROW + v] - peaks[v]);
+            UNROLLED for (int v = 0; v < NARROW; v++)
+                sums[v] += scores[k * NARROW + v] = decay(scores[k * NARROW + v] - peaks[v]);
         UNROLLED for (int v = 0; v < NARROW; v++) {
             kept[v] = decay(highest[v] - peaks[v]);
             total[v] = total[v] * kept[v] + sums[v], highest[v] = peaks[v];
@@ -87,7 +90,8 @@ struct QueryBlock {
 
     void finish(const SpanAttention& op, int64_t head) const {
         for (int64_t q = 0; q < count; q++) {
-            const float sum = total[q / LANES][q % LANES], share = sum == 0 ? 0 : 1 / sum;  // a query may see nothing
+            const float sum = total[q / LANES][q % LANES],
+                        share = sum == 0 ? 0 : 1 / sum;  // a query may see nothing
             float* output = op.output + ((first + q) * op.heads + head) * op.head_dim;
             for (int64_t c = 0; c < op.head_dim; c++) output[c] = ((float*)mixed)[c * QUERIES + q] * share;
         }
@@ -103,8 +107,10 @@ void span_attention(const SpanAttention& op, Member& member) {
         const int64_t head = task / tasks, key_head = head / (op.heads / op.key_heads);
         // As they lie among the other heads', a head's keys and values would share a few sets of the cache.
         for (int64_t token = 0; token < op.keys && key_head != copied; token++) {
-            std::copy_n(op.key + key_head * op.key_strides.head + token * op.key_strides.token, width, keys + token * width);
-            std::copy_n(op.value + key_head * op.value_strides.head + token * op.value_strides.token, width, values + token * width);
+            std::copy_n(op.key + key_head * op.key_strides.head + token * op.key_strides.token, width,
+                        keys + token * width);
+            std::copy_n(op.value + key_head * op.value_strides.head + token * op.value_strides.token, width,
+                        values + token * width);
         }
         copied = key_head;
         QueryBlock blocks[BLOCKS_TOGETHER];
@@ -114,7 +120,8 @@ void span_attention(const SpanAttention& op, Member& member) {
             fetch(op.query + head * op.query_strides.head + token * op.query_strides.token, width);
             fetch(op.output + (token * op.heads + head) * width, width);
         }
-        for (int b = 0; b < count; b++) blocks[b].begin(op, head, first + b * QUERIES, (Floats*)(own + 2 * b * width * QUERIES));
+        for (int b = 0; b < count; b++)
+            blocks[b].begin(op, head, first + b * QUERIES, (Floats*)(own + 2 * b * width * QUERIES));
         for (int64_t key = 0; key < op.keys; key += KEYS)
             for (int b = 0; b < count; b++) blocks[b].attend(keys, values, width, key, key + KEYS);
         for (int b = 0; b < count; b++) blocks[b].finish(op, head);

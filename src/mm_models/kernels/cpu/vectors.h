@@ -1,7 +1,6 @@
-// What all operations share: the vectors and the threads. GCC's vector types give AVX2, AVX-512 and NEON from one source.
+// The vectors and threads of all operations. GCC's vector types give AVX2, AVX-512 and NEON from one source.
 #pragma once
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cmath>
 #include <cstdint>
