@@ -50,6 +50,14 @@ def test_bad_candidates_are_refused_at_once(tiny, candidates):
         engine.score(TEXT_ONLY, candidates)
 
 
+def test_a_prompt_that_cannot_be_scored_is_refused(tiny):
+    with Engine(*tiny("smolvlm")) as engine:
+        with pytest.raises(InputError, match="cannot end with the assistant"):
+            engine.score([*TEXT_ONLY, assistant("It is")], CANDIDATES)
+        with pytest.raises(InputError, match=r"at most \d+ candidates"):
+            engine.score([user("a" * 1500)], ["a"] * 4000)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_answer_that_has_begun_is_continued(tiny, name):
     model, processor = tiny(name)

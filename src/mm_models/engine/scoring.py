@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.causal_lm import MultimodalForCausalLM
-from ..errors import InputError
+from ..errors import ContextLengthError, InputError
 from ..kernels.transfers import upload
 from ..layers.loss import IGNORED
 from ..layers.step import Step
@@ -25,6 +25,7 @@ from .request import Answer, TokenRequest, image_spans
 from .sequence import Sequence
 
 MAX_CANDIDATES = 4096
+MAX_ENCODED = 2**22  # tokens. The text after the last picture is tokenised with each candidate
 SCORED_AT_ONCE = 256  # tokens, each with logits for the whole vocabulary
 
 
@@ -71,16 +72,22 @@ def read_candidates(
     """Each is written as training would write it. The prompt is what all have in common."""
     if not isinstance(candidates, list | tuple) or not 1 <= len(candidates) <= MAX_CANDIDATES:
         raise InputError(f"`candidates` must be a list of 1 to {MAX_CANDIDATES} strings.")
-    conversation = read_conversation(messages)
+    conversation = processor.with_videos_read(read_conversation(messages))
+    if conversation[-1].is_answer:
+        raise InputError("The candidates are the next answer, so the messages cannot end with the assistant's.")
     answers = [Message("assistant", (checked_text(text, "`candidates`"),)) for text in candidates]
-    written = [processor.write([*conversation, answer], Request(labelled=True)) for answer in answers]
-    first = processor.fitted_row(written[0], 0, BatchOptions())
+    written = (processor.write([*conversation, answer], Request(labelled=True)) for answer in answers)
+    pieces = next(written)
+    first = processor.fitted_row(pieces, 0, BatchOptions())
     # Pictures are read once. Only the text after the last one can differ.
-    endings = [processor.fitted_row(last_text(pieces), index, BatchOptions()) for index, pieces in enumerate(written)]
+    endings = [processor.fitted_row(last_text(pieces), 0, BatchOptions())]
+    if len(answers) * len(endings[0].ids) > MAX_ENCODED:
+        raise InputError(f"So long a text can be scored with at most {MAX_ENCODED // len(endings[0].ids)} candidates.")
+    endings += [processor.fitted_row(last_text(own), index, BatchOptions()) for index, own in enumerate(written, 1)]
     opening = len(first.ids) - len(endings[0].ids)
     spans = list(map(last_answer, endings))
     if opening + max(span.stop for span in spans) > (processor.settings.context_length or math.inf):
-        raise InputError("The prompt and its longest candidate do not fit the model's context.")
+        raise ContextLengthError("The prompt and its longest candidate do not fit the model's context.")
     if min(span.start for span in spans) == 0:
         raise InputError("Scoring needs a token of text between a prompt's last picture and the answer.")
     columns = zip(*(row.ids[: span.start - 1] for row, span in zip(endings, spans, strict=True)), strict=False)
