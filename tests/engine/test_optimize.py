@@ -170,7 +170,7 @@ def test_only_a_quantised_models_tower_may_multiply_in_integers(published):
         assert packed.bits == 16 and (packed.scales is None) == (bits is None)
 
 
-@pytest.mark.parametrize("name", sweep([name for name in FAMILIES if name != "chameleon"], "smolvlm"))
+@pytest.mark.parametrize("name", sweep([name for name in FAMILIES if "chameleon" not in name], "smolvlm"))
 def test_a_packed_tower_calls_neither_torchs_attention_nor_its_gelu(published, monkeypatch, name):
     model, processor = published(name)
     wanted = scores(model, processor)
