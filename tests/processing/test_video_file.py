@@ -174,3 +174,18 @@ def test_hdr_is_mapped_to_srgb(tmp_path):
     red, green, _ = mapped.getpixel((10, 28))
     assert red > green + 100
     assert mapped.getpixel((10, 28)) != plain.getpixel((10, 28))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts"])
+def test_sound_that_outlasts_the_frames_is_no_damage(name, tmp_path):
+    with av.open(str(tmp_path / name), "w") as container:
+        sound = container.add_stream("aac", 8000)
+        stream = container.add_stream("libx264", 10, {"bf": "0"}, width=80, height=32)
+        for index in range(20):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(numbered(index), "rgb24")))
+        silence = av.AudioFrame.from_ndarray(np.zeros((2, 5 * 8000), np.float32), "fltp", "stereo")
+        silence.sample_rate, silence.pts = 8000, 0
+        container.mux([*stream.encode(), *sound.encode(silence), *sound.encode()])
+    with open_video(tmp_path / name) as video:
+        assert video.total == 20
+        assert list(map(number_of, video.frames([0, 19]))) == [0, 19]

@@ -86,7 +86,8 @@ def read_video_part(part: Mapping[str, Any], where: str) -> VideoPart:
     source = part[given[0]] if given else None
     if isinstance(source, Mapping) and "url" in source:
         source = source["url"]
-    return VideoPart(source, **{name: part.get(name) for name in VIDEO_OPTIONS})
+    options: dict[str, Any] = {name: part.get(name) for name in VIDEO_OPTIONS}
+    return VideoPart(source, **options)
 
 
 def read_video(
@@ -148,7 +149,7 @@ def sample_decoded(part: VideoPart, total: int, metadata: Mapping[str, Any]) -> 
     if duration is not None and not (isinstance(duration, Real) and 0 <= float(duration) < 10**9):
         raise InputError(f"The duration in `video_metadata` must be a number of seconds, not {duration!r}.")
     is_whole = rate is not None and places is None  # and not a sample that the caller took
-    indices = sample_indices(part, total, rate if is_whole else None, duration or total / (rate or 1))
+    indices = sample_indices(part, total, rate if is_whole else None, float(duration or total / (rate or 1)))
     times = [float(index if places is None else places[index]) / (rate or ASSUMED_RATE) for index in indices]
     if duration is None:
         duration = total / rate if is_whole and rate else times[-1]
