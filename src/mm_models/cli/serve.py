@@ -59,7 +59,7 @@ def serve(
     max_tokens: Annotated[int, limit("The ceiling on an answer's tokens.")] = ServerSettings.max_tokens,
 ) -> None:
     """Serve a model through OpenAI's API, and on a page for the browser."""
-    keywords = dict(locals(), adapters=named_adapters(adapters or []))
+    keywords: dict[str, Any] = dict(locals(), adapters=named_adapters(adapters or []))
     require_packages()
     from ..serving.server import run_server
 

@@ -34,6 +34,7 @@ BESIDE_CHOICES = {
     "seed",
 }
 
+Names = tuple[str, ...]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Positive = Annotated[int, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
@@ -48,7 +49,7 @@ class Fields(BaseModel):
     # Unsupported fields, with the values that ask for nothing. Many clients always send them.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Fields that cannot change the answer, whatever their value.
-    harmless: ClassVar[tuple[str, ...]] = ()
+    harmless: ClassVar[Names] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -121,7 +122,7 @@ class VideoUrl(ImageUrl):
 
 
 class Part(Fields):
-    harmless = ("cache_control", "prompt_cache_breakpoint")
+    harmless: ClassVar[Names] = ("cache_control", "prompt_cache_breakpoint")
 
     type: Literal["text", "image_url", "file", "video_url"]
     text: str | None = None
@@ -191,7 +192,7 @@ class ChatMessage(Fields):
 
 
 class Function(Fields):
-    harmless = ("strict",)  # every schema is enforced
+    harmless: ClassVar[Names] = ("strict",)  # every schema is enforced
 
     name: str
     description: str | None = None
@@ -246,7 +247,7 @@ class MediaOptions(Fields):
 
 
 class ModelRequest(Fields):
-    harmless = (
+    harmless: ClassVar[Names] = (
         *("user", "safety_identifier", "metadata", "service_tier", "prediction", "moderation", "storage_routing"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id", "keep_alive"),
     )
@@ -272,7 +273,12 @@ class AnswerRequest(ModelRequest):
     """What chat completions and responses share."""
 
     neutral = {"chat_template_kwargs": ({},), "use_beam_search": (False,), "best_of": (1,), "echo": (False,)}
-    harmless = (*ModelRequest.harmless, "store", "skip_special_tokens", "spaces_between_special_tokens")
+    harmless: ClassVar[Names] = (
+        *ModelRequest.harmless,
+        "store",
+        "skip_special_tokens",
+        "spaces_between_special_tokens",
+    )
 
     tool_choice: JsonValue = "auto"  # the engine reads it
     parallel_tool_calls: bool = True

@@ -194,7 +194,7 @@ class ModelResponse:
         self.item_ids: list[str] = []  # of those that the stream has announced
         form = request.text.format
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"}
-        self.response = request.model_dump(include=echoed | {"temperature", "top_p"}) | {
+        self.response: dict[str, Any] = request.model_dump(include=echoed | {"temperature", "top_p"}) | {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
@@ -264,7 +264,7 @@ class ModelResponse:
         if item["id"] in self.item_ids:
             return
         self.item_ids.append(item["id"])
-        begun = item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
+        begun: dict[str, Any] = item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
         yield "response.output_item.added", {"output_index": len(self.item_ids) - 1, "item": begun}
         if "content" in item:
             yield "response.content_part.added", self.place(item) | {"content_index": 0, "part": text_item("", [])}
