@@ -33,9 +33,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--layers", type=int, default=4, help="of the seeded models; 0 for the real depth")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--llama-cpp", type=Path, help="a checkout of llama.cpp in which its tools are built"
-    )
+    parser.add_argument("--llama-cpp", type=Path, help="a checkout of llama.cpp in which its tools are built")
     args = parser.parse_args()
     if unknown := set(args.rows) - ROWS.keys():
         parser.error(f"unknown row {min(unknown)}")

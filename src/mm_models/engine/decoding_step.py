@@ -1,7 +1,7 @@
 """The one decoding step, which `Engine`, `Chat` and `optimize` share."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from threading import Lock
@@ -73,7 +73,7 @@ class DecodingStep:
         if not batch.hidden.is_cpu:
             batch = batch._replace(step=replace(batch.step, backend=CAPTURABLE_BACKENDS[batch.step.backend]))
         if self.is_fused and self.fused_layers is None:
-            self.check_fused_layers(batch)
+            self.check_fused_layers([batch])
         if self.is_captured and (graph := self.graph_for(batch)).takes(batch):
             return graph(batch)
         return self.fused(batch) if self.is_fused else self.plain(batch)
@@ -93,14 +93,18 @@ class DecodingStep:
         with self.selection.of(batch.lora_mask):
             return self.fused_layers(self.prepared(batch, self.fused_layers.paged_attention))
 
-    def check_fused_layers(self, batch: DecodeBatch) -> None:
-        """The plain layers are the definition. Running a step twice is harmless: it writes the same keys again."""
-        wanted = self.plain(batch).float()
+    def check_fused_layers(self, batches: Sequence[DecodeBatch]) -> None:
+        """The plain layers are the definition. Running a step twice is harmless: it writes the same keys again.
+
+        One batch that agrees suffices. In another, rounding may have sent a token to another expert.
+        """
+        wanted = [self.plain(batch).float() for batch in batches]
         try:
             from .triton_layers import TritonLayers
 
             self.fused_layers = TritonLayers(self.decoder, self.pool)
-            error = float((self.fused(batch).float() - wanted).norm() / wanted.norm())
+            pairs = zip(map(self.fused, batches), wanted, strict=True)
+            error = min(float((found.float() - own).norm() / own.norm()) for found, own in pairs)
             self.addresses = addresses_of(self.decoder)
             fault = None if error <= TOLERANCES[self.pool.dtype] else f"it differs from them by {error:.1%}"
         except torch.OutOfMemoryError:

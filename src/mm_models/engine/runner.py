@@ -36,6 +36,7 @@ Logits = list[tuple[list[TokenRequest], Tensor]]  # in parts that share a head, 
 
 MAX_CAPTURED_IMAGE_PAGES = 8192  # of a row. A step with more runs without a graph
 CHECKED_PAGES = 5  # of the rows on which the fused step is checked and captured
+CHECKED_TOKENS = (16, 17, 18)
 
 
 class ModelRunner:
@@ -81,12 +82,12 @@ class ModelRunner:
         trial.pages = [SPARE_PAGE]
         self.prefill([(TokenRequest([trial], 1, None), Piece(trial, 0, PAGE_SIZE))])
         variants = [True, False] if self.base.cross_attention_layers else [False]
-        self.decoding_step.check_fused_layers(self.trial_batch(2, has_images=variants[0]))
+        self.decoding_step.check_fused_layers([self.trial_batch(2, variants[0], token) for token in CHECKED_TOKENS])
         if self.decoding_step.is_captured:
             for rows, has_images in product(reversed(self.graph_sizes), variants):  # the largest's memory serves all
                 self.decoding_step(self.trial_batch(rows, has_images))
 
-    def trial_batch(self, rows: int, has_images: bool) -> DecodeBatch:
+    def trial_batch(self, rows: int, has_images: bool, token: int = 0) -> DecodeBatch:
         """Equal rows that see the spare page several times, with tables of the greatest width."""
         lengths = torch.full((rows,), CHECKED_PAGES * PAGE_SIZE, device=self.like.device)
         table = PageTable(lengths.new_full((rows, self.max_pages), SPARE_PAGE), lengths, rows * CHECKED_PAGES)
@@ -94,7 +95,7 @@ class ModelRunner:
         if has_images:
             width = max(min(self.pool.memory.shape[2] * self.pool.stacked, MAX_CAPTURED_IMAGE_PAGES), CHECKED_PAGES)
             images = table._replace(pages=lengths.new_full((rows, width), SPARE_PAGE))
-        ids = torch.full((rows, 1), PAGE_SIZE, device=self.device)
+        ids = torch.full((rows, 1), token, device=self.device)
         mask = None if self.adapters.masks is None else self.adapters.masks[-1]
         if mask is not None and self.adapters.can_mix:
             mask = mask.repeat(rows, 1, 1)

@@ -43,7 +43,7 @@ class RunKernel(Protocol):
 
 
 def flash(query: Tensor, key: Tensor, value: Tensor, call: VarlenCall) -> Tensor:
-    longest = max(call.query_lengths), max(call.key_lengths)
+    longest = max(2, *call.query_lengths), max(call.key_lengths)  # 1 would take the kernel's shortcut for decoding
     return flash_varlen(query, key, value, call.query_edges, call.key_edges, *longest, call.is_causal)
 
 

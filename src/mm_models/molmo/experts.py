@@ -129,8 +129,8 @@ class GroupedLinear(NamedTuple):
 
 
 def has_grouped_products(tokens: Tensor) -> bool:
-    """Elsewhere torch loops over the experts, and waits for the device."""
-    if not tokens.is_cuda or torch.version.hip or torch.cuda.get_device_capability(tokens.device)[0] not in (9, 10):
+    """On a Hopper. Before it torch loops and waits; on a Blackwell an expert without tokens gets a wrong gradient."""
+    if not tokens.is_cuda or torch.version.hip or torch.cuda.get_device_capability(tokens.device)[0] != 9:
         return False
     return (torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else tokens.dtype) == torch.bfloat16
 
