@@ -52,11 +52,11 @@ def assert_computes(fast, processor, wanted):
 
 def blocks_run_in_python(model, processor, monkeypatch):
     """How many layers of the decoder call their norms from Python in a decoding step."""
-    steps, norm = [], type(model.model.language_model.norm)
-    forward = norm.forward
-    monkeypatch.setattr(norm, "forward", lambda self, hidden: steps.append(hidden.shape[1]) or forward(self, hidden))
+    calls, final = [], model.model.language_model.norm
+    forward = type(final).forward
+    monkeypatch.setattr(type(final), "forward", lambda self, x: calls.append((self, x.shape[1])) or forward(self, x))
     scores(model, processor, TEXT_ONLY)
-    return steps.count(1) // 5 - 1  # five steps, each with the final norm
+    return sum(norm is not final and length == 1 for norm, length in calls) // 5  # five steps
 
 
 @pytest.mark.filterwarnings("ignore:The model was trained at")

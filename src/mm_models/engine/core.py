@@ -125,7 +125,7 @@ class EngineCore:
                     self.end(handle, error=error)
 
     def step(self) -> None:
-        with plain_inference(self.model.device):
+        with plain_inference(self.runner.device):
             while handle := self.drawings.admit():
                 self.resume(handle)
             if self.grows:

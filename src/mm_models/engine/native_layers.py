@@ -12,7 +12,7 @@ from ..kernels.cpu.packed_linear import PackedLinear
 from ..kernels.cpu.packed_weight import PackedWeight
 from ..kernels.cpu.program import AttentionInputs, Product, Program
 from ..layers.decoder import Decoder
-from ..layers.norms import PerHeadLayerNorm
+from ..layers.norms import PerHeadLayerNorm, RMSNorm
 from ..layers.step import Step
 from .fast_layers import DecodeBatch, FastLayers, base_and_loras
 from .paged_cache import KVPool
@@ -40,6 +40,8 @@ class NativeLayers(FastLayers):
         self.spare: defaultdict[int, list[Tensor]] = defaultdict(list)  # by width; all layers use the same memory
         self.taken: Counter[int] = Counter()
         self.layers(self.hidden)
+        is_plain = type(decoder).final_norm is Decoder.final_norm and type(decoder.norm) is RMSNorm
+        self.normed = self.norm(decoder.norm, self.hidden) if is_plain and not is_observed(decoder.norm) else None
 
     def __call__(self, batch: DecodeBatch) -> Tensor:
         assert batch.step.rotation is not None
@@ -54,7 +56,10 @@ class NativeLayers(FastLayers):
             self.lora_mask.copy_(batch.lora_mask.view(-1, self.lora_mask.shape[1]))
         self.running[:] = [batch.step]
         self.program.run()
-        return self.decoder.final_norm(self.hidden[:, None], self.running.pop())
+        step = self.running.pop()
+        if self.normed is None:
+            return self.decoder.final_norm(self.hidden[:, None], step)
+        return self.normed[:, None].clone()
 
     def begin_layer(self) -> None:
         self.taken.clear()

@@ -50,6 +50,7 @@ class ModelRunner:
     ) -> None:
         self.model, self.base, self.adapters = model, model.model, adapters
         self.device, self.graph_sizes = model.device, graph_sizes(max_rows)
+        self.backend = self.base.backend
         self.code_heads: dict[str | None, CodeHead] = {}
         # A trial shows the keys' shape, type and device, however the model is sharded or spread.
         cache = DynamicCache()
@@ -194,7 +195,7 @@ class ModelRunner:
             mask = self.adapters.masks[adapter_index]  # (size, 1, ranks)
             mask = mask if self.adapters.can_mix else mask[0, 0]
         sequences = [sequence for _, sequence in rows]
-        step = Step(self.base.backend, positions=positions)
+        step = Step(self.backend, positions=positions)
         batch = DecodeBatch(F.pad(embeds, (0, 0, 0, 0, 0, size - len(rows))), step, *self.tables(sequences, size), mask)
         states = self.decoding_step(batch)[: len(rows), 0].split(counts)
         return [(part, self.logits(*ends, part, own)) for (ends, part), own in zip(parts.items(), states, strict=True)]

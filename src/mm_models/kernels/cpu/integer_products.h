@@ -122,6 +122,7 @@ void multiply_integers(const Linear& op, const Tile& tile, const InputBlock* blo
     fetch_outputs<ROWS>(op, tile);
     for (int64_t k = 0; k < op.inputs; k += BLOCK, blocks += ROWS) {
         if (HAS_GROUPS && k == group_end) place += PANEL, group_end += op.group_size;
+        if (ROWS == 1) __builtin_prefetch((const char*)op.scales + (place + 8 * PANEL) * (op.has_float_scales ? 4 : 2));
         if (!IS_WIDE)
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 const __m256i zeros = zeros_at(op, place + 8 * v);
