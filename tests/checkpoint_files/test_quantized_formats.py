@@ -44,7 +44,7 @@ def changed(folder, **keys):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    sweep(CASES, ("molmo_o", "fp8"), ("molmo_o", "gptq desc_act"), ("smolvlm", "w4a16"), ("smolvlm", "awq")),
+    sweep(CASES, ("molmo_o", "fp8"), ("smolvlm", "gptq desc_act"), ("smolvlm", "awq")),
 )
 def test_a_copy_gives_the_logits_of_its_dequantised_weights_and_serves(checkpoint, tmp_path, name, kind):
     (small, processor), (plain, _) = map(loaded, quantized_copy(checkpoint(name), tmp_path, kind))
@@ -58,7 +58,7 @@ def test_a_copy_gives_the_logits_of_its_dequantised_weights_and_serves(checkpoin
     assert answer.token_ids == alone(plain, processor, ONE_PICTURE, **lengthy(4))
 
 
-@pytest.mark.parametrize("kind", sweep(["fp8 blocks", "w8a16", "gptq desc_act", "awq"], "gptq desc_act"))
+@pytest.mark.parametrize("kind", sweep(["fp8 blocks", "w8a16", "gptq desc_act", "awq", "w4a16"], "w4a16"))
 def test_a_copy_can_be_saved_again_and_loaded_without_its_head(checkpoint, tmp_path, kind):
     folder, _ = quantized_copy(checkpoint("molmo_o"), tmp_path, kind)
     small = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
@@ -80,6 +80,7 @@ def test_an_ignore_list_in_the_published_names_is_followed(checkpoint, tmp_path)
     assert_close(logits(small, processor), logits(plain, processor), **CLOSE)
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_on_a_copy_is_exported_merged_into_the_dequantised_weights(checkpoint, tmp_path):
     small, processor = loaded(quantized_copy(checkpoint("smolvlm"), tmp_path, "fp8")[0])
     adapted = get_peft_model(small, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))

@@ -17,6 +17,7 @@ from tests.checkpoints import FAMILIES
 from tests.sweeps import sweep
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+DORA = {"use_dora": True}
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def adapted(model, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits"), sweep([(n, b) for n in [*FAMILIES, "molmo_e"] for b in (4, 8)], ("molmo_e", 4), ("bagel", 8))
+    ("name", "bits"), sweep([(n, b) for n in [*FAMILIES, "molmo_e"] for b in (4, 8)], ("molmo_e", 4))
 )
 def test_loading_rounds_the_decoder_and_the_saved_model_loads_again(rounded, load, tmp_path, monkeypatch, name, bits):
     monkeypatch.setattr(quantizer, "ROUNDED_AT_ONCE_ON_CPU", 500)
@@ -86,9 +87,10 @@ def test_no_tensor_of_the_model_keeps_a_file_mapped(checkpoint, monkeypatch):
     assert storages and held.isdisjoint(storage.data_ptr() for storage in storages)
 
 
+@pytest.mark.exhaustive
 def test_half_precision_leaves_the_autoencoder_in_float32(checkpoint, load):
-    small, _ = mm_models.load(checkpoint("janus_pro"), device="cpu", dtype="bfloat16", bits=8)
-    plain, _ = load("janus_pro", dtype=torch.bfloat16)
+    small, _ = mm_models.load(checkpoint("janus_pro_hf"), device="cpu", dtype="bfloat16", bits=8)
+    plain, _ = load("janus_pro_hf", dtype=torch.bfloat16)
     round_weights(plain, 8)
     assert small.dtype == small.lm_head.compute_dtype == torch.bfloat16
     assert_close(small.model.autoencoder.state_dict(), plain.model.autoencoder.state_dict(), atol=0, rtol=0)
@@ -106,8 +108,8 @@ def test_a_faulty_weight_is_named(checkpoint, tmp_path, change):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head", "up_proj"]}],
-    ids=["lora", "dora", "head saved whole", "head adapted"],
+    sweep([{}, DORA, {"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head", "up_proj"]}], DORA),
+    ids=str,
 )
 def test_an_adapter_loads_and_merges_as_on_the_dequantised_weights(rounded, checkpoint, tmp_path, settings):
     small, plain, processor = rounded("smolvlm", 8)

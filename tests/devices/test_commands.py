@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from mm_models import Chat
 from mm_models.checkpoints import placement
+from mm_models.checkpoints.quantizer import LowBits
 from mm_models.cli.main import main
 from mm_models.hub import estimate
 from mm_models.hub.estimate import Job, Precision
@@ -101,6 +102,25 @@ def test_out_of_memory_is_foretold_and_names_what_to_try(run, checkpoint, no_wor
     assert "in bfloat16, on Pretend GPU" in warning and "That does not fit" in warning
     assert error.startswith("Error: Out of memory while asking for")
     assert "--longest-edge" in error and "--bits 8 or 4" in error and "--batch-size" not in error
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_bits_take_the_estimated_memory_on_one_gpu_or_several(checkpoint, no_workspaces, bits):
+    found = Checkpoint.find(checkpoint("molmo_o"))
+    size = found.fit(found.config(), "cuda:2").estimate.weights(Precision(torch.bfloat16, bits))
+    model = found.model("cuda:2", bits=bits)
+    assert sum(tensor.nbytes for tensor in model.state_dict().values()) == size
+    assert {tensor.device.index for tensor in (*model.parameters(), *model.buffers())} == {2}
+    assert model.lm_head.quantized.scales.shape[1] == 1
+    room = dict.fromkeys(range(3), size * 3 // 4)
+    spread = AutoModelForCausalLM.from_pretrained(
+        found.name, dtype=torch.bfloat16, quantization_config=LowBits(bits), device_map="auto", max_memory=room
+    )
+    assert len({weight.device.index for weight in spread.parameters()} - {None}) > 1
+    ids = torch.arange(8)[None]
+    with torch.no_grad():
+        expected = model(ids.to(model.device)).logits.cpu()
+        torch.testing.assert_close(spread(ids.to(spread.device)).logits.cpu(), expected)
 
 
 def test_info_adds_up_the_gpus_for_answers_but_not_for_training(run, checkpoint, no_workspaces):

@@ -74,6 +74,7 @@ def main():
     AutoProcessor.from_pretrained("smolvlm", **TRUST).save_pretrained("processor")
     results["processor alone"] = type(AutoProcessor.from_pretrained("processor", **TRUST)).__name__
     results["base model"] = type(AutoModel.from_pretrained("chameleon_anole", **TRUST)).__name__
+    results["logits with 4 bits"] = logits(*load("4-bit"), jobs["exports"]["smolvlm"]["messages"])
     with redirect_stdout(io.StringIO()) as printed:
         for folder, card in jobs["cards"].items():
             with chdir(folder):

@@ -33,10 +33,11 @@ def names(request):
 
 
 @pytest.fixture(scope="module")
-def work(tiny, names, tmp_path_factory):
+def work(tiny, checkpoint, names, tmp_path_factory):
     work = tmp_path_factory.mktemp("elsewhere")
     for name in names:
         mm_models.export(*tiny(name), work / name)
+    mm_models.export(*mm_models.load(checkpoint("molmo_o"), device="cpu", dtype="float32", bits=4), work / "4-bit")
     WIDE.save(work / "photo.jpg")
     return work
 
@@ -79,6 +80,11 @@ def test_the_exports_own_code_gives_the_same_logits_and_answers(there, here, nam
         assert all(module.startswith("transformers_modules.") for module in there[name]["modules"])
         assert torch.equal(there[name]["logits"], here[name]["logits"]), name
         assert there[name]["caption"] == here[name]["caption"] and there[name]["reply"] == here[name]["reply"]
+
+
+def test_a_model_with_4_bits_gives_the_same_logits(there, checkpoint):
+    small = mm_models.load(checkpoint("molmo_o"), device="cpu", dtype="float32", bits=4)
+    torch.testing.assert_close(there["logits with 4 bits"], elsewhere.logits(*small, MIXED))
 
 
 def test_it_draws_the_same_pictures(there, here, names):
