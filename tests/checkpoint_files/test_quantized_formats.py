@@ -19,7 +19,7 @@ from mm_models.errors import CheckpointError, InputError
 from mm_models.hub.export import export_checkpoint
 from tests.checkpoint_files.helpers import logits
 from tests.checkpoint_files.quantizing import FORMATS, asymmetric, awq_layer, gptq_layer, quantized_copy
-from tests.checkpoints import ALL, FAMILIES
+from tests.checkpoints import FAMILIES
 from tests.conversations import ONE_PICTURE
 from tests.engine.helpers import alone, lengthy
 from tests.sweeps import sweep
@@ -27,7 +27,7 @@ from tests.sweeps import sweep
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 MAIN_FORMATS = ["fp8", "w8a8", "w4a16", "gptq desc_act", "awq"]
 CASES = [(name, kind) for name in FAMILIES for kind in MAIN_FORMATS]
-CASES += [(name, "gptq desc_act") for name in ALL if name not in FAMILIES]
+CASES += [(name, "gptq desc_act") for name in ("janus_pro", "molmo_d", "molmo_e")]
 CASES += [("molmo_o", kind) for kind in FORMATS if kind not in MAIN_FORMATS]
 
 

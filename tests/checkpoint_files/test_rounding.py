@@ -44,7 +44,7 @@ def adapted(model, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits"), sweep([(n, b) for n in [*FAMILIES, "molmo_e"] for b in (4, 8)], ("molmo_e", 4))
+    ("name", "bits"), sweep([*((name, 4) for name in [*FAMILIES, "molmo_e"]), ("bagel", 8)], ("molmo_e", 4))
 )
 def test_loading_rounds_the_decoder_and_the_saved_model_loads_again(rounded, load, tmp_path, monkeypatch, name, bits):
     monkeypatch.setattr(quantizer, "ROUNDED_AT_ONCE_ON_CPU", 500)

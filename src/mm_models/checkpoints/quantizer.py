@@ -250,7 +250,9 @@ class LowBitLoading:
                 yield name, self.codes[name].rounded(joined, device_of(f"{name}.weight", self.load_config))
 
     def quantized_weights(self) -> Iterator[tuple[str, QuantizedWeight]]:
-        for layer in filter(self.stays_quantized, self.layers):
+        layers = filter(self.stays_quantized, self.layers)
+        # The head comes first: its pages are the most that are mapped at once, and the model is still small then.
+        for layer in sorted(layers, key=lambda layer: layer != "lm_head"):
             names = [self.targets[part] for part in self.parts(layer)]
             device = device_of(f"{names[0]}.weight", self.load_config)
             if self.settings.stored:

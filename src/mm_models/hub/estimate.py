@@ -61,7 +61,7 @@ class Estimate:
         plain = self.linear_weights
         if quantized := self.quantized(precision, job):  # the files are then mapped a few tensors at a time
             plain -= sum(layer.weight.numel() for layer in quantized if isinstance(layer, nn.Linear))
-            mapped = min(mapped, MAPPED_AT_ONCE + 2 * self.skeleton.lm_head.weight.numel())
+            mapped = min(mapped, 2 * MAPPED_AT_ONCE)
         if job in (Job.LORA, Job.FULL):
             return PYTHON + TRAINING_LIBRARIES + weights + max(working, mapped)
         if precision.bits and not quantized:
