@@ -12,7 +12,8 @@ from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.ranks import rank_count
 from ..errors import InputError
-from ..hub.loading import Checkpoint
+from ..hub.estimate import Job
+from ..hub.loading import Checkpoint, best_dtype
 from ..hub.machine import best_device
 from ..integrations.deepspeed import create_shard_groups, shard_count, shard_group
 from .mapped import load_mapped, read_config
@@ -72,7 +73,7 @@ def sharded_model(
     if device or bits:
         raise InputError("`tensor_parallel` cannot be combined with `device` or `bits`.")
     config = checkpoint.needed_config(draws)
-    precision = dtype or checkpoint.best_dtype(config, best_device(), None)
+    precision = dtype or best_dtype(checkpoint.fit(config, best_device()), best_device(), Job.ANSWER, None)
     return tensor_parallel(checkpoint.name, size, revision=checkpoint.commit, config=config, dtype=precision)
 
 
