@@ -227,7 +227,7 @@ class Checkpoint:
         return Fit(Estimate(skeleton, on_cpu, stored), FreeMemory.on(device))
 
 
-def best_dtype(fit: Fit, device: str, job: Job, bits: int | str | None) -> torch.dtype:
+def best_dtype(fit: Fit, device: str, job: Job, bits: int | None) -> torch.dtype:
     """On a CPU float32, if it fits: where bfloat16 is emulated, the first token takes several times longer."""
     if device != "cpu":
         return torch.float16 if emulates_bfloat16() else torch.bfloat16
