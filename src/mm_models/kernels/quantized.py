@@ -30,17 +30,18 @@ class QuantizedWeight(NamedTuple):
         """Rounded to the nearest code. Without a `group_size`, each row is one group."""
         inputs = weight.shape[1]
         group_size = group_size or inputs
-        groups = F.pad(weight.detach().float(), (0, -inputs % group_size)).unflatten(1, (-1, group_size))
+        groups = F.pad(weight.detach(), (0, -inputs % group_size)).float().unflatten(1, (-1, group_size))
         if bits == 8:
             scales = groups.abs().amax(-1) / 127
         else:  # the largest weight becomes -8, so that all 16 codes serve
             least, most = groups.amin(-1), groups.amax(-1)
             scales = torch.where(most > -least, most, least) / -MIDDLE_OF_4_BITS
         scales = scales.bfloat16()
-        codes = (groups / scales[..., None]).nan_to_num(0, 0, 0).round().flatten(1)[:, :inputs]
+        # In place, in the copy that padding made: on a CPU new memory costs more than the arithmetic.
+        codes = groups.div_(scales[..., None]).nan_to_num_(0, 0, 0).round_().flatten(1)[:, :inputs]
         if bits == 8:
-            return cls(codes.clamp(-127, 127).to(torch.int8), scales, group_size)
-        return cls(paired((codes + MIDDLE_OF_4_BITS).clamp(0, 15)), scales, group_size)
+            return cls(codes.clamp_(-127, 127).to(torch.int8), scales, group_size)
+        return cls(paired(codes.add_(MIDDLE_OF_4_BITS).clamp_(0, 15)), scales, group_size)
 
     @classmethod
     def in_fp8(cls, weight: Tensor) -> "QuantizedWeight":
@@ -83,6 +84,7 @@ class QuantizedModule(nn.Module):
     """`weight` holds the codes as bytes and `scale_bytes` the scales, because `model.to(dtype)` would round either."""
 
     widened_class: type[nn.Module]
+    weight: Tensor
     scale_bytes: Tensor
     zeros: Tensor | None
     order: Tensor | None
