@@ -15,6 +15,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache, partial
+from statistics import median
 
 from benchmarks.servers import DEFAULT_MODEL, OURS, PHOTOS, photo_url, question, started, tiny_checkpoint
 
@@ -25,6 +26,7 @@ SCHEMA["additionalProperties"] = False
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
 BRIEF = {"max_tokens": 6, "temperature": 0}
 MOST_GROWTH = 0.03  # of resident memory, from the first half's peak to the second's
+TINY_KV_MEMORY = 2**23  # so that the prefix cache is full early, and any later growth is a leak
 
 known_photo = cache(photo_url)
 
@@ -137,6 +139,7 @@ def main():
     folder = tempfile.TemporaryDirectory()
     model = tiny_checkpoint(folder.name) if args.tiny else DEFAULT_MODEL
     command = [model if word == DEFAULT_MODEL else word for word in OURS] + ["--name", DEFAULT_MODEL]
+    command += ["--kv-memory", str(TINY_KV_MEMORY)] if args.tiny else []
     with folder, started(command, DEFAULT_MODEL) as server, ThreadPoolExecutor(args.clients) as pool:
         passed, memory = zip(*pool.map(partial(send, Clients(server)), range(len(kinds)), kinds), strict=True)
         server.chat(question("Hello"), **BRIEF)  # by its end the server has seen the last client leave
@@ -147,7 +150,9 @@ def main():
         print(f"{kind}: {sum(results)} of {len(results)}")
     print(f"Cancelled in the engine: {cancelled:.0f}. Places held at the end: {held:.0f}.")
     tenth = len(kinds) // 10
-    print("Peak MiB in each tenth:", *(f"{max(memory[at : at + tenth]):.0f}" for at in range(0, len(kinds), tenth)))
+    for name, figure in (("Peak", max), ("Median", median)):
+        figures = (figure(memory[at : at + tenth]) for at in range(0, len(kinds), tenth))
+        print(f"{name} MiB in each tenth:", *map(round, figures))
     half = len(kinds) // 2
     if held or not all(passed) or max(memory[half:]) > max(memory[:half]) * (1 + MOST_GROWTH):
         raise SystemExit("The server failed a request, kept a place, or grew.")
