@@ -84,7 +84,7 @@ class QuantizedModule(nn.Module):
     """`weight` holds the codes as bytes and `scale_bytes` the scales, because `model.to(dtype)` would round either."""
 
     widened_class: type[nn.Module]
-    weight: Tensor
+    weight: Any  # a parameter, which the plain layers annotate differently
     scale_bytes: Tensor
     zeros: Tensor | None
     order: Tensor | None
