@@ -1,6 +1,7 @@
 """A document in a message gives what its pages give as pictures."""
 
 import base64
+import copy
 import io
 from pathlib import Path
 
@@ -63,6 +64,16 @@ def test_pages_can_be_chosen(tiny, chosen):
 
 def test_a_plain_picture_is_a_document_of_one_page(tiny):
     assert_same_inputs(tiny("smolvlm")[1], about(type="document", document=WIDE, pages=1), [WIDE])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "GIF", "WEBP"])
+def test_a_copy_of_an_opened_picture_is_that_picture(tiny, kind):
+    SMALL.save(file := io.BytesIO(), kind)
+    processor, opened = tiny("smolvlm")[1], Image.open(file)
+    found, wanted = (
+        processor.apply_chat_template([user(own, "What?")], **ENCODE) for own in (copy.deepcopy(opened), opened)
+    )
+    assert_close(dict(found), dict(wanted))
 
 
 def test_a_document_is_downloaded_once(tiny, monkeypatch):

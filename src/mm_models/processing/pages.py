@@ -104,8 +104,9 @@ def pages_of(source: ImageSource) -> list[Page]:
 def as_pictures(source: ImageSource | Document) -> list[ImageSource]:
     """What stands for it in a message, not yet rendered: a document's pages, or any other picture itself."""
     if not isinstance(source, Document):
-        is_one_page = isinstance(source, Image.Image) and source.tell() > 0  # the caller went to that one
-        return [source] if is_one_page or not document_kind(source) else as_pictures(Document(source))
+        # A caller who went to a later page of an open file means that one.
+        is_whole = document_kind(source) and not (isinstance(source, Image.Image) and source.tell())
+        return as_pictures(Document(source)) if is_whole else [source]
     file = fetched(source.file)
     count = page_count(file)
     with naming(file, "document"):

@@ -52,7 +52,7 @@ def multiply_quantized(
     if GROUP >= INPUTS:
         sums *= tl.load(Scales + output).to(tl.float32)[:, None]
     if Bias is not None:
-        sums += tl.load(Bias + output, split == 0, 0).to(tl.float32)[:, None]
+        sums += tl.where(split == 0, tl.load(Bias + output).to(tl.float32), 0)[:, None]
     tl.store(Output + (split * rows + row[None, :]) * OUTPUTS + output[:, None], sums, stored)
 
 
