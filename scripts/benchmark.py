@@ -19,7 +19,7 @@ from benchmarks.timing import Bench, print_header
 
 GROUPS = [
     *(models.smolvlm, models.optimized, engine.one_request, engine.many_requests),
-    *(accuracy.fewer_bits, accuracy.fewer_bits_on_text, accuracy.receipts),
+    *(accuracy.fewer_bits, accuracy.fewer_bits_on_text, accuracy.gpu_roundings, accuracy.receipts),
     *(footprint.start_up, footprint.memory, models.ports, models.mllama_tower, models.janus_drawing),
     *(models.one_picture, engine.drawing_clients, kernel.kernel),
 ]

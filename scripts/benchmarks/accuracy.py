@@ -9,10 +9,13 @@ from pydoc_data.topics import topics
 
 import torch
 from PIL import Image
+from transformers import DynamicCache
 
 import mm_models
+from mm_models.checkpoints.quantizer import LowBits, multiply_in_fp8
 from mm_models.generation.answers import MODEL_INPUTS
 from mm_models.hub.defaults import DEFAULT_MODEL
+from mm_models.kernels.quantized import FP8, FP8_MAX, QuantizedLinear
 from mm_models.processing.messages import user_message
 
 from .engine import exactly
@@ -39,20 +42,49 @@ def report_agreement(work, places, same, divergence):
     print(f"| {work} | | | | | same next token in {same:.1%} of {places}; mean KL {divergence:.4f} |", flush=True)
 
 
-def fewer_bits(bench):
-    """Along the float32 model's descriptions of four photos."""
+def along_descriptions(bench):
+    """A function for a model's logits along the float32 model's descriptions of four photos, and that model's own."""
     exact, processor = load(bench, None)
     prompts = [[user_message("Describe this photo in detail.", [Image.fromarray(photo())])] for photo in PHOTOS]
     inputs = processor.apply_chat_template(prompts, **MODEL_INPUTS).to(bench.device)
     inputs["input_ids"] = exact.generate(**inputs, **exactly(ANSWER_TOKENS))
     inputs["attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], (0, ANSWER_TOKENS), value=1)
 
-    def logits(model):
-        return model(**inputs, logits_to_keep=ANSWER_TOKENS + 1).logits[:, :-1].flatten(0, 1)
+    def logits(model, **cache):
+        return model(**inputs, **cache, logits_to_keep=ANSWER_TOKENS + 1).logits[:, :-1].flatten(0, 1)
 
-    wanted = logits(exact)
+    return logits, logits(exact)
+
+
+def fewer_bits(bench):
+    logits, wanted = along_descriptions(bench)
     for bits in (8, 4):
         report_agreement(f"{bits} bits on photos", len(wanted), *compared(wanted, logits(load(bench, bits)[0])))
+
+
+class CacheInFp8(DynamicCache):
+    def update(self, keys, values, *others, **keywords):
+        keys, values = (part.clamp(-FP8_MAX, FP8_MAX).to(FP8).to(part.dtype) for part in (keys, values))
+        return super().update(keys, values, *others, **keywords)
+
+
+def gpu_roundings(bench):
+    """What only a GPU rounds, computed by the plain layers in float32. Every token counts as one of a prompt."""
+    logits, wanted = along_descriptions(bench)
+
+    def plain():
+        return mm_models.load(DEFAULT_MODEL, device=bench.device, dtype="float32", longest_edge=512)[0]
+
+    report_agreement("keys and values in FP8", len(wanted), *compared(wanted, logits(plain(), cache=CacheInFp8())))
+    for settings in (LowBits(8), LowBits(8, fp8=True)):
+        model = plain()
+        for name, codes in settings.layers(model, on_cpu=False).items():
+            layer = model.get_submodule(name)
+            model.set_submodule(name, QuantizedLinear(codes.rounded(layer.weight, model.device), layer.bias))
+        if settings.fp8:
+            multiply_in_fp8(model)
+        label = "FP8 products" if settings.fp8 else "8 bits, a scale a row"
+        report_agreement(label, len(wanted), *compared(wanted, logits(model)))
 
 
 def fewer_bits_on_text(bench):

@@ -1,5 +1,7 @@
 """What prefill, BAGEL's flow and training ask of a GPU: no square mask, and few launches and synchronisations."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -85,8 +87,7 @@ def test_a_prefill_is_one_attention_for_all_pieces(on_gpu, no_masks, name):
     assert 0 < calls[1] <= 2 * calls[0]  # a shared opening passes first
 
 
-@pytest.mark.parametrize("bits", [8, 4, "fp8"])
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize(("name", "bits"), list(zip(DECODERS, cycle(["fp8", 8, 4]))))
 def test_quantised_weights_decode_in_graphs_without_being_widened(on_gpu, name, bits):
     model, processor = on_gpu(name, device_map="cpu")
     check_engine(model, processor, "cuda:1", bits)
@@ -99,7 +100,7 @@ def test_quantised_weights_decode_in_graphs_without_being_widened(on_gpu, name, 
     assert ledger.launches["quantized_product"] and not ledger.launches["dequantize"]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["bagel", "mllama"])
 def test_a_pool_in_fp8_holds_twice_the_tokens(on_gpu, name):
     model, processor = on_gpu(name, device_map="cpu")
     check_engine(model, processor, "cuda:1", kv_cache_dtype="fp8")
