@@ -15,9 +15,9 @@ from PIL import Image
 
 import mm_models
 from mm_models.errors import InputError
-from mm_models.serving.fields import ChatRequest
 from mm_models.serving.pictures import content_at
 from mm_models.serving.refusals import Refusal
+from mm_models.serving.requests import ChatRequest
 from mm_models.serving.settings import ServerSettings
 from tests.conversations import SMALL, WIDE
 from tests.serving.servers import CHAT, data_url, favouring, png, url_part, user

@@ -10,12 +10,9 @@ from ..errors import InputError
 from ..processing.points import format_points
 from .chats import (
     Turn,
-    holds_prompt,
-    is_preference,
     option_lines,
     read_answer,
     read_chat,
-    read_preference,
     read_prompt,
     read_texts,
     with_input,
@@ -24,6 +21,7 @@ from .chats import (
 from .fields import RowFields, alternatives, is_list_of_texts, mapping_hint, refuse_unasked_question
 from .options import ANSWERS, POINT_UNITS, PROMPTS, folded
 from .pictures import ImageFile
+from .preferences import holds_prompt, is_preference, read_preference
 from .values import FieldError, as_rows, blame, parsed
 
 CAPTION_PROMPT = "Describe this image."

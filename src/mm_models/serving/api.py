@@ -20,10 +20,10 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from ..errors import InputError
 from .chat import Completion, start_chat
 from .drawing import draw, drawing_model
-from .fields import ChatRequest, EditRequest, ImageRequest
 from .gate import Gate
 from .pictures import MAX_BYTES_IN_MEMORY, Result
 from .refusals import Refusal
+from .requests import ChatRequest, EditRequest, ImageRequest
 from .responses import ModelResponse, ResponsesRequest
 from .service import Asked, Service, Visit
 

@@ -20,8 +20,9 @@ from ..engine.scoring import Choice
 from ..generation.answers import ANSWER_TOKENS
 from ..generation.structured import vocabulary_of
 from ..generation.tool_calls import ToolCall
-from .fields import ChatRequest, Part
+from .fields import Part
 from .refusals import Refusal
+from .requests import ChatRequest
 from .service import Service, Visit
 
 LOW_DETAIL_EDGE = 512

@@ -18,8 +18,8 @@ from ..generation.drawing import DrawingForCausalLM, DrawingOutput
 from ..generation.drawing_request import DrawingRequest
 from ..generation.png_record import DrawingRecord, save_png
 from ..processing.image_batch import Purpose
-from .fields import DrawingSettings, ImageRequest
 from .refusals import Refusal
+from .requests import DrawingSettings, ImageRequest
 from .service import Service, Visit
 
 SIZE = re.compile(" *([1-9][0-9]{0,5}) *[xX] *([1-9][0-9]{0,5}) *")

@@ -27,8 +27,8 @@ from ..processing.video import SUFFIXES, Video
 from .api import STREAM_HEADERS, TheService, TheVisit
 from .chat import engine_messages, start_chat
 from .drawing import draw, drawing_model, known_settings
-from .fields import ChatRequest, ImageRequest
 from .refusals import Refusal
+from .requests import ChatRequest, ImageRequest
 from .service import Asked, Visit
 
 News = dict[str, Any]

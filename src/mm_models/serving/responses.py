@@ -12,25 +12,9 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from ..engine.request import Answer
 from ..generation.tool_calls import ToolCall
 from .chat import AnswerPiece, Update, event, logprobs_of
-from .fields import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    AnswerRequest,
-    Call,
-    CalledFunction,
-    ChatMessage,
-    ChatRequest,
-    Fields,
-    Function,
-    ImageUrl,
-    NamedSchema,
-    OfferedTool,
-    Part,
-    Positive,
-    ResponseFormat,
-    links_in,
-)
+from .fields import MAX_MESSAGES, MAX_TOOLS, Call, CalledFunction, ChatMessage, Fields, ImageUrl, Part, links_in
 from .refusals import Refusal
+from .requests import AnswerRequest, ChatRequest, Function, NamedSchema, OfferedTool, Positive, ResponseFormat
 from .service import Service
 
 LOGPROBS = "message.output_text.logprobs"

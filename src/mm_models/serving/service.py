@@ -14,9 +14,9 @@ from starlette.concurrency import run_in_threadpool
 
 from ..engine.engine import Engine
 from ..processing.video import VideoPart
-from .fields import ModelRequest
 from .pictures import MAX_BYTES_IN_MEMORY, Fetch, PixelBudget, Result, WaitingPictures
 from .refusals import Refusal
+from .requests import ModelRequest
 from .settings import ServerSettings
 from .videos import RequestVideos
 
