@@ -69,7 +69,7 @@ def commands(args, folder):
         theirs = [str(Path(sys.executable).with_name("transformers")), "serve", checkpoint_copy(folder, TILE)]
         return {"mm-models serve": ([*OURS, *alike], DEFAULT_MODEL), "transformers serve": ([*theirs, *alike], folder)}
     peer = LlamaCpp(args.llama_cpp)
-    ours = [*OURS, *alike, "--longest-edge", str(peer.longest_edge)]
+    ours = [*OURS[:-1], str(peer.longest_edge), *alike]
     return {
         "mm-models serve": (ours, DEFAULT_MODEL),
         "mm-models serve --bits 8": ([*ours, "--bits", "8"], DEFAULT_MODEL),
