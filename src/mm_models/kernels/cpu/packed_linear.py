@@ -77,7 +77,7 @@ class PackedLinear(StateHooks, nn.Linear):
         return nn.Linear.train(self, mode)
 
 
-class PackedQuantizedLinear(PackedLinear, QuantizedLinear):  # type: ignore[misc]
+class PackedQuantizedLinear(PackedLinear, QuantizedLinear):
     """Its codes and scales are only rearranged. It turns back into a `QuantizedLinear`."""
 
     plain_class = QuantizedLinear
