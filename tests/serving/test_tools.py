@@ -64,7 +64,8 @@ def test_every_order_of_roles_is_answered(served, name):
         {"role": "system", "content": "Go on."},
     ]
     lengths = [served(name).chat(messages=messages[:n], max_tokens=1).usage.prompt_tokens for n in (1, 3, 5, 7, 9, 13)]
-    assert lengths == sorted(set(lengths))
+    # A lone system message is the user's turn, beside which a family may write a long system prompt of its own.
+    assert lengths[0] > 0 and lengths[1:] == sorted(set(lengths[1:]))
 
 
 def test_an_answer_is_continued_and_may_pass_its_end(served, tiny):

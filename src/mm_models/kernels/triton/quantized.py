@@ -55,6 +55,7 @@ def quantized_product(
             SHARE=share,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            maxnreg=255,  # left to itself, the assembler spills a few to fit more programs
             **FUSED,
         )
         if splits > 1:
