@@ -6,6 +6,9 @@ OLDEST_TRANSFORMERS = 5.17.0
 # The pretend GPUs need a CUDA build of torch, but no driver.
 CUDA_TORCH = 2.14.1
 
+# The install compiles nothing, so with this set every test process would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN = $(VENV)/bin
 # Each worker starts on its own half of the tests, and the one that ends first takes over some of the other's.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
