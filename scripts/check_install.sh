@@ -36,7 +36,8 @@ from urllib.request import urlopen
 
 import openai
 
-assert b"Paste or drop pictures here" in urlopen(sys.argv[1]).read()
+assert b"<textarea" in urlopen(sys.argv[1]).read()
+assert urlopen(f"{sys.argv[1]}/page/page.js").read()  # the package carries the page's files
 client = openai.OpenAI(base_url=f"{sys.argv[1]}/v1", api_key="none")
 messages = [{"role": "user", "content": "What is the capital of France?"}]
 answer = client.chat.completions.create(model=client.models.list().data[0].id, messages=messages, max_tokens=12)
