@@ -1,6 +1,7 @@
-"""Fashion-MNIST (Zalando Research, MIT licence), and the three tasks that we make of it."""
+"""Fashion-MNIST (Zalando Research, MIT licence), and the four tasks that we make of it."""
 
 import gzip
+import random
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ ITEMS = [
     *("a sandal", "a shirt", "a sneaker", "a bag", "an ankle boot"),
 ]
 QUESTION, EDIT = "What is this?", "turn it upside down"
+JUDGE_QUESTION = 'Does the picture show this: "{prompt}"? Answer yes or no.'  # as the reward `judge` asks it
 
 Message = dict[str, Any]
 
@@ -62,6 +64,12 @@ def drawing(image: Image.Image, item: str) -> list[Message]:
 
 def naming(image: Image.Image, item: str) -> list[Message]:
     return [message("user", image, QUESTION), message("assistant", item)]
+
+
+def judging(image: Image.Image, item: str) -> list[Message]:
+    asked = item if random.random() < 1 / 3 else random.choice(ITEMS)
+    question = JUDGE_QUESTION.format(prompt=asked)
+    return [message("user", image, question), message("assistant", "yes" if asked == item else "no")]
 
 
 def editing(image: Image.Image, item: str) -> list[Message]:

@@ -1,6 +1,6 @@
 """A small Janus-Pro and a small BAGEL with random weights, built from configs."""
 
-from fashion import EDIT, ITEMS, QUESTION
+from fashion import EDIT, ITEMS, JUDGE_QUESTION, QUESTION
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
@@ -72,7 +72,7 @@ def byte_tokenizer(family: type[ProcessorMixin]) -> PreTrainedTokenizerFast:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_tokens([*ITEMS, QUESTION, EDIT, "\n\n"])
+    tokenizer.add_tokens([*ITEMS, QUESTION, EDIT, *JUDGE_QUESTION.split("{prompt}"), "yes", "no", "\n\n"])
     controls = [family.start_token, family.pad_token, family.image_token, *family.control_tokens]
     tokenizer.add_special_tokens([token for token in controls if token])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

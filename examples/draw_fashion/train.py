@@ -1,4 +1,4 @@
-"""Train a small Janus-Pro or a small BAGEL from nothing to name and to draw Fashion-MNIST's items."""
+"""Train a small Janus-Pro or a small BAGEL from nothing to name, to judge and to draw Fashion-MNIST's items."""
 
 import argparse
 import random
@@ -13,7 +13,7 @@ import fashion
 import numpy as np
 import torch
 from autoencoders import train_vae, train_vq
-from fashion import Message, drawing, editing, naming
+from fashion import Message, drawing, editing, judging, naming
 from PIL import Image
 from small_models import BAGEL_SIDE, JANUS_SIDE, small_bagel, small_janus_pro
 from torch import Tensor
@@ -34,11 +34,11 @@ class Recipe:
     steps: int
 
 
+JANUS_TASKS = [drawing, drawing, judging, drawing, naming, judging]
+BAGEL_TASKS = [drawing, drawing, naming, judging, drawing, drawing, editing, judging]
 RECIPES = {
-    "janus-pro": Recipe(small_janus_pro, JANUS_SIDE, train_vq, [drawing, drawing, drawing, naming], 16, 3200),
-    "bagel": Recipe(
-        small_bagel, BAGEL_SIDE, train_vae, [drawing, drawing, naming, drawing, drawing, editing], 32, 4000
-    ),
+    "janus-pro": Recipe(small_janus_pro, JANUS_SIDE, train_vq, JANUS_TASKS, 16, 4800),
+    "bagel": Recipe(small_bagel, BAGEL_SIDE, train_vae, BAGEL_TASKS, 32, 5328),
 }
 
 
