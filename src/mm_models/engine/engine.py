@@ -17,6 +17,7 @@ from ..core.ranks import has_process_group
 from ..errors import InputError
 from ..generation.answers import MODEL_INPUTS, unwrapped
 from ..generation.drawing import DrawingOutput, check_options
+from ..generation.judge import Question
 from ..generation.tool_calls import ToolCall, ToolChoice, read_offer
 from ..kernels.cpu.packed_linear import PackedLinear, pack_linears
 from ..processing.processor import MultimodalProcessor
@@ -218,6 +219,7 @@ class Engine:
         messages: Any,
         *,
         seed: int | None = None,
+        best_of: int | None = None,
         adapter: str | None = None,
         on_progress: Callable[[int, int], None] | None = None,
         **options: Any,
@@ -227,6 +229,8 @@ class Engine:
         Args:
             messages: A conversation. Pictures in it mean editing.
             seed: Picture i is what `generate_images` draws with `torch.Generator().manual_seed(seed + i)`.
+            best_of: Draw so many, and keep those that the model itself judges best. The output then has their
+                `seeds` and `scores`.
             adapter: One of the engine's `adapters`, or None for the base model.
             on_progress: Is given the steps done and their total, on the engine's thread.
             **options: Those of `generate_images`, such as `guidance_scale` and `num_images_per_prompt`.
@@ -241,8 +245,13 @@ class Engine:
             raise InputError(f"The engine cannot draw with `{min(unknown)}` on {self.processor.family}.")
         if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
             raise InputError(f"`seed` must be a whole number of at most 64 bits, not {seed!r}.")
-        check_options({"num_images_per_prompt": options.get("num_images_per_prompt", 1)}, {})
+        counts = {"num_images_per_prompt": options.get("num_images_per_prompt", 1)}
+        check_options(counts if best_of is None else counts | {"best_of": best_of}, {})
         order = DrawingOrder({**inputs, **options}, secrets.randbits(31) if seed is None else seed, adapter)
+        if best_of is not None and best_of > 1:
+            question = Question.of(messages)
+            question.check(processor)
+            order = order._replace(best_of=best_of, question=question)
         return self.queue.post(order, None, on_progress)
 
     @property

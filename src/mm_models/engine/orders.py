@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.causal_lm import MultimodalForCausalLM
-from ..generation.drawing import DrawingSteps
+from ..generation.drawing import DrawingSteps, steps_of
+from ..generation.judge import Question, best_drawings
 from ..processing.processor import MultimodalProcessor
 from .drawings import Drawing
 from .prompt import Prompt
@@ -36,15 +37,15 @@ class DrawingOrder(NamedTuple):
     options: dict[str, Any]  # of `generate_images`, with its inputs
     seed: int
     adapter: str | None
+    best_of: int = 1
+    question: Question | None = None  # with `best_of`
 
     def job(self, model: MultimodalForCausalLM, processor: MultimodalProcessor[Any]) -> Drawing:
         return Drawing(self.steps(model, processor), self.adapter)
 
     def steps(self, model: MultimodalForCausalLM, processor: MultimodalProcessor[Any]) -> DrawingSteps:
-        seeds = range(self.seed, self.seed + self.options.get("num_images_per_prompt", 1))
-        options = self.options | {"generator": [torch.Generator().manual_seed(seed) for seed in seeds]}
-        if options.get("think"):
-            options["processor"] = processor
-        if (steps := getattr(model.generate_images, "steps", None)) is None:
-            return model.generate_images(**options)  # a family that cannot pause
-        return (yield from steps(model, **options))
+        options = self.options | ({"processor": processor} if self.options.get("think") else {})
+        if self.question is not None:
+            return best_drawings(model, processor, self.question, range(self.seed, self.seed + self.best_of), options)
+        seeds = range(self.seed, self.seed + options.get("num_images_per_prompt", 1))
+        return steps_of(model, options | {"generator": [torch.Generator().manual_seed(seed) for seed in seeds]})

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar
@@ -32,6 +32,8 @@ class DrawingOutput:
     tokens: Tensor | None = None  # (pictures, rows, columns) codebook indices
     latents: Tensor | None = None  # (pictures, patches, features), padded with zeros
     thoughts: list[str] | None = None
+    seeds: list[int] | None = None  # with `best_of`, of the pictures that were kept
+    scores: list[float] | None = None  # and the judge's probability of "yes" for each
 
 
 class InterleavedAnswer(list[dict[str, Any]]):
@@ -65,19 +67,31 @@ DrawingSteps: TypeAlias = Generator[Work | None, Any, DrawingOutput]
 def stepwise(steps: Callable[Options, DrawingSteps]) -> Callable[Options, DrawingOutput]:
     """Makes `generate_images` of a generator. The engine finds that as `generate_images.steps`."""
 
-    @torch.no_grad()
     @wraps(steps)
     def generate_images(*arguments: Options.args, **options: Options.kwargs) -> DrawingOutput:
-        running, result = steps(*arguments, **options), None
-        try:
-            while True:
-                work = running.send(result)
-                result = None if work is None else work.run()
-        except StopIteration as end:
-            return end.value
+        return run_steps(steps(*arguments, **options))
 
     vars(generate_images)["steps"] = steps
     return generate_images
+
+
+def steps_of(model: Any, options: Mapping[str, Any]) -> DrawingSteps:
+    """`model.generate_images(**options)` as steps."""
+    if (steps := getattr(model.generate_images, "steps", None)) is None:
+        return model.generate_images(**options)  # a family that cannot pause
+    return (yield from steps(model, **options))
+
+
+@torch.no_grad()
+def run_steps(steps: DrawingSteps) -> DrawingOutput:
+    """Without an engine."""
+    result = None
+    try:
+        while True:
+            work = steps.send(result)
+            result = None if work is None else work.run()
+    except StopIteration as end:
+        return end.value
 
 
 class DrawingForCausalLM(MultimodalForCausalLM):
@@ -128,8 +142,10 @@ def check_options(counts: dict[str, int], scales: dict[str, float | None]) -> No
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise InputError(f"{name} must be a whole number of at least 1, not {count!r}.")
-    if counts.get("num_images_per_prompt", 1) > MAX_IMAGES_PER_PROMPT:
-        raise InputError(f"num_images_per_prompt is at most {MAX_IMAGES_PER_PROMPT}. For more, call again.")
+        if name in ("num_images_per_prompt", "best_of") and count > MAX_IMAGES_PER_PROMPT:
+            raise InputError(f"{name} is at most {MAX_IMAGES_PER_PROMPT}. For more, call again.")
+    if counts.get("best_of", math.inf) < (kept := counts.get("num_images_per_prompt", 1)):
+        raise InputError(f"`best_of` must be at least the {kept} pictures that are kept, not {counts['best_of']}.")
     for name, scale in scales.items():
         if scale is not None and not 0 <= scale < math.inf:
             raise InputError(f"{name} must be a finite number of at least 0, not {scale}.")
