@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -17,7 +19,7 @@ from mm_models.generation.png_record import (
 )
 
 IMAGE = Image.new("RGB", (3, 2), "red")
-VALID = {"format": 1, "model": "a/b", "prompt": "a pear", "seed": 0}
+VALID = {"format": 2, "model": "a/b", "prompt": "a pear", "seed": 0}
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda values: st.lists(values, max_size=2) | st.dictionaries(st.sampled_from(["sha256", "path", "width"]), values),
@@ -36,9 +38,18 @@ def with_text(path, text):
 def test_a_record_comes_back_as_it_was(tmp_path_factory, prompt, seed, scale):
     path = tmp_path_factory.getbasetemp() / "recorded.png"
     record = DrawingRecord("modèle", prompt, seed, {"guidance_scale": scale}, (SourceImage.of(IMAGE, "/a b.jpg"),))
+    record = replace(record, bits="fp8", revision="a" * 40, count=2, best_of=4)
     save_png(IMAGE, path, record)
+    assert json.loads(Image.open(path).info[CHUNK_NAME])["format"] == 2  # which a reader of version 1 declines
     assert read_record(path) == record
     assert Image.open(path).tobytes() == IMAGE.tobytes()
+
+
+def test_a_record_of_version_1_opens_without_a_revision():
+    stored = Path(__file__).parents[1] / "cli" / "drawn" / "bagel.png"  # by commit c89624b
+    fields, record = json.loads(Image.open(stored).info[CHUNK_NAME]), read_record(stored)
+    assert fields["format"] == 1 and (record.revision, record.best_of) == (None, None)
+    assert all(getattr(record, name) == fields[name] for name in ("model", "prompt", "seed", "settings", "count"))
 
 
 def test_a_record_is_found_after_the_pixels_too(tmp_path):
@@ -54,10 +65,13 @@ def test_a_record_is_found_after_the_pixels_too(tmp_path):
         ("{", "cannot be used"),
         pytest.param("[" * 100_000, "cannot be used", id="deep"),
         ("[]", "in place of an object"),
-        (json.dumps(VALID | {"format": 2}), "A later mm_models"),
+        (json.dumps(VALID | {"format": 3}), "A later mm_models"),
         (json.dumps(VALID | {"seed": True}), "'seed' is missing or of the wrong type"),
         (json.dumps(VALID | {"seed": 2**64}), "out of range"),
         (json.dumps(VALID | {"count": 10**9}), "out of range"),
+        (json.dumps(VALID | {"best_of": 10**9}), "out of range"),
+        (json.dumps(VALID | {"best_of": 2, "count": 3}), "out of range"),
+        (json.dumps(VALID | {"revision": "../main"}), "no commit"),
         (json.dumps(VALID | {"model": "\x1b[2J"}), "control characters"),
         (json.dumps(VALID | {"settings": {"width": "64"}}), "'width'"),
     ],

@@ -16,7 +16,7 @@ from PIL import Image, PngImagePlugin
 from ..errors import InputError
 from ..processing.images import read_picture
 
-CHUNK_NAME, FORMAT_VERSION = "mm_models", 1
+CHUNK_NAME, FORMAT_VERSION = "mm_models", 2  # version 1 had no `revision`, `best_of`, "fp8" or `local:` names
 MAX_SEED, MAX_IMAGES = 2**64 - 1, 256
 CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 LOCAL_NAME = re.compile(r"local:([0-9a-f]{12})/([^/]+)")
@@ -25,7 +25,8 @@ NUMBER, NOTHING = (int, float), type(None)
 FIELD_TYPES = {
     **dict.fromkeys(("model", "prompt"), (str,)),
     **dict.fromkeys(("seed", "count"), (int,)),
-    **dict.fromkeys(("dtype", "vq_decoder"), (str, NOTHING)),
+    **dict.fromkeys(("dtype", "vq_decoder", "revision"), (str, NOTHING)),
+    "best_of": (int, NOTHING),
     "bits": (int, str, NOTHING),
     "settings": (dict,),
     "sources": (list,),
@@ -70,6 +71,8 @@ class DrawingRecord:
     dtype: str | None = None
     bits: int | str | None = None
     vq_decoder: str | None = None
+    revision: str | None = None  # the commit of a Hub model
+    best_of: int | None = None  # for a contact sheet of the best `count` among so many seeds
 
     def of_picture(self, index: int) -> "DrawingRecord":
         return replace(self, seed=self.seed + index, count=1)
@@ -143,15 +146,18 @@ def is_small(image: Image.Image) -> bool:
 
 def parse_record(text: str) -> DrawingRecord:
     fields = json.loads(text)
-    if isinstance(fields, dict) and fields.pop("format", None) != FORMAT_VERSION:
-        raise ValueError(f"its format is not {FORMAT_VERSION}. A later mm_models may read it")
+    if isinstance(fields, dict) and fields.pop("format", None) not in (1, FORMAT_VERSION):
+        raise ValueError(f"its format is not 1 or {FORMAT_VERSION}. A later mm_models may read it")
     check_types(fields, FIELD_TYPES, required=("model", "prompt", "seed"))
     check_types(fields.get("settings", {}), SETTING_TYPES)
     for source in fields.get("sources", []):
         check_types(source, SOURCE_TYPES, required=("sha256",))
     record = DrawingRecord(**fields | {"sources": tuple(SourceImage(**source) for source in fields.get("sources", []))})
-    if not 1 <= record.count <= MAX_IMAGES or not 0 <= record.seed <= MAX_SEED - record.count + 1:
+    drawn = record.count if record.best_of is None else record.best_of
+    if not 1 <= record.count <= drawn <= MAX_IMAGES or not 0 <= record.seed <= MAX_SEED - drawn + 1:
         raise ValueError("its seed or its count is out of range")
+    if record.revision is not None and not re.fullmatch("[0-9a-f]{40}", record.revision):
+        raise ValueError("its revision is no commit")
     if record.dtype not in (None, "float32", "bfloat16", "float16"):
         raise ValueError(f"there is no dtype {record.dtype!r}")
     names = (record.model, record.vq_decoder, *(source.path for source in record.sources))
