@@ -5,6 +5,8 @@ import gc
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import Event, local
 
 import numpy as np
 import openai
@@ -15,7 +17,7 @@ from mm_models.serving import pictures
 from mm_models.serving.pictures import PixelBudget
 from tests import conversations
 from tests.conformance.seeded import picture
-from tests.processes import until
+from tests.processes import PATIENCE, until
 from tests.serving.servers import CHAT, data_url, favouring, png, user
 from tests.serving.test_answers import GREEDY, generated, texts
 
@@ -58,6 +60,48 @@ def test_work_shares_the_budget_and_keeps_its_share_when_its_client_leaves():
 
     asyncio.run(main())
     assert (len(totals), max(totals), budget.left) == (6, 10, 10)
+
+
+def test_work_starts_in_order_though_its_threads_start_in_reverse(monkeypatch):
+    budget, order, run_within = PixelBudget(10), [], PixelBudget.run_within
+    names, wait_for = "abc", budget.changed.wait_for
+    arrived = {name: Event() for name in names}
+
+    def last_first(*arguments):
+        thread.name = arguments[-1].args[0]
+        for later in names[names.index(thread.name) + 1 :]:
+            assert arrived[later].wait(PATIENCE)
+        return run_within(budget, *arguments)
+
+    async def main():
+        await asyncio.gather(*(budget.run(10, partial(order.append, name)) for name in names))
+
+    thread = local()
+    monkeypatch.setattr(budget, "run_within", last_first)
+    monkeypatch.setattr(budget.changed, "wait_for", lambda is_due: (arrived[thread.name].set(), wait_for(is_due)))
+    asyncio.run(main())
+    assert order == list(names)
+
+
+@pytest.mark.parametrize("leaving", [1, pictures.DECODING_THREADS + 2])  # all have a thread, or some have none yet
+def test_work_that_is_cancelled_in_line_never_runs_and_holds_up_nobody(leaving):
+    budget, done, finish = PixelBudget(10), [], Event()
+
+    async def main():
+        first = asyncio.ensure_future(budget.run(6, partial(finish.wait, PATIENCE)))
+        large = [asyncio.ensure_future(budget.run(10, partial(done.append, "large"))) for _ in range(leaving)]
+        small = asyncio.ensure_future(budget.run(4, partial(done.append, "small")))
+        await asyncio.to_thread(until, lambda: budget.left <= 4)
+        for task in large:
+            task.cancel()
+        await small
+        assert not first.done()
+        finish.set()
+        await first
+
+    asyncio.run(main())
+    budget.threads.shutdown()
+    assert (done, budget.left) == (["small"], 10)
 
 
 def test_only_a_batch_and_a_few_more_are_decoded_and_none_is_kept_at_full_size(served, tiny, decoded):

@@ -3,11 +3,12 @@
 import asyncio
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
-from threading import Condition, Lock
+from threading import Condition
 from typing import Any, TypeVar
 
 from PIL import Image
@@ -38,17 +39,34 @@ class PixelBudget:
     def __init__(self, limit: int) -> None:
         self.limit = self.left = limit
         self.changed = Condition()
-        self.first_in_line = Lock()
+        self.line: deque[object] = deque()  # threads get a lock in any order, so turns are given out beforehand
         self.threads = ThreadPoolExecutor(DECODING_THREADS, "mm-models pictures")
         Image.core.set_block_size(BLOCK_BYTES)
 
     async def run(self, pixels: int, work: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self.threads.submit(self.run_within, min(pixels, self.limit), work))
+        """If it is cancelled before its turn, `work` never runs."""
+        turn = object()
+        try:
+            with self.changed:
+                self.line.append(turn)
+                future = self.threads.submit(self.run_within, turn, min(pixels, self.limit), work)
+            return await asyncio.wrap_future(future)
+        finally:
+            self.leave_line(turn)
 
-    def run_within(self, pixels: int, work: Callable[[], Result]) -> Result:
+    def leave_line(self, turn: object) -> None:
+        with self.changed:
+            if turn in self.line:
+                self.line.remove(turn)
+                self.changed.notify_all()
+
+    def run_within(self, turn: object, pixels: int, work: Callable[[], Result]) -> Result:
         """The thread holds the pixels, since it goes on when its client has left."""
-        with self.first_in_line, self.changed:
-            self.changed.wait_for(lambda: pixels <= self.left)
+        with self.changed:
+            self.changed.wait_for(lambda: turn not in self.line or (turn is self.line[0] and pixels <= self.left))
+            if turn not in self.line:
+                raise CancelledError
+            self.leave_line(turn)
             self.left -= pixels
         try:
             return work()
@@ -59,7 +77,7 @@ class PixelBudget:
             release_freed_memory()  # or the pictures' freed blocks would stay in each thread's heap
             with self.changed:
                 self.left += pixels
-                self.changed.notify()
+                self.changed.notify_all()
 
 
 class WaitingPictures:
