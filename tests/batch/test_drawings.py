@@ -56,6 +56,12 @@ def test_a_folder_is_edited(draw, command, name):
     assert not any(bytes(Path.cwd()) in content for content in drawings().values())
 
 
+def test_a_drawing_records_the_commit_of_a_hub_model(draw, hub):
+    hub("janus_pro_hf", "a" * 40)
+    draw([{"prompt": "a pear"}], model="tiny/janus_pro_hf")
+    assert read_record(Path("drawn/000001.png")).revision == "a" * 40
+
+
 def test_drawings_are_submitted_together(draw, tiny, monkeypatch):
     model, processor = tiny("janus_pro_hf")
     submitted, all_in, original = [], Event(), Engine.draw

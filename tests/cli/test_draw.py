@@ -234,10 +234,19 @@ def test_a_mistake_gives_one_line(draw, checkpoint, name, arguments, complaint):
     assert complaint in line and "\n" not in line and not printed
 
 
-def test_a_revision_is_that_of_the_hubs_repository(draw, checkpoint, tmp_path):
+@pytest.mark.parametrize("is_asked_for", [True, False])
+def test_like_loads_the_commit_that_drew(draw, checkpoint, tmp_path, is_asked_for):
+    like = ["--like", "a.png", "--output", "again.png", "--overwrite"]
     with mock_hub(tmp_path / "home") as hub:
         repository = hub.publish("lab/model", checkpoint("janus_pro"))
         first = repository.sha
+        if is_asked_for:
+            repository.change({"config.json": b"broken"})
+        revision = ["--revision", first] if is_asked_for else []
+        assert not draw("a pear", "--model", "lab/model", *revision, "--output", "a.png")[0]
         repository.change({"config.json": b"broken"})
-        assert not draw("a pear", "--model", "lab/model", "--revision", first, "--output", "a.png")[0]
-    assert read_record(Path("a.png")).model == "lab/model"
+        assert not draw(*like)[0] and Path("again.png").read_bytes() == Path("a.png").read_bytes()
+        assert "not valid JSON" in draw(*like, "--revision", "main")[0]
+    record = read_record(Path("a.png"))
+    assert (record.model, record.revision) == ("lab/model", first)
+    assert not draw(*like, "--model", checkpoint("janus_pro"))[0] and read_record(Path("again.png")).revision is None

@@ -13,8 +13,9 @@ from PIL import Image
 from mm_models.generation.png_record import read_record
 from tests.checkpoints import DRAWING, EDITING, FAMILIES
 from tests.conversations import ENCODE, WIDE, user
+from tests.hub.mock_hub import mock_hub
 from tests.processes import command, until
-from tests.serving.servers import data_url, png
+from tests.serving.servers import Server, data_url, png
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +87,14 @@ def test_draw_like_repeats_a_served_picture_whose_record_holds_no_path(served, c
     monkeypatch.chdir(folder.parent)
     command("draw", f"--like={served_file}", f"--output={tmp_path}/again.png")
     assert difference(Image.open(served_file), Image.open(tmp_path / "again.png")) <= 1
+
+
+def test_a_picture_records_the_commit_of_a_hub_model(checkpoint, tmp_path):
+    with mock_hub(tmp_path) as hub:
+        commit = hub.publish("lab/model", checkpoint("janus_pro_hf")).sha
+        with Server("lab/model") as server:
+            [entry] = server.client.images.generate(prompt="a pear").data
+    assert read_record(file_of(entry)).revision == commit
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in EDITING])

@@ -107,9 +107,8 @@ class DrawJob:
         pictures = [picture for source in row.pictures for picture in as_pictures(source)]
         request = DrawingRequest(last["text"], pictures, self.seed + row.number - 1, settings=self.options)
         name = "a loaded model" if self.checkpoint.loaded else self.checkpoint.name  # its files may hold other weights
-        record = request.record(
-            name, dtype=self.loading["dtype"], bits=self.loading["bits"], vq_decoder=self.vq_decoder
-        )
+        precision = {"dtype": self.loading["dtype"], "bits": self.loading["bits"]}
+        record = request.record(name, revision=self.checkpoint.commit, vq_decoder=self.vq_decoder, **precision)
         (future,) = request.submit(engine)
         return future, lambda drawn: Outcome("", "stop", drawing=(drawn.images[0], record))
 

@@ -40,7 +40,7 @@ def draw(
 
     settings = {"size": size, "guidance_scale": guidance, "image_guidance_scale": image_guidance}
     settings |= {"num_inference_steps": steps, "step_cache": step_cache, "think": think}
-    loading = {"model": model, "dtype": dtype, "bits": bits, "vq_decoder": vq_decoder}
+    loading = {"model": model, "revision": revision, "dtype": dtype, "bits": bits, "vq_decoder": vq_decoder}
     request, record = plan_drawing(like, prompt, image, seed, count, settings, **loading)
     numbered = [output.with_stem(f"{output.stem}-{index + 1}") for index in range(record.count)]
     paths = numbered if record.count > 1 else [output]
@@ -49,7 +49,7 @@ def draw(
     if like:
         typer.echo(f"Drawing {record.prompt!r} with {record.model}", err=True)
 
-    drawings = draw_recorded(request, record, revision, device, tensor_parallel)
+    drawings, record = draw_recorded(request, record, device, tensor_parallel)
     if not is_main_rank():
         return
     for index, (drawn, path) in enumerate(zip(drawings, paths, strict=True)):

@@ -70,7 +70,7 @@ class DrawingRequest:
         return model.generate_images(**inputs, **self.settings, **options, generator=generators)
 
     def record(self, model: str, **loading: Any) -> DrawingRecord:
-        """It holds no pixels, so the request need not be kept. `loading` is `dtype`, `bits` and `vq_decoder`."""
+        """It holds no pixels, so the request need not be kept. `loading` has further fields of the record."""
         assert isinstance(self.prompt, str), "only a text can be recorded"
         # A URL is left out: it may hold a secret.
         files = [str(name) if is_file(name) else None for name in self.images]

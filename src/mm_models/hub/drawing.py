@@ -45,6 +45,8 @@ def plan_drawing(
     if not loading["model"] and LOCAL_NAME.fullmatch(earlier.model):
         raise InputError(f"This was drawn elsewhere, with a folder named {Path(earlier.model).name}. Pass `model`.")
     loading["model"] = loading["model"] or earlier.model
+    if loading["revision"] is None and loading["model"] == earlier.model:
+        loading["revision"] = earlier.revision
     loading["vq_decoder"] = loading["vq_decoder"] or recorded_decoder(earlier)
     return request, request.record(**loading)
 
@@ -62,9 +64,10 @@ def recorded_decoder(record: DrawingRecord) -> str | None:
 
 
 def draw_recorded(
-    request: DrawingRequest, record: DrawingRecord, revision: str | None, device: str | None, ranks: int
-) -> list[DrawingOutput]:
-    checkpoint = Checkpoint.find(record.model, revision)
+    request: DrawingRequest, record: DrawingRecord, device: str | None, ranks: int
+) -> tuple[list[DrawingOutput], DrawingRecord]:
+    """The record comes back with the commit that drew, since a branch moves on."""
+    checkpoint = Checkpoint.find(record.model, record.revision)
     processor = checkpoint.processor()
     skeleton = checkpoint.skeleton()
     if record.vq_decoder:
@@ -81,4 +84,5 @@ def draw_recorded(
         bar.update()
 
     with tqdm(desc="Drawing", leave=False, disable=not is_main_rank()) as bar, Engine(model, processor) as engine:
-        return [future.result() for future in request.submit(engine, on_progress=show)]
+        outputs = [future.result() for future in request.submit(engine, on_progress=show)]
+    return outputs, replace(record, revision=checkpoint.commit)

@@ -119,7 +119,7 @@ def create_app(
         raise InputError("`drawing_weights` cannot apply to a model that is loaded already.")
     seeing = {"longest_edge": longest_edge, "num_frames": num_frames, "fps": fps}
     processor = checkpoint.processor(**seeing)
-    origin = Origin(public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder))
+    origin = Origin(public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder), checkpoint.commit)
     name = name or origin.model
     tuned = {own: find_adapter(own, folder, checkpoint, name) for own, folder in (adapters or {}).items()}
     if tuned and (checkpoint.is_adapter or tensor_parallel > 1):
@@ -138,7 +138,7 @@ def create_app(
         adapters={own: adapter.name for own, adapter in tuned.items()},
         processors=processors,
     )
-    origins = {own: replace(origin, model=public_name(adapter.name)) for own, adapter in tuned.items()}
+    origins = {own: replace(origin, model=public_name(it.name), revision=it.commit) for own, it in tuned.items()}
     app = api_app(Service(engine, {name: origin} | origins, settings))
     if page:
         mount_page(app, points=point or processor.can_point)

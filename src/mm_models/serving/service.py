@@ -33,6 +33,7 @@ class Origin:
     model: str
     bits: int | str | None = None
     vq_decoder: str | None = None
+    revision: str | None = None
 
 
 class Service:
