@@ -53,13 +53,6 @@ def test_a_bad_preference_is_named(folder, row, message):
         load_conversations(write_rows(folder / "rows.jsonl", [PREFERENCES["texts"], row]))
 
 
-@pytest.mark.parametrize("task", ["draw", None])
-def test_names_of_pictures_are_not_learnt_as_preferred_text(folder, task):
-    file = write_rows(folder / "rows.jsonl", [{"prompt": "a cat", "chosen": "pear.jpg", "rejected": "pics/plum.png"}])
-    with pytest.raises(ValueError, match="field 'chosen': It names a picture, but would be learnt as text"):
-        load_conversations(file, task)
-
-
 def test_the_rejected_answer_counts_in_the_fingerprint(folder):
     loaded = [
         read_data(write_rows(folder / "rows.jsonl", [PREFERENCES["texts"] | {"rejected": worse}])) for worse in "AB"

@@ -1,12 +1,16 @@
 """Benchmarks' files as they are published: their own column names, their pictures, and their accepted answers."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
-from .options import ANSWERS, PROMPTS, field_named, folded
+from ..errors import InputError, printable
+from .options import ANSWERS, PROMPTS, Reading, field_named, folded
 from .pictures import is_image_name
-from .values import BadRow, Record, is_blank
+from .values import BadRow, FieldError, Record, is_blank
 
 Records = Iterable[Record | BadRow]
 
@@ -31,12 +35,84 @@ LAYOUTS = {
 }
 RIVALS = {"question": {*PROMPTS, "messages", "conversations"}, "answer": set(ANSWERS), "image": {"image"}}
 
+PICK_A_PIC = {"jpg_0", "jpg_1", "label_0"}
+VERL_OMNI = {"img_win", "img_lose"}
+LABEL_WORDS = {"true": "1", "false": "0", **dict.fromkeys(("", "none", "null", "na", "n/a", "-1", "-1.0"), "nan")}
+
 
 def as_published(records: Records, read_again: Callable[[], Records]) -> Iterator[Record | BadRow]:
     """`read_again` gives all the rows of the same file, those of other splits too."""
     with SharedPictures(read_again) as shared:
         for record in records:
             yield with_layout(shared.filled_in(record)) if isinstance(record, Record) else record
+
+
+def with_pairs(records: Records, reading: Reading, name: str) -> Iterator[Record | BadRow]:
+    """Published pairs of pictures with the better one named, and without the rows in which neither is."""
+    left_out: Counter[str] = Counter()
+    found = False
+    for record in records:
+        try:
+            pair = as_pair(record, reading) if isinstance(record, Record) else record
+        except FieldError as error:
+            pair = BadRow(record.where, error.cause, error.field)
+        if isinstance(pair, str):
+            left_out[pair] += 1
+        else:
+            found = True
+            yield pair
+    if left_out:
+        counts = ", ".join(f"{count} {reason}" for reason, count in left_out.items())
+        if not found:
+            cause = (
+                f"{name} has no pair to learn from: {counts}. 'label_0' is 1 where 'jpg_0' won, and 0 where it lost."
+            )
+            raise InputError(printable(cause))
+        reading.tell(f"Left out {left_out.total()} pair(s) of {name}: {counts}.")
+
+
+def as_pair(record: Record, reading: Reading) -> Record | str:
+    """The record with its `chosen` and `rejected` named, or why it is left out. Other records stay as they are."""
+    columns = by_folded_name(record.cells)
+    if not (columns.keys() >= PICK_A_PIC or columns.keys() >= VERL_OMNI):
+        return record
+    # The user may have picked one picture to learn, by a mapping or in a column of their own.
+    own = {field_named(column) for column in columns if column not in reading.unread}
+    is_mapped = not (PICK_A_PIC | VERL_OMNI).isdisjoint(map(folded, reading.mapped.values()))
+    is_captioned = "text" in own and ("image" in own or "image" in reading.mapped)
+    if is_mapped or is_captioned or "label_0" in reading.unread or own & {"chosen", "rejected"}:
+        return record
+
+    def named(chosen: str, rejected: str) -> Record:
+        return record._replace(names=(("chosen", columns[chosen]), ("rejected", columns[rejected])))
+
+    def label(name: str, allowed: tuple[float, ...] = (0, 1)) -> float:
+        is_read = name in columns and name not in reading.unread
+        return read_label(record, columns[name], allowed) if is_read else math.nan
+
+    if columns.keys() >= VERL_OMNI:
+        return named("img_win", "img_lose")
+    if reading.answers == "ignored" or reading.unread >= {"jpg_0", "jpg_1"}:  # only the prompts are wanted
+        return named("jpg_0", "jpg_1")
+    if label("has_label") == 0 or math.isnan(first_won := label("label_0", (0, 0.5, 1))):
+        return "without a label"
+    if label("are_different") == 0:
+        return "of one picture twice"
+    if first_won == 0.5:
+        return "tied"
+    if "caption" in columns and own.isdisjoint(PROMPTS) and is_blank(record.cells[columns["caption"]]):
+        return "without a caption"
+    return named("jpg_0", "jpg_1") if first_won else named("jpg_1", "jpg_0")
+
+
+def read_label(record: Record, column: str, allowed: tuple[float, ...]) -> float:
+    """NaN if there is none. Tables spell 1 as "1", "1.0", "1,0" or "TRUE"."""
+    written = str(record.cells[column]).strip()
+    with suppress(ValueError):
+        number = float(LABEL_WORDS.get(written.lower(), written.replace(",", ".")))
+        if number in allowed or math.isnan(number):
+            return number
+    raise FieldError(column, f"Expected one of {', '.join(map(str, allowed))}, but got {written!r:.60}.")
 
 
 def by_folded_name(columns: Iterable[str]) -> dict[str, str]:

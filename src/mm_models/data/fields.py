@@ -137,12 +137,11 @@ class RowFields:
     def answer(self, name: str) -> str:
         """Text, or a JSON object written out."""
         value = self.value(name)
-        is_file = looks_like_picture(value) and " " not in str(value) and name in ("chosen", "rejected")
-        if is_file or (self.reading.task == "draw" and looks_like_picture(value)):
+        if self.reading.task == "draw" and looks_like_picture(value):
             raise FieldError(
                 self.column(name),
                 "It names a picture, but would be learnt as text. Drawing is learnt from captions "
-                f'(columns={{"image": "{self.column(name)}", "text": ...}}) or from rewards, not from preferences.',
+                f'(columns={{"image": "{self.column(name)}", "text": ...}}) or from pairs of pictures.',
             )
         with blame(self.column(name)):
             return checked_text(as_json(value) if is_structure(value) else as_text(value), "this field")
@@ -262,7 +261,7 @@ def check_unused(fields: RowFields, has_picture: bool) -> None:
         if fields.reading.answers != "ignored" and marks_as_bad(fields, name, value):
             raise FieldError(column, f"It marks the answer as bad, so take the row out. {unread_hint(column)}")
         is_picture = looks_like_picture(value) or (PICTURE_COLUMN.fullmatch(name) and not is_nothing(value))
-        if is_picture and not has_picture and name not in ("image", "target", *ANSWERS):
+        if is_picture and not has_picture and name not in ("image", "target", "chosen", "rejected", *ANSWERS):
             cause = f"The row has no such column, but {column!r} seems to hold a picture. {mapping_hint('image')}"
             raise FieldError("image", f"{cause} {unread_hint(column)}")
         is_part = name in PROMPT_PARTS or (OPTION.fullmatch(name) and not fields.asked_choices and fields.choices())

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import InputError
@@ -18,6 +19,7 @@ from .chats import (
     with_input,
     with_row_tools,
 )
+from .drawing import pass_over_notes, prompt_to_draw, read_drawing, read_edit, read_edits
 from .fields import RowFields, alternatives, is_list_of_texts, mapping_hint, refuse_unasked_question
 from .options import ANSWERS, POINT_UNITS, PROMPTS, folded
 from .pictures import ImageFile
@@ -55,11 +57,15 @@ class Sample(NamedTuple):
 
 def read_samples(fields: RowFields) -> list[Sample]:
     """One for each caption of the row, and otherwise just one."""
-    form = form_of(fields)
+    if to_draw := prompt_to_draw(fields):
+        pass_over_notes(fields, to_draw)
+    form = to_draw or form_of(fields)
     if is_preference(fields) and fields.reading.answers != "ignored":
-        samples = [Sample(*read_preference(fields, lambda: read_opening(fields, form)))]
-    elif form == "text":
+        samples = [Sample(*read_preference(fields, partial(read_drawing if to_draw else read_opening, fields, form)))]
+    elif form == "text" and not (to_draw and fields.has("source")):
         samples = [Sample(turns) for turns in read_captions(fields)]
+    elif to_draw:
+        samples = [Sample(read_drawing(fields, form))]
     elif form in ("points", "boxes"):
         samples = [read_pointing(fields)]
     else:
@@ -101,8 +107,7 @@ def form_of(fields: RowFields) -> str:
 
 def read_turns(fields: RowFields, form: str) -> list[Turn]:
     if form == "instruction" and is_edit(fields):
-        prompt = Turn("user", [*fields.some_images("source"), fields.text("instruction")])
-        return [prompt, Turn("assistant", [fields.one_image("target")])] if fields.wants("target") else [prompt]
+        return read_edit(fields, form, fields.wants("target"))
     if form == "instruction_list":
         return read_edits(fields)
     turns = read_opening(fields, form)
@@ -186,19 +191,6 @@ def captions(fields: RowFields) -> list[str]:
     if (folded(column) == "captions" and isinstance(value, Mapping)) or (is_list and "caption" in folded(column)):
         return alternatives(list(value.values()) if isinstance(value, Mapping) else value, column)
     return [fields.text("text") if fields.reading.task == "draw" else fields.answer("text")]
-
-
-def read_edits(fields: RowFields) -> list[Turn]:
-    """BAGEL's chain of pictures, with the wordings of the edit that leads from each to the next."""
-    images = fields.images("image")
-    steps = fields.nested("instruction_list")
-    column = fields.column("instruction_list")
-    if not isinstance(steps, list) or not steps or len(images) != len(steps) + 1:
-        raise FieldError(column, f"Expected a list with one edit fewer than the row's {len(images)} picture(s).")
-    turns: list[Turn] = []
-    for wordings, result in zip(steps, images[1:], strict=True):
-        turns += exchange([*([] if turns else images[:1]), alternatives(wordings, column)[0]], result)
-    return turns
 
 
 def read_pointing(fields: RowFields) -> Sample:

@@ -30,6 +30,8 @@ def read_json(path: Path, reading: Reading) -> Iterator[Record | BadRow]:
             yield from read_coco(row, path, reading)
         elif wrapped := wrapped_rows(row, reading):
             yield from (json_record(item, f"{where}, item {n}", path) for n, item in enumerate(wrapped, 1))
+        elif type(row) is str and reading.task == "draw":  # not a Number
+            yield Record(where, {"prompt": row}, path.parent)
         else:
             yield json_record(row, where, path)
 

@@ -30,7 +30,8 @@ def load_conversations(
     Args:
         source: A JSON, JSON Lines, CSV, TSV, Excel or Parquet file, a folder, a Hub name, a list of dicts, a
             DataFrame or a `datasets` object. Pictures are paths, URLs, bytes or PIL images.
-        task: What captions teach: "caption" (describing) or "draw". Rows of other forms do not need it.
+        task: What captions teach: "caption" (describing) or "draw". Pairs of pictures in "chosen" and "rejected" need
+            "draw". Rows of other forms do not need it.
         split: The split, or the sheet of a workbook, to read. By default the rows to train on.
         image_root: Where relative picture paths start, by default the data file's folder. Pictures outside the
             data's folder must lie in it. Of a list of folders, paths start at the first.

@@ -14,7 +14,8 @@ from .chats import Turn, text_part, with_choices
 from .fields import RowFields, check_unused, columns_by_field
 from .forms import Sample, finished, read_samples
 from .options import PROMPTS, Reading, folded
-from .pictures import ImageFile, Pictures
+from .pictures import Pictures
+from .preferences import has_picture
 from .sources import home_of, name_of, read_source
 from .store import images
 from .values import MAX_BAD_ROWS, TOO_DEEP, BadRow, FieldError, Record, json_safe, report
@@ -43,7 +44,8 @@ class RowChecker:
         fields = RowFields(record, by_field, self.reading, self.pictures)
         try:
             samples = read(fields)
-            check_unused(fields, any(isinstance(part, ImageFile) for turn in samples[0].turns for part in turn.parts))
+            turns = samples[0].turns[:-1] if samples[0].rejected else samples[0].turns  # a pair may lack its source
+            check_unused(fields, any(map(has_picture, turns)))
         except FieldError as error:
             return BadRow(record.where, error.cause, error.field)
         except RecursionError:

@@ -15,7 +15,7 @@ import pandas as pd
 from ..errors import InputError
 from ..processing.images import as_stored
 from ..processing.video import is_video
-from .benchmarks import as_published
+from .benchmarks import as_published, with_pairs
 from .json_files import read_json
 from .options import Reading
 from .pictures import FoundPath, is_image_name, is_media_name
@@ -51,14 +51,15 @@ def home_of(source: Any) -> Path:
 
 def read_source(source: Any, reading: Reading) -> Iterator[Record | BadRow]:
     splits, name = splits_of(source, reading), name_of(source)
-    return as_published(rows_of_split(splits, reading, name), lambda: splits[choose_split(splits, reading, name)]())
+    records = as_published(rows_of_split(splits, reading, name), lambda: splits[choose_split(splits, reading, name)]())
+    return with_pairs(records, reading, name)
 
 
 def splits_of(source: Any, reading: Reading) -> Splits:
     if isinstance(source, datasets.Dataset | datasets.DatasetDict):
         return dataset_splits(source, name_of(source), Path())
     if isinstance(source, list | tuple | pd.DataFrame):
-        return {"train": partial(read_objects, source, name_of(source))}
+        return {"train": partial(read_objects, source, name_of(source), reading)}
     if not isinstance(source, str | os.PathLike):
         kinds = "a file, a folder, a Hub name, a list of rows, a DataFrame or a Dataset"
         raise TypeError(f"Expected {kinds}, not {type(source).__name__}.")
@@ -101,7 +102,8 @@ def file_splits(path: Path, reading: Reading, own: str | None = None) -> Splits:
         return {own: lambda: (Record(at, {"prompt": text}, path.parent) for at, text in filled_lines(path, reading))}
     if reading.answers != "required" and is_media_name(path.name):
         return {own: lambda: [Record(str(path), {"image": FoundPath(path.name)}, path.parent)]}
-    raise InputError(f"Cannot read {path}: a data file's name ends in one of {', '.join(DATA_SUFFIXES)}.")
+    hint = " Prompts alone have no answers to learn or to compare with: they need a reward." * (suffix == ".txt")
+    raise InputError(f"Cannot read {path}: a data file's name ends in one of {', '.join(DATA_SUFFIXES)}.{hint}")
 
 
 def folder_splits(folder: Path, reading: Reading) -> Splits:

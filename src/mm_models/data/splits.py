@@ -12,7 +12,7 @@ from .options import Reading, folded, logger
 from .values import BadRow, Record, is_blank
 
 Splits: TypeAlias = dict[str, Callable[[], Iterable[Record | BadRow]]]  # how to read each, as often as needed
-Subjects: TypeAlias = Sequence[Collection[Hashable]]  # for each row, its pictures or else its prompt
+Subjects: TypeAlias = Sequence[Collection[Hashable]]  # for each row, its pictures, its prompt or both
 
 HELD_OUT_SPLITS = ("test", "validation", "eval")  # in the order in which evaluation looks for them
 OTHER_SPLIT_COLUMNS = ("subset", "set", "partition")  # they count where they say "train", "test" or the like

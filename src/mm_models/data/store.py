@@ -17,6 +17,7 @@ from datasets import Features, List, Value
 from .chats import Turn, text_part
 from .forms import Sample
 from .pictures import ImageFile
+from .preferences import as_seen, has_picture
 
 # One schema for every form, so that any two results can be concatenated. A video's file is under "image" too.
 PART = {"type": Value("string"), "text": Value("string"), "image": {"bytes": Value("binary"), "path": Value("string")}}
@@ -51,7 +52,7 @@ def store(samples: Iterable[Sample]) -> StoredData:
         draft = Path(scratch, "rows.arrow")
         for batch, rows in write(samples, draft):
             messages.update(rows.select(["messages"]).serialize())
-            pictures = [(image.size, image.checksum) for row in batch for image in images(row.turns)]
+            pictures = [(image.size, image.checksum) for row in batch for image in images(all_turns(row))]
             messages.update(repr(pictures).encode())
             extras.update(rows.select(list(EXTRAS)).serialize())
             content.update("".join(map(content_of, batch)).encode())
@@ -80,7 +81,7 @@ def batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
     size = 0
     for sample in samples:
         batch.append(sample)
-        size += sum(len(image.content or image.path or "") for image in images(sample.turns))
+        size += sum(len(image.content or image.path or "") for image in images(all_turns(sample)))
         size += len(sample.columns or "")
         if len(batch) == BATCH_ROWS or size > BATCH_BYTES:
             yield batch
@@ -94,16 +95,24 @@ def images(turns: list[Turn]) -> Iterator[ImageFile]:
     return (part for turn in turns for part in turn.parts if isinstance(part, ImageFile))
 
 
+def all_turns(sample: Sample) -> list[Turn]:
+    return [*sample.turns, sample.rejected] if sample.rejected else sample.turns
+
+
 def content_of(sample: Sample) -> str:
-    turns = [*sample.turns, sample.rejected] if sample.rejected else sample.turns
-    said = [(turn.role, [p if isinstance(p, str) else (p.size, p.checksum) for p in turn.parts]) for turn in turns]
+    said = list(map(as_seen, all_turns(sample)))
     return ascii((said, sample.boxes, sample.columns, *(sample.accepted or ())))
 
 
 def subjects_of(sample: Sample) -> tuple[int, ...]:
-    """Its pictures, known by their pixels so that a copy counts too. Without any, its prompt."""
-    pictures = tuple(hash((image.size, image.checksum)) for image in images(sample.turns))
-    return pictures or (hash(repr([turn for turn in sample.turns if turn.role != "assistant"])),)
+    """Its pictures, known by their pixels so that a copy counts too. Without any, its prompt.
+
+    A pair of pictures has both, since one prompt often has many pairs. An edit's prompt includes its source.
+    """
+    pictures = tuple(hash((image.size, image.checksum)) for image in images(all_turns(sample)))
+    if pictures and not (sample.rejected and has_picture(sample.rejected)):
+        return pictures
+    return (*pictures, hash(repr([as_seen(turn) for turn in sample.turns if turn.role != "assistant"])))
 
 
 def as_row(sample: Sample) -> dict[str, Any]:

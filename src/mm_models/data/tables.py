@@ -5,6 +5,7 @@ CSV is read by `csv`. Arrow's reader would guess a type for each column, which c
 """
 
 import csv
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -159,7 +160,7 @@ def read_dataset(dataset: datasets.Dataset, name: str, folder: Path) -> Iterator
     return numbered(plain_rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features), name, folder)
 
 
-def read_objects(rows: Iterable[Any] | pd.DataFrame, name: str) -> Iterator[Record]:
+def read_objects(rows: Iterable[Any] | pd.DataFrame, name: str, reading: Reading) -> Iterator[Record]:
     if isinstance(rows, pd.DataFrame):
         if rows.columns.has_duplicates:
             raise InputError(f"{name} has two columns named {rows.columns[rows.columns.duplicated()][0]!r}.")
@@ -167,12 +168,14 @@ def read_objects(rows: Iterable[Any] | pd.DataFrame, name: str) -> Iterator[Reco
         columns = [rows[column].array for column in rows]
         names = list(rows)
         rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
-    return numbered(map(as_cells, rows), name, Path())
+    return numbered((as_cells(row, reading) for row in rows), name, Path())
 
 
-def as_cells(row: Any) -> dict[str, Any]:
+def as_cells(row: Any, reading: Reading) -> dict[str, Any]:
     """A row may also be just a picture, a prompt or a conversation."""
-    if not isinstance(row, Mapping):
+    if isinstance(row, str) and reading.task == "draw" and " " in row and not os.path.isfile(row):  # noqa: PTH113
+        row = {"prompt": row}  # even if it ends like a picture's name
+    elif not isinstance(row, Mapping):
         row = {"image" if looks_like_picture(row) else "prompt" if isinstance(row, str) else "messages": row}
     return {str(column): without_numpy(value) for column, value in row.items()}
 
