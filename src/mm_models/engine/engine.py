@@ -16,7 +16,7 @@ from torch import nn
 from ..core.ranks import has_process_group
 from ..errors import InputError
 from ..generation.answers import MODEL_INPUTS, unwrapped
-from ..generation.drawing import DrawingOutput, check_options
+from ..generation.drawing import DrawingOutput, check_seeds, summed_progress
 from ..generation.judge import Question
 from ..generation.tool_calls import ToolCall, ToolChoice, read_offer
 from ..kernels.cpu.packed_linear import PackedLinear, pack_linears
@@ -243,15 +243,15 @@ class Engine:
         known = inspect.signature(self.model.generate_images).parameters.keys() - {"generator", "progress_bar", *inputs}
         if unknown := options.keys() - known:
             raise InputError(f"The engine cannot draw with `{min(unknown)}` on {self.processor.family}.")
-        if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
-            raise InputError(f"`seed` must be a whole number of at most 64 bits, not {seed!r}.")
-        counts = {"num_images_per_prompt": options.get("num_images_per_prompt", 1)}
-        check_options(counts if best_of is None else counts | {"best_of": best_of}, {})
-        order = DrawingOrder({**inputs, **options}, secrets.randbits(31) if seed is None else seed, adapter)
+        seed = secrets.randbits(31) if seed is None else seed
+        check_seeds(seed, options.get("num_images_per_prompt", 1), best_of)
+        order = DrawingOrder({**inputs, **options}, seed, adapter)
         if best_of is not None and best_of > 1:
             question = Question.of(messages)
             question.check(processor)
             order = order._replace(best_of=best_of, question=question)
+            if inputs.get("pixel_values") is not None:  # edits are drawn one after another
+                on_progress = summed_progress(on_progress, best_of)
         return self.queue.post(order, None, on_progress)
 
     @property

@@ -1,5 +1,6 @@
 """What the families that draw have in common."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ from ..processing.pixels import to_image
 
 Item = TypeVar("Item")
 Options = ParamSpec("Options")
+OnProgress = Callable[[int, int], None]  # is given the steps done and their total
 
 MAX_IMAGES_PER_PROMPT = 1024  # they are drawn as one batch
 
@@ -149,6 +151,19 @@ def check_options(counts: dict[str, int], scales: dict[str, float | None]) -> No
     for name, scale in scales.items():
         if scale is not None and not 0 <= scale < math.inf:
             raise InputError(f"{name} must be a finite number of at least 0, not {scale}.")
+
+
+def check_seeds(seed: int, kept: int, best_of: int | None) -> None:
+    """Of the pictures that are drawn from `seed` on, for `kept` to remain."""
+    check_options({"num_images_per_prompt": kept} | ({} if best_of is None else {"best_of": best_of}), {})
+    if not (isinstance(seed, int) and -(2**63) <= seed <= 2**64 - (best_of or kept)):
+        raise InputError(f"`seed` must be a whole number of at most 64 bits, not {seed!r}.")
+
+
+def summed_progress(on_progress: OnProgress | None, parts: int) -> OnProgress | None:
+    """A listener to so many equal parts of a job, which counts their steps as the whole job's."""
+    done = itertools.count(1)
+    return on_progress and (lambda _, total: on_progress(next(done), total * parts))
 
 
 def grid_shape(height: int, width: int, stride: int, largest: int | None = None) -> tuple[int, int]:

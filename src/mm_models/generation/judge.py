@@ -31,7 +31,7 @@ class Question(NamedTuple):
     def of(cls, messages: Messages) -> Self:
         conversation = read_conversation(messages)
         latest = next((message.images for message in reversed(conversation) if message.images), [])
-        prompt = "".join(conversation[-1].texts).strip()
+        prompt = " ".join(text.strip() for text in conversation[-1].texts)
         return cls((EDIT_QUESTION if latest else QUESTION).format(prompt=prompt), [part.picture() for part in latest])
 
     def about(self, picture: Image.Image) -> dict[str, Any]:
