@@ -13,6 +13,7 @@ from tests.batch.helpers import column, counts, table
 from tests.checkpoints import DRAWING, EDITING
 from tests.conversations import SMALL
 from tests.data.helpers import write_rows
+from tests.judging import CASES, ranked
 from tests.processes import PATIENCE
 from tests.sweeps import sweep
 
@@ -54,6 +55,34 @@ def test_a_folder_is_edited(draw, command, name):
     assert table("drawn/drawings.jsonl")[0] == {"image": "a.png", "drawing": "000001.png", "error": None}
     assert_draw_repeats(command, "drawn/000002.png")
     assert not any(bytes(Path.cwd()) in content for content in drawings().values())
+
+
+@pytest.mark.parametrize(("name", "edits"), sweep(CASES, ("janus_pro_hf", False)))
+def test_best_of_keeps_each_rows_favourite_among_seeds_of_its_own(draw, tiny, name, edits):
+    row = {"prompt": "a pear", "score": "mine"} | ({"image": SMALL} if edits else {})
+    draw([row] * 6, name, seed=5, model=tiny(name))
+    alone = [Image.open(file).convert("RGB") for file in sorted(Path("drawn").glob("*.png"))]
+    Path("drawn").rename("alone")
+    draw([row] * 2, name, seed=5, model=tiny(name), best_of=3)
+    for start, found in zip((0, 3), table("drawn/drawings.jsonl"), strict=True):
+        best, *_ = ranked(tiny(name), [*[SMALL] * edits, "a pear"], alone[start : start + 3], 5 + start)
+        best.assert_is(Image.open(file := Path("drawn", found["drawing"])), int(found["seed"]), float(found["score"]))
+        assert read_record(file) == read_record(Path(f"alone/{best.seed - 4:06}.png"))
+        assert found["input_score"] == "mine"
+
+
+def test_a_run_resumes_only_with_its_best_of(draw, command, checkpoint):
+    Path("prompts.txt").write_text("a pear\na fig\n")
+    words = ["batch", "prompts.txt", "--model", checkpoint("janus_pro_hf"), "--best-of", 2, "--output"]
+    assert "--best-of is for drawing" in command(*words, "answers.csv").code
+    assert command(*words, "drawn").code == 0
+    before = table("drawn/drawings.jsonl")
+    for other in (None, 1, 3):
+        with pytest.raises(InputError, match="had `best_of` 2"):
+            draw("prompts.txt", best_of=other)
+    Path("drawn/000002.png").unlink()
+    assert counts(draw("prompts.txt", best_of=2)) == (1, 1, 0)
+    assert table("drawn/drawings.jsonl") == [before[0], pytest.approx(before[1], abs=1e-3)]
 
 
 def test_a_drawing_records_the_commit_of_a_hub_model(draw, hub):
@@ -114,6 +143,7 @@ def test_mistakes(draw, monkeypatch):
         ("prompts.txt", {"name": "smolvlm"}, "cannot draw. Janus-Pro"),
         ("prompts.txt", {"steps": 3}, "no `num_inference_steps`"),
         ("prompts.txt", {"vq_decoder": "vqgan.ckpt"}, "is for Chameleon"),
+        ("prompts.txt", {"best_of": 0}, "best_of must be a whole number"),
         ("photos", {}, "No row can be drawn into the folder drawn"),
     ]:
         with pytest.raises(InputError, match=complaint):

@@ -65,7 +65,10 @@ def test_drawings_are_kept(hub):
     hub("janus_pro_hf", "a" * 40)
     before = Path("drawn/000002.png").read_bytes()
     Path("prompts.txt").write_text("a pear\na fig\na plum\n")
+    with pytest.raises(InputError, match="had `best_of` None, not 2"):
+        run_batch(**DRAWN, best_of=2)
     assert counts(run_batch(**DRAWN)) == (1, 2, 0) and Path("drawn/000002.png").read_bytes() == before
+    assert counts(run_batch(**DRAWN, best_of=1)) == (0, 3, 0)
 
 
 def test_a_table_whose_rows_cannot_all_be_found_is_not_replaced(echo):

@@ -20,6 +20,8 @@ from mm_models.processing.messages import user_message
 from tests.checkpoints import DRAWING
 from tests.conversations import TALL, WIDE
 from tests.hub.mock_hub import mock_hub
+from tests.judging import CASES, ranked
+from tests.sweeps import sweep
 
 STORED = Path(__file__).parent / "drawn"  # by commit c89624b
 ENCODE = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
@@ -62,6 +64,40 @@ def test_draw_saves_each_picture_and_a_sheet(draw, checkpoint, name):
     second, sheet = map(Image.open, ("new/sheet-2.png", "new/sheet.png"))
     assert sheet.crop((sheet.width - second.width, 0, sheet.width, second.height)).tobytes() == second.tobytes()
     assert read_record(Path("new/sheet-2.png")) == read_record(Path("one.png"))
+
+
+@pytest.mark.parametrize(("name", "edits"), sweep(CASES, ("janus_pro_hf", False)))
+def test_best_of_keeps_the_judges_favourite_among_the_pictures_of_count(draw, checkpoint, tiny, name, edits):
+    common = ["a pear", "--model", checkpoint(name), "--seed", 5, *["--image", "my photo.png"] * edits]
+    common += ["--steps", 2, "--size", 80] * (name == "bagel")
+    draw(*common, "--count", 3, "--output", "all.png")
+    best, *_ = ranked(tiny(name), [*[WIDE] * edits, "a pear"], [Image.open(f"all-{n}.png") for n in (1, 2, 3)], 5)
+    printed = draw(*common, "--best-of", 3, "--output", "best.png")[1]
+    seed, score = re.fullmatch(r"best.png \(seed (\d+), score ([\d.]+)\)\n", printed).groups()
+    best.assert_is(Image.open("best.png"), int(seed), float(score))
+    assert read_record(Path("best.png")) == read_record(Path(f"all-{best.seed - 4}.png"))
+
+
+def test_like_repeats_the_best_few_and_their_sheet_and_can_add_best_of(draw, checkpoint):
+    common = ["a pear", "--model", checkpoint("janus_pro_hf"), "--seed", 5]
+    assert draw(*common, "--best-of", 1, "--output", "one.png") == (0, "one.png (seed 5)\n")
+    printed = draw("--like", "one.png", "--best-of", 4, "--count", 2, "--output", "sheet.png")[1]
+    (first, high), (second, low) = re.findall(r"seed (\d+), score ([\d.]+)", printed)
+    assert float(high) >= float(low) and first != second and {first, second} != {"5", "6"}
+    assert draw("--like", "sheet-2.png", "--output", "alone.png") == (0, f"alone.png (seed {second})\n")
+    assert difference("sheet-2.png", "alone.png") <= 1
+    assert draw("--like", "sheet.png", "--output", "again.png")[1] == printed.replace("sheet-", "again-").replace(
+        "sheet.png", "again.png"
+    )
+    assert difference("sheet.png", "again.png") == 0
+
+
+def test_best_of_is_refused_before_the_weights_load(draw, checkpoint, monkeypatch):
+    monkeypatch.delattr("mm_models.hub.drawing.sharded_model")
+    common = ["--model", checkpoint("janus_pro_hf"), "--output", "out.png", "--best-of", 2]
+    assert "--best-of must be at least the 3" in draw("a pear", *common, "--count", 3)[0]
+    monkeypatch.setattr("mm_models.generation.judge.QUESTION", "long " * 50_000)
+    assert "context" in draw("a pear", *common)[0]
 
 
 def test_draw_edits_at_the_size_asked_for(draw, bagel):
@@ -171,6 +207,16 @@ def test_a_request_gives_the_same_pictures_with_and_without_an_engine(load):
     with mm_models.Engine(model, processor) as engine:
         drawn = [future.result().latents for future in request.submit(engine)]
     torch.testing.assert_close(request.run(model, processor).latents, torch.cat(drawn), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("counts", [{"count": 2}, {"best_of": 2}])
+@pytest.mark.parametrize(("name", "edits"), sweep(CASES, ("bagel", True)))
+def test_a_requests_progress_runs_once_from_start_to_end(tiny, name, edits, counts):
+    settings = {"num_inference_steps": 2, "height": 80, "width": 80} if name == "bagel" else {}
+    request, steps = DrawingRequest("a pear", [WIDE] * edits, settings=settings, **counts), []
+    with mm_models.Engine(*tiny(name)) as engine:
+        request.submit(engine, on_progress=lambda *step: steps.append(step))
+    assert len(steps) > 1 and steps == [(done, len(steps)) for done in range(1, len(steps) + 1)]
 
 
 def test_a_url_is_neither_recorded_nor_opened(draw, bagel):

@@ -8,6 +8,7 @@ from mm_models.errors import InputError
 from tests.checkpoints import FAMILIES
 from tests.conversations import ENCODE, GREEDY, SMALL, TALL, WIDE, assistant, user
 from tests.engine.helpers import watch_the_tower
+from tests.judging import CASES, ranked
 from tests.sweeps import sweep
 
 TURNS = [("Hello.", None), ("What is this?", [WIDE]), ("Why?", None), ("And these?", [TALL, SMALL]), ("Sure?", None)]
@@ -126,6 +127,25 @@ def test_a_model_that_cannot_edit_draws_from_the_words_and_looks_at_its_drawing(
     assert chat.ask("Which colour?") == afresh(model, processor, seen)
 
 
+@pytest.mark.parametrize(("name", "edits"), sweep(CASES, ("janus_pro_hf", False)))
+def test_best_of_answers_with_the_judges_favourite(tiny, name, edits):
+    options = {"num_inference_steps": 2, "height": 80, "width": 80} if name == "bagel" else {}
+    alone = [Chat(*tiny(name)).draw("a pear", [SMALL] * edits, seed=seed, **options) for seed in (5, 6, 7)]
+    best, *_ = ranked(tiny(name), [*[SMALL] * edits, "a pear"], alone, 5)
+    chat = Chat(*tiny(name))
+    picture = chat.draw("a pear", [SMALL] * edits, seed=5, best_of=3, **options)
+    best.assert_is(picture, *chat.last_drawing.seeds, *chat.last_drawing.scores)
+    assert chat.messages[-1] == assistant(picture)
+
+
+def test_the_best_drawing_keeps_its_own_thought(tiny):
+    options = {"num_inference_steps": 1, "max_think_tokens": 4, "do_sample": True, "height": 80, "width": 80}
+    judged, alone = Chat(*tiny("bagel"), think=True), Chat(*tiny("bagel"), think=True)
+    judged.draw("a pear", seed=5, best_of=3, **options)
+    alone.draw("a pear", seed=judged.last_drawing.seeds[0], **options)
+    assert judged.last_drawing.thoughts == alone.last_drawing.thoughts
+
+
 def test_a_drawings_thought_joins_the_history_and_torchs_seed_repeats_it(tiny):
     def turn(seed):
         torch.manual_seed(seed)
@@ -144,6 +164,8 @@ def test_a_drawings_thought_joins_the_history_and_torchs_seed_repeats_it(tiny):
         ("janus_pro_hf", {"num_inference_steps": 2}, "no `num_inference_steps`"),
         ("bagel", {"num_images_per_prompt": 2}, "one picture"),
         ("bagel", {"seed": 0.5}, "whole number"),
+        ("bagel", {"best_of": 0}, "best_of must be a whole number"),
+        ("bagel", {"best_of": 2, "seed": 2**64 - 1}, "64 bits"),
     ],
 )
 def test_a_drawing_that_is_refused_leaves_no_turn(tiny, name, options, cause):

@@ -9,6 +9,7 @@ from mm_models import Engine
 from mm_models.generation.answers import CAPTION_PROMPT
 from tests.checkpoints import DRAWING, EDITING, FAMILIES
 from tests.conversations import ENCODE, GREEDY, MIXED, SMALL, TALL, WIDE, assistant, user
+from tests.judging import CASES, ranked
 from tests.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:An answer was cut")
@@ -179,6 +180,29 @@ def test_a_seed_draws_what_it_draws_on_the_engine(load, name):
     assert torch.tensor(list(second.tobytes())).sub(torch.tensor(list(wanted.tobytes()))).abs().max() <= 1
     with pytest.raises(ValueError, match="not both"):
         painter("a pear", seed=0, generator=seeds(0))
+
+
+@pytest.mark.parametrize(("name", "edits"), sweep(CASES, ("bagel", True)))
+def test_best_of_gives_the_judges_favourites(tiny, name, edits):
+    model, processor = tiny(name)
+    task, given = ("image-to-image", (SMALL, "a pear")) if edits else ("text-to-image", ("a pear",))
+    painter = pipeline(task, model=model, processor=processor, seed=5, **FAST.get(name, {}))
+    best, second, _ = ranked(tiny(name), given, painter(*given, num_images_per_prompt=3), 5)
+    for wanted, picture in zip((best, second), painter(*given, best_of=3, num_images_per_prompt=2), strict=True):
+        wanted.assert_is(picture)
+
+
+def test_best_of_follows_torchs_seed_and_takes_no_generator(tiny):
+    model, processor = tiny("janus_pro_hf")
+    painter = pipeline("text-to-image", model=model, processor=processor, best_of=2)
+    torch.manual_seed(0)
+    first, second = painter(["a pear", "a pear"])
+    torch.manual_seed(0)
+    assert painter("a pear") == first != second
+    assert painter("a pear", best_of=None, generator=seeds(3)) == painter("a pear", best_of=1, seed=3)
+    for options in ({"generator": seeds(0)}, {"num_images_per_prompt": 3}, {"best_of": 0}):
+        with pytest.raises(ValueError, match="best_of"):
+            painter("a pear", **options)
 
 
 @pytest.mark.parametrize("name", DRAWING)

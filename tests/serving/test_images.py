@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from functools import partial
 
 import numpy as np
 import openai
@@ -14,8 +15,10 @@ from mm_models.generation.png_record import read_record
 from tests.checkpoints import DRAWING, EDITING, FAMILIES
 from tests.conversations import ENCODE, WIDE, user
 from tests.hub.mock_hub import mock_hub
+from tests.judging import CASES, ranked
 from tests.processes import command, until
 from tests.serving.servers import Server, data_url, png
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +58,28 @@ def test_an_edit_is_the_same_as_a_form_and_as_json(served, tiny, name):
     assert difference(Image.open(file_of(edited.data[1])), wanted) <= 1
     body = {"prompt": "redder", "n": 2, "images": [{"image_url": data_url(WIDE)}], **fields}
     assert json.loads(server.fetch("/v1/images/edits", body)[1])["data"][1]["b64_json"] == edited.data[1].b64_json
+
+
+@pytest.mark.parametrize(("name", "edits"), sweep(CASES, ("bagel", True)))
+def test_best_of_returns_the_judges_favourites_among_the_pictures_of_n(served, tiny, name, edits):
+    server, fields = served(name), {"seed": 5, **quick(name)}
+    ask = partial(server.client.images.edit, image=png(WIDE)) if edits else server.client.images.generate
+    every = ask(prompt="a pear", n=3, extra_body=fields).data
+    assert [entry.score for entry in every] == [None] * 3
+    *best, _ = ranked(tiny(name), [*[WIDE] * edits, "a pear"], [Image.open(file_of(entry)) for entry in every], 5)
+    images = server.metric("images_total")
+    for wanted, entry in zip(best, ask(prompt="a pear", n=2, extra_body=fields | {"best_of": 3}).data, strict=True):
+        wanted.assert_is(Image.open(file_of(entry)), int(entry.seed), float(entry.score))
+        assert read_record(file_of(entry)) == read_record(file_of(every[entry.seed - 5]))
+    assert server.metric("images_total") == images + 3
+
+
+def test_best_of_counts_against_the_limits_of_n(served):
+    images = served("bagel", max_batch_size=2, max_queue=1, max_pixels=2 * 96 * 80).client.images
+    assert images.generate(prompt="a", size="96x80", extra_body={"best_of": 2, **quick("bagel")}).data
+    for fields, complaint in [({"best_of": 3, "size": "96x80"}, "3 x 96x80 is over"), ({"best_of": 4}, "best_of is 4")]:
+        with pytest.raises(openai.BadRequestError, match=complaint):
+            images.generate(prompt="a", extra_body=fields)
 
 
 def test_the_step_cache_is_off_unless_asked_for(served, tiny):
@@ -115,6 +140,8 @@ def test_a_model_that_cannot_says_which_can(served, name):
         ("janus_pro_hf", {"size": "16000x16000"}, "size"),
         ("janus_pro_hf", {"size": "512x512"}, "size"),
         ("bagel", {"response_format": "url"}, "response_format"),
+        ("bagel", {"best_of": 17}, "best_of"),
+        ("bagel", {"best_of": 2, "n": 3}, "best_of"),
         ("bagel", {"style": "vivid"}, "style"),
         ("bagel", {"num_inference_steps": 10**6}, "num_inference_steps"),
     ],
@@ -147,12 +174,14 @@ def test_an_edit_takes_no_mask_and_no_local_file(served, tmp_path):
         assert status == 400 and "cannot name a local" in text
 
 
-def test_a_long_drawing_stops_nothing_and_ends_when_its_client_leaves(served):
-    server = served("bagel")
+@pytest.mark.parametrize("best_of", [None, 3])
+def test_a_long_drawing_stops_nothing_and_ends_when_its_client_leaves(served, best_of):
+    server, body = served("bagel"), {"prompt": "a pear", "num_inference_steps": 200, "best_of": best_of}
     images, abandoned = server.metric("images_total"), server.metric("abandoned_total")
     with server.braked():
-        connection = server.send("/v1/images/generations", {"prompt": "a pear", "num_inference_steps": 200})
+        connection = server.send("/v1/images/generations", body)
         until(lambda: server.metric("waiting") + server.metric("running") > 0)
+        assert server.metric("places_taken") == (best_of or 1)
         assert server.fetch("/health")[0] == 200
         assert server.chat(max_tokens=2).usage.completion_tokens
         assert server.metric("images_total") == images

@@ -54,6 +54,7 @@ def run_batch(
     image_root: ImageRoots | None = None,
     columns: Mapping[str, str | None] | None = None,
     encoding: str | None = None,
+    best_of: int | None = None,
     size: str | None = None,
     guidance: float | None = None,
     image_guidance: float | None = None,
@@ -86,7 +87,7 @@ def run_batch(
         think: Let BAGEL think first.
         max_new_tokens: The limit of an answer. A rerun with a higher one redoes the rows that were cut.
         temperature: 0 is greedy. By default the checkpoint decides.
-        seed: The first row's. Each further row takes the next.
+        seed: The first row's. Each further row takes the next, or with `best_of` the next so many.
         longest_edge: The most pixels along a picture's long side, as in `load`.
         num_frames: The most frames of a video, as in `load`.
         fps: The frames for each of its seconds, as in `load`.
@@ -95,6 +96,7 @@ def run_batch(
         image_root: Where relative picture paths start, as in `load_conversations`.
         columns: Our column names mapped to yours, such as `{"image": "photo"}`.
         encoding: Of text files that are not Unicode, such as `"cp1252"`.
+        best_of: Draw so many for each row, and keep the one that the model judges best, with its `seed` and `score`.
         size: Of drawings, as `"WIDTHxHEIGHT"` or one number.
         guidance: The scale of classifier-free guidance.
         image_guidance: The scale of guidance by the picture that is edited.
@@ -119,7 +121,8 @@ def run_batch(
         ```
     """
     json_schema = plain_schema(json_schema)
-    destination = output_for(os.fspath(output), data, json_schema, choices is not None)
+    is_judged = best_of not in (None, 1)
+    destination = output_for(os.fspath(output), data, json_schema, choices is not None, is_judged)
     draws = isinstance(destination, Drawings)
     captions = isinstance(destination, Captions)
     answering = given(json_schema=json_schema, max_new_tokens=max_new_tokens, temperature=temperature)
@@ -141,7 +144,8 @@ def run_batch(
         refuse(unfit, f"is for answers, but {output} is a folder to draw into")
     else:
         unfit = given(size=size, guidance=guidance, image_guidance=image_guidance, steps=steps, step_cache=step_cache)
-        refuse(unfit | given(vq_decoder=vq_decoder), "is for drawing, which needs a folder as `output`")
+        unfit |= given(best_of=best_of, vq_decoder=vq_decoder)
+        refuse(unfit, "is for drawing, which needs a folder as `output`")
     if not isinstance(model, str | os.PathLike | None):
         refuse(given(**loading, vq_decoder=vq_decoder, ray=ray), "needs a model's name or folder, not a loaded pair")
     if ray is None:
@@ -189,6 +193,7 @@ def run_batch(
         "image_root": first_root and destination.name_for(first_root),
         **given(prompt=prompt, per=per, system=system, pictures=pictures, seed=seed, **seeing),
         **given(model=model_identity(model), dtype=dtype, bits=bits, vq_decoder=vq_decoder),
+        **given(best_of=is_judged and best_of),
         **{name: value for name, value in options.items() if name != "max_new_tokens"},  # that one may be raised
     }
     with ExitStack() as stack:
@@ -197,7 +202,7 @@ def run_batch(
         checkpoint = run.begin(settings, model, revision)
         job: AnswerJob | DrawJob
         if draws:
-            job = DrawJob(checkpoint, loading, limits, seed, options, vq_decoder)
+            job = DrawJob(checkpoint, loading, limits, seed, options, vq_decoder, best_of)
         else:
             must_be_whole = captions or "json_schema" in options
             job = AnswerJob(checkpoint, loading, limits, seed, options, seeing, must_be_whole)

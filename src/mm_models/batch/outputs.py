@@ -94,11 +94,10 @@ class Table:
 class Drawings(Table):
     """Numbered PNG files, and a table that lists them."""
 
-    own_columns = ("drawing", "error")
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_judged: bool) -> None:
         super().__init__(folder / "drawings.jsonl")
         self.place = folder
+        self.own_columns = ("drawing", "seed", "score", "error") if is_judged else ("drawing", "error")
 
     def exists(self) -> bool:
         return any(not entry.name.startswith(".") for entry in self.place.iterdir())
@@ -108,8 +107,9 @@ class Drawings(Table):
 
     def own_cells(self, entry: Entry) -> Cells:
         file = self.place / f"{entry['number']:06}.png"
-        is_drawn = entry["answer"] is not None and file.exists()
-        return {"drawing": file.name if is_drawn else None, "error": entry["error"]}
+        if entry["answer"] is None or not file.exists():
+            return {"error": entry["error"]}
+        return {"drawing": file.name, **json.loads(entry["answer"] or "{}"), "error": entry["error"]}
 
 
 class Captions(Table):
@@ -135,7 +135,7 @@ class Captions(Table):
         return picture.with_suffix(".txt")
 
 
-def output_for(output: str, data: Any, json_schema: dict[str, Any] | None, has_choices: bool = False) -> Table:
+def output_for(output: str, data: Any, json_schema: dict[str, Any] | None, has_choices: bool, is_judged: bool) -> Table:
     path = Path(output).expanduser()
     source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if output in (".txt", "*.txt"):
@@ -149,7 +149,7 @@ def output_for(output: str, data: Any, json_schema: dict[str, Any] | None, has_c
     if path.is_dir() or output.endswith(("/", os.sep)) or not (path.suffix or path.name.startswith(".")):
         if path.is_file():
             raise InputError(f"{output} is a file, and not a folder to draw into.")
-        return Drawings(path)
+        return Drawings(path, is_judged)
     if path.suffix.lower() not in WRITERS:
         raise InputError(
             f"Cannot write {output}. `output` takes a file that ends in {', '.join(WRITERS)}; just .txt, for a text "

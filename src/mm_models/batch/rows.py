@@ -43,7 +43,7 @@ class BatchRow:
 
 
 class Outcome(NamedTuple):
-    answer: str | None = None  # empty for a drawing
+    answer: str | None = None  # for a drawing empty, or with `best_of` its seed and score as JSON
     finish_reason: str | None = None
     error: str | None = None
     token_limit: int = 0  # an answer that was cut needs more than this

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +14,9 @@ from ..engine.prompt import read_prompt
 from ..engine.request import Answer
 from ..engine.scoring import Choice
 from ..errors import InputError
-from ..generation.drawing_request import DrawingRequest
+from ..generation.drawing import DrawingOutput
+from ..generation.drawing_request import DrawingRequest, drawn_pictures
+from ..generation.png_record import DrawingRecord
 from ..hub.loading import Checkpoint
 from ..processing.messages import user_message
 from ..processing.pages import Page, as_pictures, fetched
@@ -80,11 +82,12 @@ class DrawJob:
     seed: int
     options: dict[str, Any]  # of `generate_images`
     vq_decoder: str | None
+    best_of: int | None
 
     batches_per_block: ClassVar[int] = 1
 
     def check(self) -> None:
-        request = DrawingRequest("A pear", settings=self.options)
+        request = DrawingRequest("A pear", settings=self.options, best_of=self.best_of)
         processor = self.checkpoint.processor()
         request.inputs(processor)
         request.check(self.with_decoder(self.checkpoint.skeleton()), processor)
@@ -105,12 +108,18 @@ class DrawJob:
         if len(row.messages) > 1 or "text" not in last or len(others) != len(row.pictures):
             raise InputError("A row to draw has one message: any pictures to edit, and then one text.")
         pictures = [picture for source in row.pictures for picture in as_pictures(source)]
-        request = DrawingRequest(last["text"], pictures, self.seed + row.number - 1, settings=self.options)
+        seed = self.seed + (row.number - 1) * (self.best_of or 1)  # or equal rows would often share their winner
+        request = DrawingRequest(last["text"], pictures, seed, settings=self.options, best_of=self.best_of)
         name = "a loaded model" if self.checkpoint.loaded else self.checkpoint.name  # its files may hold other weights
         precision = {"dtype": self.loading["dtype"], "bits": self.loading["bits"]}
         record = request.record(name, revision=self.checkpoint.commit, vq_decoder=self.vq_decoder, **precision)
         (future,) = request.submit(engine)
-        return future, lambda drawn: Outcome("", "stop", drawing=(drawn.images[0], record))
+        return future, partial(self.outcome, record)
+
+    def outcome(self, record: DrawingRecord, drawn: DrawingOutput) -> Outcome:
+        (picture,) = drawn_pictures([drawn], record.seed)
+        verdict = "" if picture.score is None else json.dumps({"seed": picture.seed, "score": picture.score})
+        return Outcome(verdict, "stop", drawing=(picture.image, record.of_picture(picture.seed)))
 
 
 class Worker:

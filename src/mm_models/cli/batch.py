@@ -8,7 +8,7 @@ import typer
 from ..errors import require_extra
 from .ask import System, Temperature
 from .data_options import Columns, Encoding, ImageRoot, Split, data_keywords
-from .draw import AUTHORS
+from .draw import AUTHORS, BEST_OF_HELP
 from .options import (
     Bits,
     Choices,
@@ -54,6 +54,7 @@ def batch(
     image_root: ImageRoot = None,
     column: Columns = None,
     encoding: Encoding = None,
+    best_of: Annotated[int | None, drawing_option(min=1, help=BEST_OF_HELP)] = None,
     size: Annotated[str | None, drawing_option(help="WIDTHxHEIGHT, or one number for a square.")] = None,
     guidance: Annotated[float | None, drawing_option(min=0, show_default=AUTHORS)] = None,
     image_guidance: Annotated[float | None, drawing_option(min=0, show_default=AUTHORS)] = None,

@@ -8,6 +8,7 @@ import typer
 from .options import Bits, Device, Dtype, Overwrite, Revision, TensorParallel, check_image_output
 
 AUTHORS = "the authors'"
+BEST_OF_HELP = "Draw this many, and keep what the model itself judges best."
 
 
 def draw(
@@ -18,6 +19,7 @@ def draw(
     model: Annotated[str | None, typer.Option(show_default="Janus-Pro-1B, or BAGEL with --image")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**62, help="Each further picture takes the next one.")] = None,
     count: Annotated[int | None, typer.Option(min=1, max=256, help="Several are saved as OUTPUT-1, -2, ...")] = None,
+    best_of: Annotated[int | None, typer.Option(min=1, max=256, help=BEST_OF_HELP)] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT, or one number for a square.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
     image_guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
@@ -41,7 +43,7 @@ def draw(
     settings = {"size": size, "guidance_scale": guidance, "image_guidance_scale": image_guidance}
     settings |= {"num_inference_steps": steps, "step_cache": step_cache, "think": think}
     loading = {"model": model, "revision": revision, "dtype": dtype, "bits": bits, "vq_decoder": vq_decoder}
-    request, record = plan_drawing(like, prompt, image, seed, count, settings, **loading)
+    request, record = plan_drawing(like, prompt, image, seed, count, best_of, settings, **loading)
     numbered = [output.with_stem(f"{output.stem}-{index + 1}") for index in range(record.count)]
     paths = numbered if record.count > 1 else [output]
     for path in (output, *paths):
@@ -49,15 +51,15 @@ def draw(
     if like:
         typer.echo(f"Drawing {record.prompt!r} with {record.model}", err=True)
 
-    drawings, record = draw_recorded(request, record, device, tensor_parallel)
+    pictures, record = draw_recorded(request, record, device, tensor_parallel)
     if not is_main_rank():
         return
-    for index, (drawn, path) in enumerate(zip(drawings, paths, strict=True)):
-        for thought in drawn.thoughts or []:
-            typer.echo(thought, err=True)
-        save_picture(drawn.images[0], path, record.of_picture(index))
-        print(f"{path} (seed {record.seed + index})")
+    labels = [f"seed {it.seed}" + ("" if it.score is None else f", score {it.score:.4f}") for it in pictures]
+    for picture, path, label in zip(pictures, paths, labels, strict=True):
+        if picture.thought is not None:
+            typer.echo(picture.thought, err=True)
+        save_picture(picture.image, path, record.of_picture(picture.seed))
+        print(f"{path} ({label})")
     if record.count > 1:
-        labels = [f"seed {number}" for number in request.seeds]
-        save_picture(contact_sheet([drawn.images[0] for drawn in drawings], labels), output, record)
+        save_picture(contact_sheet([picture.image for picture in pictures], labels), output, record)
         print(f"{output} (contact sheet)")

@@ -110,7 +110,9 @@ class Chat:
             self.last_answer = request.answer(request.finish_reason or "length")
         self.messages += [question, {"role": "assistant", "content": shown}]
 
-    def draw(self, text: str, images: Any = None, *, seed: int | None = None, **options: Any) -> Image.Image:
+    def draw(
+        self, text: str, images: Any = None, *, seed: int | None = None, best_of: int | None = None, **options: Any
+    ) -> Image.Image:
         """Take a turn whose answer is a picture, drawn with the whole conversation as its context.
 
         Janus-Pro cannot edit, so it draws from the conversation's words alone.
@@ -119,6 +121,7 @@ class Chat:
             text: What to draw, or what to change.
             images: Pictures to edit, beyond those in the conversation.
             seed: As in `Engine.draw`.
+            best_of: Draw so many, and keep the one that the model judges best. `last_drawing` has its seed and score.
             **options: Those of `generate_images`, such as `guidance_scale`.
 
         Returns:
@@ -130,13 +133,12 @@ class Chat:
         """
         if several := options.keys() & {"num_images_per_prompt", "generator"}:
             raise InputError(f"A turn has one picture and its `seed`. For `{min(several)}`, use generate_images.")
-        if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
-            raise InputError(f"`seed` must be a whole number of at most 64 bits, not {seed!r}.")
         model = unwrapped(self.model)
         question = user_message(text, self.processor.read_images(as_list(images)))
         context = as_context([*self.messages, question], self.processor, draws=True)
         settings = ({"think": True} if self.think else {}) | options
-        request = DrawingRequest(context, seed=self.random_seed() if seed is None else seed, settings=settings)
+        seed = self.random_seed() if seed is None else seed
+        request = DrawingRequest(context, seed=seed, settings=settings, best_of=best_of)
         request.check(model, self.processor)
         self.last_drawing = drawn = request.run(model, self.processor)
         thoughts = [{"type": "text", "text": thought} for thought in drawn.thoughts or [] if thought]

@@ -5,9 +5,9 @@ import os
 import secrets
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -17,23 +17,35 @@ from ..processing.images import ImageSource, read_picture
 from ..processing.messages import user_message
 from ..processing.processor import MultimodalProcessor
 from .answers import MODEL_INPUTS
-from .drawing import DrawingOutput
+from .drawing import DrawingOutput, OnProgress, check_seeds, run_steps, summed_progress
+from .judge import Question, best_drawings
 from .png_record import DrawingRecord, SourceImage
 
 
 @dataclass(frozen=True)
 class DrawingRequest:
-    """Picture i has the seed `seed + i`, and is what a request for it alone would give."""
+    """Picture i has the seed `seed + i`, and is what a request for it alone would give.
+
+    With `best_of`, so many are drawn, and the `count` that the model judges best are kept, the best first.
+    """
 
     prompt: str | list[dict[str, Any]]  # a text, or whole messages
     images: Sequence[ImageSource] = ()  # the pictures that the text says how to edit
     seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
     count: int = 1
     settings: Mapping[str, Any] = field(default_factory=dict)  # keywords of `generate_images`
+    best_of: int | None = None
+
+    def __post_init__(self) -> None:
+        check_seeds(self.seed, self.count, self.best_of)
 
     @property
     def seeds(self) -> range:
-        return range(self.seed, self.seed + self.count)
+        return range(self.seed, self.seed + (self.best_of or self.count))
+
+    @property
+    def is_judged(self) -> bool:
+        return self.best_of not in (None, 1)
 
     @cached_property
     def pictures(self) -> list[Image.Image]:
@@ -56,15 +68,26 @@ class DrawingRequest:
         model.require_autoencoder(decoding=True)
         if {"height", "width"} <= self.settings.keys():
             model.check_size(self.settings["height"], self.settings["width"])
+        if self.is_judged:
+            Question.of(self.messages).check(processor)
 
-    def submit(self, engine: Any, **options: Any) -> list[Future[DrawingOutput]]:
-        """A future for each picture: those of one call would share a random encoding of the source pictures."""
-        return [engine.draw(self.messages, seed=seed, **self.settings, **options) for seed in self.seeds]
+    def submit(self, engine: Any, on_progress: OnProgress | None = None, **options: Any) -> list[Future[DrawingOutput]]:
+        """`drawn_pictures` reads their results. `on_progress` counts the steps of them all."""
+        if self.is_judged:
+            calls = [{"seed": self.seed, "best_of": self.best_of, "num_images_per_prompt": self.count}]
+        else:  # the pictures of one call would share a random encoding of the source pictures
+            calls = [{"seed": seed} for seed in self.seeds]
+        options["on_progress"] = summed_progress(on_progress, len(calls))
+        return [engine.draw(self.messages, **call, **self.settings, **options) for call in calls]
 
     def run(self, model: Any, processor: MultimodalProcessor[Any], **options: Any) -> DrawingOutput:
         """The same pictures without an engine, for a model that is being trained."""
         if self.settings.get("think"):
             options["processor"] = processor
+        if self.is_judged:
+            (question := Question.of(self.messages)).check(processor)
+            options |= {**self.inputs(processor).to(model.device), **self.settings, "num_images_per_prompt": self.count}
+            return run_steps(best_drawings(model, processor, question, self.seeds, options))
         generators = [torch.Generator().manual_seed(seed) for seed in self.seeds]
         inputs = self.inputs(processor, self.count).to(model.device)
         return model.generate_images(**inputs, **self.settings, **options, generator=generators)
@@ -75,7 +98,25 @@ class DrawingRequest:
         # A URL is left out: it may hold a secret.
         files = [str(name) if is_file(name) else None for name in self.images]
         sources = tuple(map(SourceImage.of, self.pictures, files))
-        return DrawingRecord(model, self.prompt, self.seed, dict(self.settings), sources, self.count, **loading)
+        record = DrawingRecord(model, self.prompt, self.seed, dict(self.settings), sources, self.count, **loading)
+        return replace(record, best_of=self.best_of)
+
+
+class DrawnPicture(NamedTuple):
+    image: Image.Image
+    seed: int
+    score: float | None  # the judge's, with `best_of`
+    thought: str | None
+
+
+def drawn_pictures(outputs: Sequence[DrawingOutput], first_seed: int) -> list[DrawnPicture]:
+    """From the results of `DrawingRequest.submit`."""
+    pictures = []
+    for seed, output in enumerate(outputs, first_seed):
+        nothing = [None] * len(output.images)
+        columns = output.images, output.seeds or [seed], output.scores or nothing, output.thoughts or nothing
+        pictures += [DrawnPicture(*row) for row in zip(*columns, strict=True)]
+    return pictures
 
 
 def is_file(name: ImageSource) -> bool:

@@ -74,8 +74,8 @@ class DrawingRecord:
     revision: str | None = None  # the commit of a Hub model
     best_of: int | None = None  # for a contact sheet of the best `count` among so many seeds
 
-    def of_picture(self, index: int) -> "DrawingRecord":
-        return replace(self, seed=self.seed + index, count=1)
+    def of_picture(self, seed: int) -> "DrawingRecord":
+        return replace(self, seed=seed, count=1, best_of=None)
 
     def renamed(self, rename: Callable[[str], str]) -> "DrawingRecord":
         sources = tuple(replace(source, path=source.path and rename(source.path)) for source in self.sources)

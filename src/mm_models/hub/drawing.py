@@ -10,8 +10,7 @@ from transformers.utils.logging import tqdm
 from ..core.ranks import is_main_rank
 from ..engine.engine import Engine
 from ..errors import InputError
-from ..generation.drawing import DrawingOutput
-from ..generation.drawing_request import DrawingRequest, drawing_settings
+from ..generation.drawing_request import DrawingRequest, DrawnPicture, drawing_settings, drawn_pictures
 from ..generation.png_record import LOCAL_NAME, DrawingRecord, read_record
 from ..parallel.sharding import sharded_model
 from .defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL
@@ -24,6 +23,7 @@ def plan_drawing(
     images: Sequence[str] | None,
     seed: int | None,
     count: int | None,
+    best_of: int | None,
     settings: Mapping[str, Any],
     **loading: Any,
 ) -> tuple[DrawingRequest, DrawingRecord]:
@@ -35,10 +35,10 @@ def plan_drawing(
     else:
         model = DEFAULT_EDITING_MODEL if images else DEFAULT_DRAWING_MODEL
         earlier = DrawingRecord(model, prompt, DrawingRequest(prompt).seed)
-    earlier = replace(earlier, **given({"prompt": prompt, "seed": seed, "count": count}))
+    earlier = replace(earlier, **given({"prompt": prompt, "seed": seed, "count": count, "best_of": best_of}))
     images = images or [source.found() for source in earlier.sources]
     settings = drawing_settings(**{**earlier.settings, **given(settings)})
-    request = DrawingRequest(earlier.prompt, images, earlier.seed, earlier.count, settings)
+    request = DrawingRequest(earlier.prompt, images, earlier.seed, earlier.count, settings, earlier.best_of)
 
     if not loading["dtype"] and loading["bits"] is None:  # together they are the precision, so one undoes the other
         loading |= {"dtype": earlier.dtype, "bits": earlier.bits}
@@ -65,7 +65,7 @@ def recorded_decoder(record: DrawingRecord) -> str | None:
 
 def draw_recorded(
     request: DrawingRequest, record: DrawingRecord, device: str | None, ranks: int
-) -> tuple[list[DrawingOutput], DrawingRecord]:
+) -> tuple[list[DrawnPicture], DrawingRecord]:
     """The record comes back with the commit that drew, since a branch moves on."""
     checkpoint = Checkpoint.find(record.model, record.revision)
     processor = checkpoint.processor()
@@ -79,10 +79,10 @@ def draw_recorded(
     if record.vq_decoder:
         model.attach_vq_decoder(record.vq_decoder)
 
-    def show(done: int, total: int) -> None:  # the steps of any one picture
-        bar.total = total * request.count
+    def show(done: int, total: int) -> None:
+        bar.total = total
         bar.update()
 
     with tqdm(desc="Drawing", leave=False, disable=not is_main_rank()) as bar, Engine(model, processor) as engine:
         outputs = [future.result() for future in request.submit(engine, on_progress=show)]
-    return outputs, replace(record, revision=checkpoint.commit)
+    return drawn_pictures(outputs, request.seed), replace(record, revision=checkpoint.commit)

@@ -179,7 +179,10 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 
 class DrawingPipeline(QueryPipeline):
-    """Gives a PIL image for each prompt, or a list of them if `num_images_per_prompt` is above 1."""
+    """Gives a PIL image for each prompt, or a list of them if `num_images_per_prompt` is above 1.
+
+    With `best_of`, so many are drawn for each prompt, and those that the model judges best are given, the best first.
+    """
 
     generation_mode = "image"
 
@@ -196,7 +199,7 @@ class DrawingPipeline(QueryPipeline):
 
     def get_iterator(self, inputs: Iterable[Any], num_workers: int, batch_size: int, *stages: Options) -> Iterator[Any]:
         before, options, after = stages
-        if options.get("seed") is not None:
+        if options.get("seed") is not None or options.get("best_of") is not None:
             return self.draw_seeded(inputs, before, options)
         if isinstance(options.get("generator"), Sequence):  # each batch takes its own from the list
             inputs = list(inputs)
@@ -207,16 +210,19 @@ class DrawingPipeline(QueryPipeline):
     def draw_seeded(self, queries: Iterable[Query], settings: Options, options: Options) -> Iterator[Any]:
         """Picture i of each prompt has the seed `seed + i`, as on the engine."""
         if options.get("generator") is not None:
-            raise InputError("Pass `seed` or `generator`, not both.")
+            other = "seed" if options.get("seed") is not None else "best_of"
+            raise InputError(f"Pass `{other}` or `generator`, not both. `seed` gives each picture a generator.")
         processor = self.processor.changed({name: value for name, value in settings.items() if name != "think"})
-        own = {"seed", "generator", "num_images_per_prompt", "processor"}
+        own = {"seed", "best_of", "generator", "num_images_per_prompt", "processor"}
         drawing = {"progress_bar": True} | {name: value for name, value in options.items() if name not in own}
         count = options.get("num_images_per_prompt", 1)
         for query in queries:
-            request = DrawingRequest(query.text, query.images, options["seed"], count, drawing)
+            # From torch's own generator, so that `torch.manual_seed` counts.
+            seed = int(torch.randint(2**62, ())) if options.get("seed") is None else options["seed"]
+            request = DrawingRequest(query.text, query.images, seed, count, drawing, options.get("best_of"))
             yield from self.postprocess({"prompts": 1, "images": request.run(self.model, processor).images})
 
-    def _forward(self, inputs: Options, seed: None = None, **options: Any) -> Options:
+    def _forward(self, inputs: Options, seed: None = None, best_of: None = None, **options: Any) -> Options:
         prompts = len(inputs["input_ids"])
         if isinstance(options.get("generator"), Iterator):
             options["generator"] = list(islice(options["generator"], prompts * options.get("num_images_per_prompt", 1)))

@@ -176,7 +176,8 @@ async def answer_response(request: Request, answer: Completion | ModelResponse, 
 async def images_response(request: Request, visit: Visit, asked: ImageRequest) -> Response:
     drawn = await while_connected(request, draw(visit, asked))
     data = [
-        {"b64_json": base64.b64encode(png).decode(), "seed": seed, "thought": thought} for png, seed, thought in drawn
+        {"b64_json": base64.b64encode(png).decode(), "seed": seed, "score": score, "thought": thought}
+        for png, seed, score, thought in drawn
     ]
     return JSONResponse({"created": int(time.time()), "output_format": "png", "data": data})
 

@@ -14,8 +14,8 @@ from PIL import Image
 from starlette.concurrency import run_in_threadpool
 
 from ..errors import InputError, cannot_draw
-from ..generation.drawing import DrawingForCausalLM, DrawingOutput
-from ..generation.drawing_request import DrawingRequest
+from ..generation.drawing import DrawingForCausalLM, DrawingOutput, OnProgress
+from ..generation.drawing_request import DrawingRequest, drawn_pictures
 from ..generation.png_record import DrawingRecord, save_png
 from ..processing.image_batch import Purpose
 from .refusals import Refusal
@@ -28,6 +28,7 @@ SIZE = re.compile(" *([1-9][0-9]{0,5}) *[xX] *([1-9][0-9]{0,5}) *")
 class DrawnImage(NamedTuple):
     png: bytes
     seed: int
+    score: float | None
     thought: str | None
 
 
@@ -35,7 +36,7 @@ async def draw(
     visit: Visit,
     request: ImageRequest,
     history: Callable[[list[Image.Image]], list[dict[str, Any]]] | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> list[DrawnImage]:
     """If the admitted request came with pictures, it is an edit. `history` makes whole messages of them instead."""
     service = visit.service
@@ -43,7 +44,8 @@ async def draw(
     seed = secrets.randbelow(2**31) if request.seed is None else request.seed
 
     def submit(images: list[Image.Image]) -> tuple[DrawingRecord | None, list[Future[DrawingOutput]]]:
-        drawing = DrawingRequest(history(images) if history else request.prompt, images, seed, request.n, settings)
+        prompt = history(images) if history else request.prompt
+        drawing = DrawingRequest(prompt, images, seed, request.n, settings, request.best_of)
         dtype = str(service.engine.model.dtype).removeprefix("torch.")
         origin = service.models[request.model or service.name]
         record = None if history else drawing.record(**asdict(origin), dtype=dtype)  # it holds only one prompt
@@ -54,17 +56,16 @@ async def draw(
 
     record, futures = await visit.with_pictures(submit)
     outputs = await asyncio.gather(*map(asyncio.wrap_future, futures))
-    service.metrics.images.inc(len(outputs))
+    service.metrics.images.inc(request.places)
     return await run_in_threadpool(encode, outputs, seed, record)
 
 
 def encode(outputs: Sequence[DrawingOutput], seed: int, record: DrawingRecord | None) -> list[DrawnImage]:
     encoded = []
-    for index, output in enumerate(outputs):
+    for picture in drawn_pictures(outputs, seed):
         file = BytesIO()
-        save_png(output.images[0], file, record and record.of_picture(index))
-        thought = output.thoughts[0] if output.thoughts else None
-        encoded.append(DrawnImage(file.getvalue(), seed + index, thought))
+        save_png(picture.image, file, record and record.of_picture(picture.seed))
+        encoded.append(DrawnImage(file.getvalue(), picture.seed, picture.score, picture.thought))
     return encoded
 
 
@@ -98,8 +99,8 @@ def requested_settings(service: Service, request: ImageRequest) -> dict[str, Any
     if not (sides := SIZE.fullmatch(request.size)):
         raise Refusal(f"size must be auto or look like 384x384, not {request.size!r}.", "size")
     width, height = int(sides[1]), int(sides[2])
-    if request.n * width * height > (limit := service.settings.max_pixels):
-        raise Refusal(f"{request.n} x {request.size} is over a request's limit of {limit:,} pixels.", "size")
+    if request.places * width * height > (limit := service.settings.max_pixels):
+        raise Refusal(f"{request.places} x {request.size} is over a request's limit of {limit:,} pixels.", "size")
     # Training would have resized a picture of any other size, and the model draws those poorly.
     trained = service.engine.processor.plan_image((width, height), Purpose.TARGET)
     if (width, height) != (trained.width, trained.height):

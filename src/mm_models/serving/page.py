@@ -135,14 +135,14 @@ async def answer_with_pictures(request: Request, visit: TheVisit) -> Response:
         own = {"prompt": "".join(part.text or "" for part in parts), "chat": chat, "has_history": has_history}
         return ConversationDrawing.read(fields | own, strict=False)
 
-    def count_step(_: int, total: int) -> None:
-        progress.share = min(1, progress.share + 1 / (total * asked.n))
+    def count_step(done: int, total: int) -> None:
+        progress.share = done / total
 
     async def work() -> News:
         history = partial(engine_messages, asked.chat) if asked.has_history else None
         pictures = [
             {"png": base64.b64encode(png).decode(), "name": f"seed-{seed}.png", "seed": seed, "thought": thought}
-            for png, seed, thought in await draw(visit, asked, history, count_step)
+            for png, seed, _, thought in await draw(visit, asked, history, count_step)
         ]
         is_blind = asked.has_history and not processor.can_edit
         note = f"{processor.family} cannot edit pictures. It drew from the conversation's words." if is_blind else ""

@@ -104,6 +104,11 @@ class ModelRequest(Fields):
     think: bool = False
     media_io_kwargs: MediaOptions = MediaOptions()  # vLLM's
 
+    @property
+    def places(self) -> int:
+        """The answers or pictures that it has the engine make."""
+        return self.n
+
     def take_urls(self) -> dict[str, str]:
         """Its pictures by their fields. It forgets them, since a data: URL is as large as its file."""
         links = self.links()
@@ -213,10 +218,21 @@ class ImageRequest(ModelRequest, DrawingSettings):
     neutral = {"quality": ("auto", "standard"), "background": ("auto", "opaque"), "stream": (False, "false")}
 
     prompt: Annotated[str, Field(min_length=1)]
+    best_of: Choices | None = None
     size: str = "auto"
     seed: Annotated[int, Field(ge=0, le=2**62)] | None = None
     response_format: Literal["b64_json"] = "b64_json"
     output_format: Literal["png"] = "png"
+
+    @property
+    def places(self) -> int:
+        return self.best_of or self.n
+
+    @model_validator(mode="after")
+    def draws_enough(self) -> Self:
+        if self.places < self.n:
+            raise Refusal(f"best_of must be at least n, which is {self.n}.", "best_of")
+        return self
 
 
 class ImageReference(Link):

@@ -61,11 +61,11 @@ class Service:
     def adapter(self, model: str | None) -> str | None:
         return None if model == self.name else model
 
-    def require_room(self, count: int = 1) -> None:
+    def require_room(self, count: int = 1, param: str = "n") -> None:
         if not self.engine.thread.is_alive():
             raise Refusal("The engine has stopped. The server's log says why.", status=503)
         if count > self.places:
-            raise Refusal(f"n is {count}, but this server holds {self.places} answers at a time.", "n")
+            raise Refusal(f"{param} is {count}, but this server holds {self.places} answers at a time.", param)
         if self.places_taken + count > self.places:
             message = f"The server's {self.places} places are taken. Try again shortly."
             raise Refusal(message, status=429, code="queue_full", headers={"Retry-After": "1"})
@@ -94,8 +94,8 @@ class Visit:
             request = read()
             self.service.require_model(request.model)
             with self.service.lock:
-                self.service.require_room(request.n)
-                self.places = 0 if self.has_ended else request.n
+                self.service.require_room(request.places, "n" if request.places == request.n else "best_of")
+                self.places = 0 if self.has_ended else request.places
                 self.service.places_taken += self.places
             sampling = VideoPart(**request.media_io_kwargs.video.model_dump())
             processor = self.service.engine.processor_of(self.service.adapter(request.model))
