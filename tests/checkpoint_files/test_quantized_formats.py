@@ -20,8 +20,8 @@ from mm_models.hub.export import export_checkpoint
 from tests.checkpoint_files.helpers import logits
 from tests.checkpoint_files.quantizing import FORMATS, asymmetric, awq_layer, gptq_layer, quantized_copy
 from tests.checkpoints import FAMILIES
-from tests.conversations import ONE_PICTURE
-from tests.engine.helpers import alone, lengthy
+from tests.conversations import ENCODE, ONE_PICTURE
+from tests.engine.helpers import lengthy
 from tests.sweeps import sweep
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -33,6 +33,20 @@ CASES += [("molmo_o", kind) for kind in FORMATS if kind not in MAIN_FORMATS]
 
 def loaded(folder):
     return mm_models.load(folder, device="cpu", dtype="float32")
+
+
+def generated_logits(model, processor):
+    seen, inputs = [], processor.apply_chat_template(ONE_PICTURE, **ENCODE)
+    model.generate(**inputs, logits_processor=[lambda _, scores: seen.append(scores.clone()) or scores], **lengthy(4))
+    return seen
+
+
+def served_logits(model, processor):
+    seen = []
+    with mm_models.Engine(model, processor) as engine:
+        watch = [lambda _, scores: seen.append(scores.clone()) or scores]
+        engine.submit(ONE_PICTURE, logits_processor=watch, **lengthy(4)).result()
+    return seen
 
 
 def changed(folder, **keys):
@@ -53,9 +67,31 @@ def test_a_copy_gives_the_logits_of_its_dequantised_weights_and_serves(checkpoin
     for layer, weight in weights.items():
         assert_close(weight.dequantized(torch.float32), plain.get_submodule(layer).weight, atol=0, rtol=0)
     assert_close(logits(small, processor), logits(plain, processor), **CLOSE)
-    with mm_models.Engine(small, processor) as engine:
-        answer = engine.submit(ONE_PICTURE, **lengthy(4)).result()
-    assert answer.token_ids == alone(plain, processor, ONE_PICTURE, **lengthy(4))
+    assert_close(served_logits(small, processor), generated_logits(plain, processor), **CLOSE)
+    assert_close(generated_logits(mm_models.optimize(small), processor), generated_logits(plain, processor), **CLOSE)
+
+
+@pytest.mark.parametrize("kind", sweep(["fp8", "w8a8", "gptq rows"], "w8a8"))
+def test_a_copy_with_a_whole_tower_multiplies_in_integers_only_with_bits(checkpoint, tmp_path, kind):
+    """As most are published: the tower is left out, and its values are bfloat16's."""
+    folder, _ = quantized_copy(checkpoint("smolvlm"), tmp_path, kind, ["re:.*vision_model.*"])
+
+    def published(**keywords):
+        model, processor = mm_models.load(folder, device="cpu", dtype="float32", **keywords)
+        model.model.vision_model.bfloat16().float()
+        return model, processor
+
+    def in_integers(model):
+        base = mm_models.optimize(model).model
+        layers = base.language_model.layers[0].self_attn.q_proj, base.vision_model.layers[0].mlp.fc1
+        assert layers[0].packed.bits <= 8 and layers[1].packed.bits == 16
+        return [layer.packed.in_integers for layer in layers]
+
+    small, processor = published()
+    wanted, bits = generated_logits(small, processor), small.hf_quantizer.quantization_config.bits
+    assert_close(served_logits(small, processor), wanted, **CLOSE)
+    assert in_integers(small) == [False, False]
+    assert in_integers(published(bits=bits)[0]) == [True, True]
 
 
 @pytest.mark.parametrize("kind", sweep(["fp8 blocks", "w8a16", "gptq desc_act", "awq", "w4a16"], "w4a16"))

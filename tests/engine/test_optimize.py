@@ -42,7 +42,7 @@ def scores(model, processor, messages=ONE_PICTURE, **options):
 
 
 def assert_computes(fast, processor, wanted):
-    """On AVX2 a quantised model's products round to 16-bit integers. The kernels for other CPUs stay in float32."""
+    """On AVX2 `bits` rounds products to 16-bit integers. The kernels for other CPUs stay in float32."""
     assert_close(scores(fast, processor), wanted, atol=2e-3, rtol=0)
     kernels = built("DEFAULT")
     with pytest.MonkeyPatch.context() as patch:
@@ -164,9 +164,11 @@ def test_fewer_bits_run_natively_compute_their_rounded_weights_and_come_back(pub
     assert type(layer) is QuantizedLinear
 
 
-def test_only_a_quantised_models_tower_may_multiply_in_integers(published):
+def test_only_with_bits_may_a_model_multiply_in_integers(published):
     for bits in (None, 8):
-        packed = optimize(published("smolvlm")[0], bits).model.vision_model.layers[0].mlp.fc1.packed
+        model = optimize(published("smolvlm")[0], bits)
+        packed = model.model.vision_model.layers[0].mlp.fc1.packed
+        assert packed.in_integers == model.lm_head.packed.in_integers == (bits is not None)
         assert packed.bits == 16 and (packed.scales is None) == (bits is None)
 
 

@@ -81,29 +81,35 @@ def quantized_weights(draw, inputs):
     return QuantizedWeight(codes.view(format), scales, group_size, zeros, order)
 
 
+@pytest.mark.parametrize(("in_integers", "rounding"), [(False, 0), (True, 2**-16)])
 @given(ROWS, st.integers(1, 70), st.data(), SEEDS, THREADS)
-def test_quantised_products_equal_those_of_the_dequantised_weights(rows, pairs, data, seed, threads):
-    """To within rounding the inputs to 16 bits, each 32 by themselves."""
+def test_quantised_products_equal_those_of_the_dequantised_weights(
+    in_integers, rounding, rows, pairs, data, seed, threads
+):
+    """In integers, the inputs are rounded to 16 bits, each 32 by themselves."""
     torch.manual_seed(seed)
     weights = data.draw(st.lists(quantized_weights(2 * pairs), min_size=1, max_size=3))
     hidden, program = torch.randn(rows, 2 * pairs) * 10 ** (4 * torch.randn(rows, 1)).clamp(-9, 9), Program()
-    products = [Product(PackedWeight.of_quantized(w), None, torch.empty(rows, len(w.codes))) for w in weights]
+    products = [
+        Product(PackedWeight.of_quantized(w, in_integers=in_integers), None, torch.empty(rows, len(w.codes)))
+        for w in weights
+    ]
     program.linears(hidden, products)
     run(program, threads)
     for weight, (packed, _, output) in zip(weights, products, strict=True):
         plain = weight.dequantized(torch.float64)
         assert torch.equal(packed.unpacked(torch.float64), plain)
-        bound = hidden.abs().amax(1, keepdim=True) * plain.abs().sum(1) * (2**-16 + 2**-20)
+        bound = hidden.abs().amax(1, keepdim=True) * plain.abs().sum(1) * (rounding + 2**-20)
         assert ((output - hidden.double() @ plain.T).abs() <= bound).all()
 
 
+@pytest.mark.parametrize("in_integers", [False, True])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_row_that_is_not_finite_or_all_zeros_stays_so_and_leaves_the_others_alone(bits):
+def test_a_row_that_is_not_finite_or_all_zeros_stays_so_and_leaves_the_others_alone(bits, in_integers):
     hidden, output, program = torch.ones(4, 40), torch.empty(4, 3), Program()
     hidden[0, 37], hidden[1, 2], hidden[2] = torch.nan, torch.inf, 0
-    program.linears(
-        hidden, [Product(PackedWeight.of_quantized(QuantizedWeight.of(torch.ones(3, 40), bits, 32)), None, output)]
-    )
+    packed = PackedWeight.of_quantized(QuantizedWeight.of(torch.ones(3, 40), bits, 32), in_integers=in_integers)
+    program.linears(hidden, [Product(packed, None, output)])
     program.run()
     assert not output[:2].isfinite().any()
     assert_close(output[2:], torch.tensor([[0.0], [40]]).expand(2, 3), atol=0, rtol=0.01)

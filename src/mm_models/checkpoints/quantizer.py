@@ -117,8 +117,14 @@ def round_weights(model: Any, bits: int | str) -> None:
         layer = model.get_submodule(name)
         hold(layer, codes.rounded(layer.weight.data, layer.weight.device))
     LowBitQuantizer(settings).attach_to(model)
-    if settings.fp8:
-        multiply_in_fp8(model)
+    (multiply_in_fp8 if settings.fp8 else multiply_in_integers)(model)
+
+
+def multiply_in_integers(model: nn.Module) -> None:
+    """For a user who chose `bits`. A checkpoint that only came quantised computes what its dequantised weights do."""
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLinear):
+            layer.in_integers = True
 
 
 def multiply_in_fp8(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig
 
 from ..checkpoints.pretrained import pinned
 from ..checkpoints.quantized_formats import StoredFormat
-from ..checkpoints.quantizer import LowBits, multiply_in_fp8
+from ..checkpoints.quantizer import LowBits, multiply_in_fp8, multiply_in_integers
 from ..checkpoints.source import Source
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.config import MultimodalConfig
@@ -198,8 +198,8 @@ class Checkpoint:
         if device == "auto" and torch.cuda.is_available() and fit.fits_one_device(job, loaded_as):
             device = "cuda:0"  # left to itself, transformers would spread even a small model over every GPU
         model = self.from_pretrained(config=config, device_map=device, dtype=precision, **keywords)
-        if in_fp8:
-            multiply_in_fp8(model)
+        if bits is not None:
+            (multiply_in_fp8 if in_fp8 else multiply_in_integers)(model)
         return model
 
     def from_pretrained(self, **keywords: Any) -> MultimodalForCausalLM:

@@ -142,6 +142,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     widened_class = nn.Linear
     rounds_inputs = False  # to FP8, for a weight in FP8
+    in_integers = False  # whether a CPU's kernels may round the inputs to 16-bit integers
 
     def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)

@@ -21,7 +21,7 @@ struct Linear {  // output = input @ weight.T + bias, added to what is there if 
     const float* bias;
     float* output;
     Format format;
-    int64_t rows, inputs, outputs, depth, group_size, groups, has_float_scales, accumulate;
+    int64_t rows, inputs, outputs, depth, group_size, groups, has_float_scales, in_integers, accumulate;
 };
 
 struct Tile {

@@ -52,7 +52,7 @@ const bool PREFERS_INTEGERS = LANES == 8 || (__builtin_cpu_init(), __builtin_cpu
 void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows,
                      const Linear*& rounded) {
 #ifdef __AVX2__
-    if (rows > MANY_INTEGER_ROWS ? PREFERS_INTEGERS && op.scales && op.format != FP8 : op.format >= INT8) {
+    if (op.in_integers && (rows > MANY_INTEGER_ROWS ? PREFERS_INTEGERS && op.format != FP8 : op.format >= INT8)) {
         thread_local const InputBlock* blocks;
         const bool is_known = rounded && rounded->input == op.input && rounded->format == op.format;
         if (!is_known) blocks = rounded_inputs(op, row, rows), rounded = &op;
@@ -65,8 +65,7 @@ void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, 
 #endif
     auto product = op.format == FLOAT32 ? multiply_panel<FLOAT32> : multiply_panel<BFLOAT16>;
     if (op.format == FP8) product = multiply_panel<FP8>;
-    if constexpr (LANES != 8)  // or they would be compiled for nothing
-        if (op.format >= INT8) product = op.format == INT8 ? multiply_panel<INT8> : multiply_panel<UINT4>;
+    if (op.format >= INT8) product = op.format == INT8 ? multiply_panel<INT8> : multiply_panel<UINT4>;
     for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows);
 }
 

@@ -114,7 +114,7 @@ def pack(layer: Any, packed: PackedWeight, is_tied: bool = False) -> None:
 
 
 def pack_linears(model: nn.Module) -> list[PackedLinear]:
-    """Without loss. A quantised model approximates already, so its tower may multiply in integers.
+    """Without loss, unless its user chose `bits`. Then its quantised layers and its tower may multiply in integers.
 
     Returns the new layers.
     """
@@ -122,13 +122,14 @@ def pack_linears(model: nn.Module) -> list[PackedLinear]:
     if not layers or cpu_kernels() is None:
         return []
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    is_quantized, arena = any(isinstance(layer, QuantizedLinear) for layer in model.modules()), Arena()
+    in_integers = any(isinstance(layer, QuantizedLinear) and layer.in_integers for layer in model.modules())
+    arena = Arena()
     for name, layer in layers.items():
         weight = layer.get_parameter("weight")
         if isinstance(layer, QuantizedLinear):
-            packed = PackedWeight.of_quantized(layer.quantized, arena)
+            packed = PackedWeight.of_quantized(layer.quantized, arena, in_integers)
         else:
-            packed = PackedWeight.exact(weight, arena, in_integers=is_quantized and is_in_tower(name))
+            packed = PackedWeight.exact(weight, arena, in_integers and is_in_tower(name))
         pack(layer, packed, is_tied=uses[id(weight)] > 1)
     release_freed_memory()
     return [layer for layer in layers.values() if isinstance(layer, PackedLinear)]

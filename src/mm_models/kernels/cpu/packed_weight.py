@@ -35,7 +35,7 @@ class Arena:
 class PackedWeight(NamedTuple):
     """Each 32-bit word holds the weights from 32 / bits consecutive inputs to one output. Both edges are padded.
 
-    The fields from `scales` on are those of a `QuantizedWeight`. bfloat16 has scales only `in_integers`.
+    The fields from `scales` to `order` are those of a `QuantizedWeight`. bfloat16 has scales only `in_integers`.
     """
 
     words: Tensor  # (panels, words of one output, PANEL) int32
@@ -46,12 +46,13 @@ class PackedWeight(NamedTuple):
     group_size: int = 0
     zeros: Tensor | None = None  # (panels, groups, PANEL) int8
     order: Tensor | None = None  # (inputs,) int64
+    in_integers: bool = False  # whether a product may round its inputs to 16-bit integers, which approximates
 
     @classmethod
     def exact(cls, weight: Tensor, arena: Arena | None = None, in_integers: bool = False) -> "PackedWeight":
         """With 16 bits if the values are bfloat16's, as most published ones are.
 
-        `in_integers` lets a product of many rows round these and its inputs to 16-bit integers, which approximates.
+        With `in_integers`, a product of many rows rounds these to 16-bit integers too.
         """
         if not all(map(holds_bfloat16, row_chunks(weight))):
             return cls.of(weight, torch.float32, arena)
@@ -59,21 +60,25 @@ class PackedWeight(NamedTuple):
         if not in_integers:
             return packed
         lengths = torch.cat([rows.float().norm(dim=1, keepdim=True) for rows in row_chunks(weight)])
-        return packed._replace(scales=as_panels(padded(lengths, PANEL, 1) / LARGEST + 1e-37).contiguous())
+        scales = as_panels(padded(lengths, PANEL, 1) / LARGEST + 1e-37).contiguous()
+        return packed._replace(scales=scales, in_integers=True)
 
     @classmethod
     def of(cls, weight: Tensor, format: torch.dtype, arena: Arena | None = None) -> "PackedWeight":
         return cls(as_words(weight, format, 4 // format.itemsize, arena), format, *weight.shape)
 
     @classmethod
-    def of_quantized(cls, weight: QuantizedWeight, arena: Arena | None = None) -> "PackedWeight":
+    def of_quantized(
+        cls, weight: QuantizedWeight, arena: Arena | None = None, in_integers: bool = False
+    ) -> "PackedWeight":
         """The same codes and scales, if `can_pack` allows it."""
         words = as_words(weight.codes.view(torch.uint8), torch.uint8, BLOCK * weight.bits // 8, arena)
         scales = weight.scales if weight.scales.dtype == torch.bfloat16 else weight.scales.float()
         scales = as_panels(padded(scales, PANEL, 1)).contiguous()
         zeros = None if weight.zeros is None else as_panels(padded(weight.zeros, PANEL, 1)).contiguous()
         order = None if weight.order is None else weight.order.long().contiguous()
-        return cls(words, weight.codes.dtype, len(weight.codes), weight.inputs, scales, weight.group_size, zeros, order)
+        shape = len(weight.codes), weight.inputs
+        return cls(words, weight.codes.dtype, *shape, scales, weight.group_size, zeros, order, in_integers)
 
     @staticmethod
     def can_pack(weight: QuantizedWeight) -> bool:

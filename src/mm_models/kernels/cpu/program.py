@@ -27,7 +27,7 @@ def structure(tensors: int, integers: int, reals: int = 0) -> type[ctypes.Struct
 
 
 ARGUMENTS = {
-    Kind.LINEAR: structure(6, 9),
+    Kind.LINEAR: structure(6, 10),
     Kind.NORM: structure(4, 4, 1),
     Kind.ATTENTION: structure(11, 6),
     Kind.ADD: structure(2, 1),
@@ -77,7 +77,7 @@ class Program:
             if weight.scales is not None:
                 group_size = -(-weight.group_size // BLOCK) * BLOCK  # that of a whole row may be any number
                 groups = (group_size, weight.scales.shape[1], weight.scales.dtype == torch.float32)
-            self.record(Kind.LINEAR, tensors, *sizes, *groups, accumulate, together=len(products))
+            self.record(Kind.LINEAR, tensors, *sizes, *groups, weight.in_integers, accumulate, together=len(products))
 
     def reordered(self, inputs: Tensor, weight: PackedWeight) -> Tensor:
         """In the order of the weight's columns."""
