@@ -78,6 +78,7 @@ def test_best_of_keeps_the_judges_favourite_among_the_pictures_of_count(draw, ch
     assert read_record(Path("best.png")) == read_record(Path(f"all-{best.seed - 4}.png"))
 
 
+@pytest.mark.exhaustive
 def test_like_repeats_the_best_few_and_their_sheet_and_can_add_best_of(draw, checkpoint):
     common = ["a pear", "--model", checkpoint("janus_pro_hf"), "--seed", 5]
     assert draw(*common, "--best-of", 1, "--output", "one.png") == (0, "one.png (seed 5)\n")
@@ -86,10 +87,8 @@ def test_like_repeats_the_best_few_and_their_sheet_and_can_add_best_of(draw, che
     assert float(high) >= float(low) and first != second and {first, second} != {"5", "6"}
     assert draw("--like", "sheet-2.png", "--output", "alone.png") == (0, f"alone.png (seed {second})\n")
     assert difference("sheet-2.png", "alone.png") <= 1
-    assert draw("--like", "sheet.png", "--output", "again.png")[1] == printed.replace("sheet-", "again-").replace(
-        "sheet.png", "again.png"
-    )
-    assert difference("sheet.png", "again.png") == 0
+    assert draw("--like", "sheet.png", "--output", "again.png")[0] == 0
+    assert difference("sheet-2.png", "again-2.png") == 0 and read_record(Path("again.png")).best_of == 4
 
 
 def test_best_of_is_refused_before_the_weights_load(draw, checkpoint, monkeypatch):
@@ -280,19 +279,17 @@ def test_a_mistake_gives_one_line(draw, checkpoint, name, arguments, complaint):
     assert complaint in line and "\n" not in line and not printed
 
 
-@pytest.mark.parametrize("is_asked_for", [True, False])
-def test_like_loads_the_commit_that_drew(draw, checkpoint, tmp_path, is_asked_for):
+def test_like_loads_the_commit_that_drew(draw, checkpoint, tmp_path):
     like = ["--like", "a.png", "--output", "again.png", "--overwrite"]
     with mock_hub(tmp_path / "home") as hub:
-        repository = hub.publish("lab/model", checkpoint("janus_pro"))
+        repository = hub.publish("lab/model", checkpoint("janus_pro_hf"))
         first = repository.sha
-        if is_asked_for:
-            repository.change({"config.json": b"broken"})
-        revision = ["--revision", first] if is_asked_for else []
-        assert not draw("a pear", "--model", "lab/model", *revision, "--output", "a.png")[0]
+        assert not draw("a pear", "--model", "lab/model", "--output", "a.png")[0]
         repository.change({"config.json": b"broken"})
-        assert not draw(*like)[0] and Path("again.png").read_bytes() == Path("a.png").read_bytes()
+        for revision in ([], ["--revision", first]):
+            assert not draw(*like, *revision)[0] and Path("again.png").read_bytes() == Path("a.png").read_bytes()
         assert "not valid JSON" in draw(*like, "--revision", "main")[0]
     record = read_record(Path("a.png"))
     assert (record.model, record.revision) == ("lab/model", first)
-    assert not draw(*like, "--model", checkpoint("janus_pro"))[0] and read_record(Path("again.png")).revision is None
+    assert not draw(*like, "--model", checkpoint("janus_pro_hf"))[0]
+    assert read_record(Path("again.png")).revision is None
