@@ -15,6 +15,7 @@ ITEMS = [
     *("a t-shirt", "trousers", "a pullover", "a dress", "a coat"),
     *("a sandal", "a shirt", "a sneaker", "a bag", "an ankle boot"),
 ]
+LOOK_ALIKES = [["a t-shirt", "a pullover", "a dress", "a coat", "a shirt"], ["a sandal", "a sneaker", "an ankle boot"]]
 QUESTION, EDIT = "What is this?", "turn it upside down"
 JUDGE_QUESTION = 'Does the picture show this: "{prompt}"? Answer yes or no.'  # as the reward `judge` asks it
 
@@ -67,9 +68,12 @@ def naming(image: Image.Image, item: str) -> list[Message]:
 
 
 def judging(image: Image.Image, item: str) -> list[Message]:
-    asked = item if random.random() < 1 / 3 else random.choice(ITEMS)
-    question = JUDGE_QUESTION.format(prompt=asked)
-    return [message("user", image, question), message("assistant", "yes" if asked == item else "no")]
+    """Most wrong guesses are look-alikes, and the answer names the item. Either makes a small model a keener judge."""
+    alike = next((group for group in LOOK_ALIKES if item in group), ITEMS)
+    (candidates,) = random.choices([[item], alike, ITEMS], weights=[1, 3, 1])
+    asked = random.choice(candidates)
+    answer = f"{'yes' if asked == item else 'no'}, {item}"
+    return [message("user", image, JUDGE_QUESTION.format(prompt=asked)), message("assistant", answer)]
 
 
 def editing(image: Image.Image, item: str) -> list[Message]:

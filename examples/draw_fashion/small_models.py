@@ -72,7 +72,7 @@ def byte_tokenizer(family: type[ProcessorMixin]) -> PreTrainedTokenizerFast:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_tokens([*ITEMS, QUESTION, EDIT, *JUDGE_QUESTION.split("{prompt}"), "yes", "no", "\n\n"])
+    tokenizer.add_tokens([*ITEMS, QUESTION, EDIT, *JUDGE_QUESTION.split("{prompt}"), "yes", "no", ", ", "\n\n"])
     controls = [family.start_token, family.pad_token, family.image_token, *family.control_tokens]
     tokenizer.add_special_tokens([token for token in controls if token])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

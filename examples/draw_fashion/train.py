@@ -34,11 +34,11 @@ class Recipe:
     steps: int
 
 
-JANUS_TASKS = [drawing, drawing, judging, drawing, naming, judging]
-BAGEL_TASKS = [drawing, drawing, naming, judging, drawing, drawing, editing, judging]
+JANUS_TASKS = [drawing, judging, drawing, judging, drawing, judging, naming, judging]
+BAGEL_TASKS = [drawing, drawing, judging, naming, judging, drawing, drawing, editing, judging]
 RECIPES = {
-    "janus-pro": Recipe(small_janus_pro, JANUS_SIDE, train_vq, JANUS_TASKS, 16, 4800),
-    "bagel": Recipe(small_bagel, BAGEL_SIDE, train_vae, BAGEL_TASKS, 32, 5328),
+    "janus-pro": Recipe(small_janus_pro, JANUS_SIDE, train_vq, JANUS_TASKS, 16, 6400),
+    "bagel": Recipe(small_bagel, BAGEL_SIDE, train_vae, BAGEL_TASKS, 32, 5994),
 }
 
 
