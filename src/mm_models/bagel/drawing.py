@@ -31,6 +31,7 @@ from ..processing.processor import MultimodalProcessor
 from .blocks import held_positions
 from .configuration import ResizeLimits
 from .flow import Canvas, Context, Contexts, Denoising, Guidance, TaylorSeries
+from .sde import Exploration
 
 TEXT_TO_IMAGE = Guidance(text_scale=4.0, image_scale=1.0, interval=(0.4, 1.0), renorm="global", renorm_min=0.0)
 EDITING = Guidance(text_scale=4.0, image_scale=2.0, interval=(0.0, 1.0), renorm="text_channel", renorm_min=0.0)
@@ -57,6 +58,8 @@ def generate_images(
     num_inference_steps: int = 49,
     timestep_shift: float = 3.0,
     step_cache: bool = False,
+    noise_level: float = 0.0,
+    sde_window_size: int = 2,
     latents: Tensor | None = None,
     sample_posterior: bool = True,
     think: bool = False,
@@ -71,11 +74,15 @@ def generate_images(
     Each row takes its own defaults: `EDITING` and the size of its last picture, or `TEXT_TO_IMAGE` and the largest
     square. `latents` is the starting noise (pictures, patches, features). `do_sample` concerns only the thought.
     `step_cache` extrapolates two steps in three, which approximates. `thought_length` says how many of the prompts'
-    last tokens are a thought that is written already.
+    last tokens are a thought that is written already. With a `noise_level`, `sde_window_size` adjacent steps are
+    random, as Flow-GRPO needs.
     """
     counts = {"num_images_per_prompt": num_images_per_prompt, "num_inference_steps": num_inference_steps}
     scales = {"guidance_scale": guidance_scale, "image_guidance_scale": image_guidance_scale}
-    check_options(counts | {"max_think_tokens": max_think_tokens}, scales)
+    counts |= {"max_think_tokens": max_think_tokens, "sde_window_size": sde_window_size}
+    check_options(counts, scales | {"noise_level": noise_level})
+    if noise_level and sde_window_size > num_inference_steps:
+        raise InputError(f"sde_window_size is {sde_window_size}, but there are only {num_inference_steps} steps.")
     if not 0 < timestep_shift < math.inf:
         raise InputError(f"timestep_shift must be positive, not {timestep_shift}.")
     if think and processor is None:
@@ -112,12 +119,15 @@ def generate_images(
     contexts = guidance_contexts(full, ids.shape[1] - thought_length, guides_images)
 
     canvases = [Canvas(noise[i], contexts[row_of[i]], guidances[prompt]) for i, prompt in enumerate(prompt_of)]
-    for canvas in canvases:
+    for canvas, own in zip(canvases, generators, strict=True):
         canvas.step_cache = defaultdict(TaylorSeries) if step_cache else None
+        if noise_level:
+            canvas.exploration = Exploration.among(num_inference_steps, sde_window_size, noise_level, own)
     yield Denoising(model.model, canvases, num_inference_steps, timestep_shift, progress_bar)
     drawn = [canvas.latents for canvas in canvases]
     flat = pad_sequence([grid.flatten(0, 1) for grid in drawn], batch_first=True)
-    return DrawingOutput(model.decode_images(drawn), latents=flat, thoughts=thoughts)
+    transitions = [canvas.exploration.transitions for canvas in canvases if canvas.exploration] or None
+    return DrawingOutput(model.decode_images(drawn), latents=flat, thoughts=thoughts, transitions=transitions)
 
 
 def last_sources(images: list[PreparedImage], prompts: int) -> list[PreparedImage | None]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import NamedTuple, Self
 
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ..core.model import MultimodalModel
 from ..errors import InputError
-from ..generation.drawing import with_progress
+from ..generation.drawing import DrawingOutput, with_progress
 from ..layers.visibility import Visibility
 from .latents import shifted
 from .mot import MarkerRouting, MoTDecoder, MoTStep
+from .sde import Exploration, FlowLikelihood
 
 RENORMS = ("global", "channel", "text_channel")
 # Of the step cache.
@@ -120,6 +121,16 @@ class Canvas:
     contexts: Contexts
     guidance: Guidance
     step_cache: defaultdict[int, TaylorSeries] | None = None  # by the index of the context in `Guidance.needed`
+    exploration: Exploration | None = None
+
+    def take_step(self, times: Tensor, index: int, velocity: Tensor) -> None:
+        if self.exploration is not None and index in self.exploration.window:
+            self.latents = self.exploration.take_step(times, index, self.latents, velocity)
+        else:
+            self.latents = self.latents - (times[index] - times[index + 1]) * velocity
+
+    def guided(self, velocities: Sequence[Tensor]) -> Tensor:
+        return self.guidance(*velocities).to(self.latents.device).view_as(self.latents)
 
 
 class PackedContexts(NamedTuple):
@@ -219,12 +230,21 @@ class Denoising:
         parts = [velocities(self.decode_blocks, timed[first : first + count]) for first in range(0, len(timed), count)]
         predicted = chain.from_iterable(parts)
         for flow in flows:
-            duration = flow.times[flow.done] - flow.times[flow.done + 1]
             for canvas in flow.canvases:
-                velocity = canvas.guidance(*next(predicted)).to(canvas.latents.device)
-                canvas.latents = canvas.latents - duration * velocity.view_as(canvas.latents)
+                canvas.take_step(flow.times, flow.done, canvas.guided(next(predicted)))
             flow.done += 1
 
     def run(self) -> None:
         for _ in with_progress(range(self.total), self.progress):
             self.advance()
+
+    def likelihood(self, drawn: Sequence[DrawingOutput]) -> FlowLikelihood:
+        """All noisy steps in one pass. Picture i belongs to canvas i."""
+        transitions, timed = [], []
+        for canvas, output in zip(self.canvases, drawn, strict=True):
+            assert output.transitions is not None
+            transitions += output.transitions[0]
+            timed += [(replace(canvas, latents=own.before), own.step.time) for own in output.transitions[0]]
+        predicted = zip(transitions, timed, velocities(self.decode_blocks, timed), strict=True)
+        means = [own.step.mean(own.before, canvas.guided(branches)) for own, (canvas, _), branches in predicted]
+        return FlowLikelihood(transitions, means, len(drawn))

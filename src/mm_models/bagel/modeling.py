@@ -1,8 +1,8 @@
 """BAGEL: SigLIP patches and FLUX latents share one attention with the text, and latents are drawn by rectified flow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,7 @@ from ..processing.image_batch import (
     fill_slots,
     of_purpose,
     slots_of,
+    unpack_images,
 )
 from .blocks import arrange, with_markers
 from .configuration import VAE_FILE, MMBagelConfig, bagel_layout
@@ -195,11 +196,11 @@ class MMBagelModel(MultimodalModel):
             raise InputError(f"noise has shape {tuple(noise.shape)}, but the targets need {(sum(counts), features)}.")
         for index, target in enumerate(targets):
             own_noise = torch.randn(counts[index], features) if noise is None else noise.split(counts)[index]
-            if timestep is None:
-                time = shifted(torch.randn(()).sigmoid(), self.config.timestep_shift)
-            else:
-                time = torch.as_tensor(timestep).expand(len(targets))[index]
+            time = self.random_time() if timestep is None else torch.as_tensor(timestep).expand(len(targets))[index]
             yield FlowPoint(own_noise.reshape(target.features.shape[1:]), time)
+
+    def random_time(self, generator: torch.Generator | None = None) -> Tensor:
+        return shifted(torch.randn((), generator=generator).sigmoid(), self.config.timestep_shift)
 
     def image_positions(self, tokens: int) -> int:
         return 1
@@ -210,6 +211,11 @@ class MMBagelForCausalLM(DrawingForCausalLM):
     base_class = MMBagelModel
     config: MMBagelConfig
     model: MMBagelModel
+
+    picture_parts = ("drawing",)
+    # The values of Flow-GRPO's recipes.
+    exploration: ClassVar[dict[str, Any]] = {"num_inference_steps": 14, "noise_level": 1.3}
+    clip_range, dpo_beta = 1e-5, 100.0
 
     generate_images = generate_images
     generate_interleaved = generate_interleaved
@@ -231,6 +237,19 @@ class MMBagelForCausalLM(DrawingForCausalLM):
     def require_autoencoder(self, decoding: bool) -> None:
         if not self.config.visual_gen:
             raise InputError(NO_GENERATION_WEIGHTS)
+
+    def picture_log_probs(self, batch: Mapping[str, Tensor], seeds: Sequence[int]) -> Tensor:
+        """Diffusion-DPO's stand-in (Wallace et al., 2024): minus half the mean squared error at one point."""
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        times, noises = [], []
+        for image in unpack_images(batch["pixel_values"], batch["image_sizes"]):
+            if image.geometry.purpose == Purpose.TARGET:
+                shape = self.model.image_token_count(image.geometry), self.model.generation.features
+                times.append(self.model.random_time(generators[image.row]))
+                noises.append(torch.randn(shape, generator=generators[image.row]))
+        point = {"noise": torch.cat(noises), "timestep": torch.stack(times), "generators": generators}
+        losses, patches = self.picture_losses(**batch, **point)
+        return -losses / patches / 2
 
     def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:
         """The authors' sum of two means. Under `Trainer`, which passes `items`, one mean over words and patches."""

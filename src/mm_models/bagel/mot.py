@@ -48,7 +48,8 @@ class MarkerRouting(NamedTuple):
         return tokens.index_select(1, self.markers), tokens
 
     def merge(self, understanding: Tensor, generation: Tensor) -> Tensor:
-        return generation.index_copy_(1, self.markers, understanding.to(generation))
+        merged = generation.clone() if torch.is_grad_enabled() else generation  # the backward pass may need it
+        return merged.index_copy_(1, self.markers, understanding.to(generation))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, Self
@@ -253,6 +254,10 @@ class Engine:
             if inputs.get("pixel_values") is not None:  # edits are drawn one after another
                 on_progress = summed_progress(on_progress, best_of)
         return self.queue.post(order, None, on_progress)
+
+    def arriving_together(self) -> AbstractContextManager[object]:
+        """No request made in this block begins before it ends, so they are batched alike in every run."""
+        return self.queue.changed
 
     @property
     def running(self) -> int:

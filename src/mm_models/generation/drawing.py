@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from PIL import Image
@@ -14,7 +14,9 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..core.model import ImageTargets
 from ..errors import ContextLengthError, InputError
+from ..layers.loss import IGNORED, last_stretch
 from ..processing.batching import pad_on_the_left
 from ..processing.image_batch import unpack_images
 from ..processing.pixels import to_image
@@ -36,6 +38,7 @@ class DrawingOutput:
     thoughts: list[str] | None = None
     seeds: list[int] | None = None  # with `best_of`, of the pictures that were kept
     scores: list[float] | None = None  # and the judge's probability of "yes" for each
+    transitions: list[list[Any]] | None = None  # with `noise_level`, each picture's noisy steps
 
 
 class InterleavedAnswer(list[dict[str, Any]]):
@@ -44,11 +47,25 @@ class InterleavedAnswer(list[dict[str, Any]]):
     finish_reason = "length"
 
 
+class Likelihood(Protocol):
+    """The distributions from which the random choices of some pictures came. Figures are (pictures, choices)."""
+
+    @property
+    def log_probs(self) -> Tensor:
+        """Of what was chosen."""
+
+    def kl(self, reference: Self) -> Tensor:
+        """The divergence from the same under other weights."""
+
+
 class Work(Protocol):
     """The long part of a drawing, which the engine shares out among its steps."""
 
     def run(self) -> Any:
         """All of it at once."""
+
+    def likelihood(self, drawn: Sequence[DrawingOutput]) -> Likelihood:
+        """That this work would give these outputs, of one picture each. It has gradients."""
 
 
 class Flow(Work, Protocol):
@@ -101,6 +118,11 @@ class DrawingForCausalLM(MultimodalForCausalLM):
 
     output_modalities = ("text", "image")
     max_guidance_branches = 1  # the sequences that one picture adds to a decoding batch
+    # For learning from rewards and preferences. These values suit codes.
+    picture_parts: ClassVar[tuple[str, ...]] = ("language", "drawing")  # those that decide what is drawn
+    exploration: ClassVar[dict[str, Any]] = {}  # the options of `generate_images` under GRPO
+    clip_range: ClassVar[float] = 0.2
+    dpo_beta: ClassVar[float] = 0.1
 
     @torch.no_grad()
     def encode_images(self, pixel_values: Tensor, image_sizes: Tensor) -> list[Tensor]:
@@ -114,6 +136,21 @@ class DrawingForCausalLM(MultimodalForCausalLM):
         self.require_autoencoder(decoding=True)
         # One at a time: the feature maps of a single large picture take gibibytes.
         return [to_image(self.model.autoencoder.decode(grid[None].to(self.device))[0]) for grid in grids]
+
+    def picture_log_probs(self, batch: Mapping[str, Tensor], seeds: Sequence[int]) -> Tensor:  # (rows,)
+        """Of each row's last picture answer, without guidance. Rows with one seed share whatever is random."""
+        losses, _ = self.picture_losses(**batch)
+        return -losses
+
+    def picture_losses(self, labels: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+        """For each row, the summed loss of its last picture answer, and that picture's number of slots."""
+        output = self.model(**inputs, use_cache=False, return_dict=True)
+        hidden, (slots, values) = output.last_hidden_state, output.image_targets
+        in_last = last_stretch(slots & (labels != IGNORED))
+        labels = labels.masked_fill(~in_last, IGNORED)
+        rows = zip(hidden.split(1), labels.split(1), slots.split(1), values.split(slots.sum(1).tolist()), strict=True)
+        losses = [self.loss(states, wanted, ImageTargets(*targets), 1) for states, wanted, *targets in rows]
+        return torch.stack(losses), in_last.sum(1)
 
     def require_autoencoder(self, decoding: bool) -> None:
         """Raises if this checkpoint, as it was loaded, lacks the part."""

@@ -52,13 +52,23 @@ class Sampler:
         """A logits processor whose argmax is a sample (the Gumbel trick), so no step waits for the device."""
         if not self.do_sample:
             return scores
-        scores = scores.float() / self.temperature
-        if self.top_k:
-            scores = TopKLogitsWarper(self.top_k)(input_ids, scores)
-        if self.top_p is not None and self.top_p < 1:
-            scores = TopPLogitsWarper(self.top_p)(input_ids, scores)
+        scores = self.truncated(scores.float() / self.temperature)
         blanks = ((blank_for(generator, scores.shape[1:], scores.device), generator) for generator in self.generators)
         waits = torch.stack([blank.exponential_(generator=generator) for blank, generator in blanks])
         if waits.is_cpu and scores.is_cuda:  # only pinned memory stays valid while a copy is under way
             waits = waits.pin_memory().to(scores.device, non_blocking=True)
         return scores - waits.to(scores.device).clamp(min=1e-30).log()
+
+    def truncated(self, scores: Tensor) -> Tensor:
+        if self.top_k:
+            scores = TopKLogitsWarper(self.top_k)(None, scores)
+        if self.top_p is not None and self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(None, scores)
+        return scores
+
+    def log_probs(self, scores: Tensor, chosen: Tensor) -> Tensor:
+        """Of sampling `chosen` (rows,) from `scores` (rows, vocabulary)."""
+        scores = scores.float() / self.temperature
+        # Rounding, or an update, may have pushed a token that was sampled just out of the nucleus.
+        is_possible = self.truncated(scores.detach()).isfinite().scatter(1, chosen[:, None], True)
+        return scores.masked_fill(~is_possible, -math.inf).log_softmax(1).gather(1, chosen[:, None])[:, 0]

@@ -30,3 +30,9 @@ def next_token_pairs(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     following = labels[:, 1:].to(hidden.device)
     labelled = following != IGNORED
     return hidden[:, :-1][labelled], following[labelled]
+
+
+def last_stretch(marked: Tensor) -> Tensor:
+    """Of each row's runs of True (batch, length), only the last."""
+    stretch = (marked.long().diff(dim=1, prepend=marked.new_zeros(len(marked), 1)) == 1).cumsum(1)
+    return marked & (stretch == stretch[:, -1:])
