@@ -28,7 +28,7 @@ def test_plain_prompts(folder):
         data = to_draw(source)
         assert seen(data) == [[("user", text)] for text in TEXTS]
         assert list(map(json.loads, data["columns"])) == [{"prompt": text} for text in TEXTS]
-    with pytest.raises(ValueError, match="they need a reward"):
+    with pytest.raises(ValueError, match="they need `rewards`"):
         load_conversations(file, "draw")
 
 

@@ -15,10 +15,9 @@ from mm_models.evaluation.metrics import (
     exact_match,
     json_score,
     judge,
-    named_metric,
-    named_metrics,
     point_score,
 )
+from mm_models.evaluation.selection import chosen_metric, chosen_metrics
 from tests.conversations import assistant, user
 
 SIZE = (200, 100)
@@ -35,7 +34,7 @@ def example(expected, **columns):
 
 
 def judged(name, answer, expected, **columns):
-    return named_metric(name).judge(answer, example(expected, **columns))
+    return chosen_metric(name).judge(answer, example(expected, **columns))
 
 
 def pointing(*points):
@@ -152,7 +151,7 @@ def test_names_that_cannot_be_used_are_refused(functions):
         (["points:3", "points:9"], "Two metrics"),
     ]:
         with pytest.raises(ValueError, match=message):
-            named_metrics(names)
+            chosen_metrics(names)
 
 
 @pytest.mark.parametrize(
@@ -191,14 +190,14 @@ def test_the_built_in_metrics_can_be_called_and_passed():
     assert (anls("ab", "ax"), cer("pea", "pear"), cer("a\nb", "a\r\nb")) == (0.5, 0.25, 0)
     assert json_score('{"a": 1, "b": 0}', '{"a": 1, "b": 2}') == pytest.approx(2 / 3)
     assert point_score(pointing((101, 50)), pointing((100, 50)), SIZE) == 1
-    assert named_metrics([cer, json_score, point_score]) == named_metrics(["cer", "json", "points"])
+    assert chosen_metrics([cer, json_score, point_score]) == chosen_metrics(["cer", "json", "points"])
 
 
 def test_any_callable_is_a_metric_under_its_own_name():
     def longer(answer, than):
         return len(answer) > than
 
-    metrics = named_metrics([partial(longer, than=1), lambda answer, expected: answer == expected])
+    metrics = chosen_metrics([partial(longer, than=1), lambda answer, expected: answer == expected]).of_answers
     judgements = judge("ab", example("b"), metrics)
     assert {name: own.score for name, own in judgements.items()} == {"longer": 1, "<lambda>": 0}
 

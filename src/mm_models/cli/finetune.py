@@ -13,6 +13,8 @@ from .options import (
     Device,
     Dtype,
     Fps,
+    Guidance,
+    ImageGuidance,
     LongestEdge,
     Model,
     NumFrames,
@@ -20,6 +22,7 @@ from .options import (
     Private,
     Push,
     Revision,
+    Size,
     TensorParallel,
 )
 
@@ -36,6 +39,7 @@ def finetune(
     revision: Revision = None,
     task: Task = None,
     reward: Annotated[list[str] | None, Option(help=f"Run GRPO with this reward: {METRIC_NAMES}")] = None,
+    reward_weight: Annotated[list[float] | None, Option(help="One for each --reward.", show_default="1")] = None,
     epochs: Annotated[float | None, Option(show_default="3, or enough for 30 steps")] = None,
     learning_rate: Annotated[float | None, Option(show_default=USUAL_RATES)] = None,
     batch_size: Annotated[int | None, Option(min=1, show_default="4, fewer for long rows")] = None,
@@ -59,6 +63,9 @@ def finetune(
     max_new_tokens: AnswerTokens = None,
     sample_prompt: Annotated[list[str] | None, Option(help="Draw this at each checkpoint. May be repeated.")] = None,
     samples: Annotated[int | None, Option(help="Held-out prompts to draw.", show_default="3")] = None,
+    size: Size = None,
+    guidance: Guidance = None,
+    image_guidance: ImageGuidance = None,
     split: Split = None,
     image_root: ImageRoot = None,
     column: Columns = None,
@@ -82,7 +89,7 @@ def finetune(
         if feature_cache:
             raise InputError("Pass either --feature-cache or --no-feature-cache.")
         keywords["feature_cache"] = False
-    keywords |= {f"{name}s": keywords.pop(name) for name in ("reward", "metric", "sample_prompt")}
+    keywords |= {f"{name}s": keywords.pop(name) for name in ("reward", "reward_weight", "metric", "sample_prompt")}
     keywords = data_keywords(keywords)
     run = finetune(**keywords)
     print(f"Saved to {run.folder}. Use it with --model {run.folder}")

@@ -102,7 +102,7 @@ def file_splits(path: Path, reading: Reading, own: str | None = None) -> Splits:
         return {own: lambda: (Record(at, {"prompt": text}, path.parent) for at, text in filled_lines(path, reading))}
     if reading.answers != "required" and is_media_name(path.name):
         return {own: lambda: [Record(str(path), {"image": FoundPath(path.name)}, path.parent)]}
-    hint = " Prompts alone have no answers to learn or to compare with: they need a reward." * (suffix == ".txt")
+    hint = " Prompts alone have no answers: they need `rewards`, or `metrics` that score them." * (suffix == ".txt")
     raise InputError(f"Cannot read {path}: a data file's name ends in one of {', '.join(DATA_SUFFIXES)}.{hint}")
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 NUMBER = "number"  # the column that counts rows from 1, as error messages do
+DRAWS = "draws"  # the column that marks prompts to draw
 MAX_FAULTS_SHOWN = 5
 QUIET_SECONDS = 1  # a pass over the rows that ends sooner shows no bar
 
@@ -36,6 +37,7 @@ class Example:
     columns: dict[str, Any]  # as the user's file has them
     accepted: list[str]  # where several answers are right, all of them with their repeats
     option_lines: list[str]  # in a multiple-choice row: "A. a fig"
+    draws: bool = False  # whether a prompt without an answer asks for a picture
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> "Example":
@@ -50,6 +52,7 @@ class Example:
             columns=json.loads(row.get("columns") or "{}"),
             accepted=row.get("accepted") or [],
             option_lines=row.get("option_lines") or [],
+            draws=bool(row.get(DRAWS)),
         )
 
     def alternatives(self) -> list["Example"]:
@@ -59,7 +62,7 @@ class Example:
 
     @property
     def wants_image(self) -> bool:
-        return bool(self.reference and read_conversation(self.reference)[0].images)
+        return bool(read_conversation(self.reference)[0].images) if self.reference else self.draws
 
     @property
     def wants_text(self) -> bool:
@@ -90,7 +93,7 @@ class Rows:
     data: "Dataset"  # with the column NUMBER
     min_tokens: int
     max_tokens: int  # of any row
-    draws: bool  # whether any answer is a picture
+    draws: bool  # whether any answer is a picture, or is to be one
     has_tools: bool = False
 
 
@@ -100,9 +103,12 @@ def checked_rows(
     processor: MultimodalProcessor[Any],
     max_length: int | None = None,
     check: Callable[[Example], None] = lambda _: None,
+    task: str | None = None,
 ) -> Rows:
     """The result of `load_conversations`, or an error that names the rows which this model or `check` cannot take."""
     data = data.add_column(NUMBER, range(1, len(data) + 1))
+    if task == "draw":
+        data = data.add_column(DRAWS, [True] * len(data))
     options = BatchOptions(max_length=max_length)
     lengths = set()
     draws = has_tools = False
@@ -113,9 +119,10 @@ def checked_rows(
             check(example)
             for answer in [example.reference, example.rejected] if example.rejected else [example.reference]:
                 conversation = read_conversation(example.prompt + answer)
-                pieces = processor.write(conversation, Request(add_generation_prompt=not answer))
+                asks_picture = example.draws and not answer
+                pieces = processor.write(conversation, Request(not answer, asks_picture))
                 lengths.add(len(processor.fitted_row(pieces, example.number, options).ids))
-                draws |= has_image_answer(conversation)
+                draws |= asks_picture or has_image_answer(conversation)
                 has_tools |= any("tools" in message.extras for message in conversation)
         except InputError as error:
             where = f"Row {example.number}"

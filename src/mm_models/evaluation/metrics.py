@@ -1,17 +1,10 @@
 """The metrics: functions to call on one answer, and how an evaluation chooses them and sums them up."""
 
-import inspect
-import math
-import runpy
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
-from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from ..errors import InputError
 from ..processing.messages import as_list
@@ -19,21 +12,12 @@ from ..processing.points import parse_points
 from .benchmarks import ENOUGH_AGREEMENT, relaxed_accuracy, says_yes, vqa_accuracy
 from .comparing import PERCENT, composed, edits, field_name, paired_points, plain, read_fields, says_none, wrong_fields
 from .examples import Example
+from .functions import UserFunction
 
 FIELD_ACCURACY = "field_accuracy"
 ANLS_THRESHOLD = 0.5  # a less similar answer is another one, not a misreading of the right one
 VQA_ANSWERS = 10  # for each question of VQAv2, TextVQA, OK-VQA and VizWiz
 RADIUS = 5.0  # in percent of the picture's longer side
-# What a user's function may ask for beside `answer`, by the names of its parameters.
-PARAMETERS: dict[str, Callable[[Example], object]] = {
-    "expected": lambda example: example.expected,
-    "accepted": lambda example: list(example.accepted or as_list(example.expected)),
-    "prompt": lambda example: example.question,
-    "images": lambda example: example.images(),
-    "row": lambda example: dict(example.columns),
-}
-
-MetricChoice = str | Callable[..., object]
 
 
 def exact_match(answer: str, expected: str | Sequence[str]) -> float:
@@ -250,77 +234,38 @@ SHARES = (
 )
 
 
-def named_metrics(choices: MetricChoice | Iterable[MetricChoice]) -> list[Metric]:
-    listed = [choices] if isinstance(choices, str) or callable(choices) else choices
-    metrics = [named_metric(choice) for choice in dict.fromkeys(listed)]
-    taken = [metric.name for metric in metrics]
-    if twice := [name for name in taken if taken.count(name) > 1]:
-        raise InputError(f"Two metrics are called {twice[0]}. Keep one, or give each function its own name.")
-    return metrics
-
-
-def named_metric(choice: MetricChoice) -> Metric:
-    """A built-in one, `points:RADIUS`, a function, or `file.py:function`."""
-    if callable(choice):
-        if own := [name for name, function in FUNCTIONS.items() if function is choice]:
-            return BUILT_IN[own[0]]
-        inner = choice.func if isinstance(choice, partial) else choice
-        return user_metric(choice, getattr(inner, "__name__", type(inner).__name__))
-    start, _, end = str(choice).rpartition(":")
-    if start.endswith(".py"):
-        if not (file := Path(start).expanduser()).is_file():
-            raise InputError(f"There is no file {file}.")
-        if not callable(function := runpy.run_path(str(file), run_name=file.stem).get(end)):
-            raise InputError(f"{file} has no function {end!r}.")
-        return user_metric(function, end)
+def named_metric(name: str) -> Metric:
+    """A built-in one, or `points:RADIUS`."""
+    start, _, end = name.rpartition(":")
     if start == "points":
         if not (end.replace(".", "", 1).isdecimal() and 0 < float(end) <= 100):
-            raise InputError(f"The radius in {choice} must be a percentage of the picture's longer side: points:5.")
+            raise InputError(f"The radius in {name} must be a percentage of the picture's longer side: points:5.")
         return replace(BUILT_IN[start], judge_one=partial(judge_points, radius=float(end)))
-    if choice not in BUILT_IN:
-        raise InputError(f"Unknown metric {choice!r}. Use {', '.join(BUILT_IN)}, or a function, as file.py:function.")
-    return BUILT_IN[choice]
+    if name not in BUILT_IN:
+        raise InputError(
+            f"Unknown metric {name!r}. Use {', '.join(BUILT_IN)}, or a function, as file.py:function. "
+            "For drawings there are also judge, judge:MODEL, and the Hub name of a scorer like CLIP."
+        )
+    return BUILT_IN[name]
 
 
-def user_metric(function: Callable[..., object], name: str) -> Metric:
-    if name in (*BUILT_IN, *SHARES, "loss", "pope_f1"):
-        raise InputError(f"{name} is the name of a built-in figure. Give your function another.")
-    signature = inspect.signature(function)
-    wanted = [parameter for parameter in signature.parameters if parameter in PARAMETERS]
-    try:
-        signature.bind(**dict.fromkeys(["answer", *wanted]))
-    except TypeError:
-        others = ", ".join(PARAMETERS)
-        raise InputError(f"{name}{signature} must take answer, and may also take {others}, by these names.") from None
-
+def user_metric(function: UserFunction) -> Metric:
     def judge(answer: str, example: Example) -> Judgement:
-        try:
-            value = function(answer=answer, **{parameter: PARAMETERS[parameter](example) for parameter in wanted})
-        except Exception as error:
-            error.add_note(f"{name} was judging row {example.number}, whose answer was {answer!r:.200}.")
-            raise
-        if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
-            raise InputError(f"{name} must return a finite number, but gave {value!r:.60} in row {example.number}.")
-        is_right = bool(value) if isinstance(value, bool | np.bool_) else None
-        return Judgement(float(value), {name: Tally(float(value))}, is_right)
+        value = function(answer, example)
+        return Judgement(float(value), {function.name: Tally(float(value))}, value if isinstance(value, bool) else None)
 
-    return Metric(name, judge, lambda _: True, ANY_ANSWER, reads_expected="expected" in wanted)
+    return Metric(function.name, judge, lambda _: True, ANY_ANSWER, reads_expected="expected" in function.wanted)
 
 
-def needed_answers(metrics: Sequence[Metric]) -> str:
-    """The reader's option. With "optional" it takes rows without an answer, and keeps each row's other columns."""
-    return "optional" if any(metric.needs == ANY_ANSWER for metric in metrics) else "required"
-
-
-def fitting_metrics(example: Example, of_benchmark: Sequence[str]) -> list[Metric]:
+def fitting_metrics(example: Example, of_benchmark: Sequence[str]) -> list[str]:
     """Those that suit the row's expected answer. The first one decides whether an answer counts as right."""
     if example.option_lines:
-        return named_metrics(["exact_match"])
+        return ["exact_match"]
     if read_fields(example.expected or "") is not None:
-        return named_metrics([*of_benchmark, "json", "exact_match"])
+        return [*of_benchmark, "json", "exact_match"]
     if has_targets(example):
-        return named_metrics(["points", "exact_match"])
-    return named_metrics([*of_benchmark, "exact_match", "anls", "cer"])
+        return ["points", "exact_match"]
+    return [*of_benchmark, "exact_match", "anls", "cer"]
 
 
 def benchmark_metrics(examples: Sequence[Example]) -> list[str]:
@@ -335,11 +280,5 @@ def judge(
     answer: str, example: Example, metrics: Sequence[Metric], of_benchmark: Sequence[str] = ()
 ) -> dict[str, Judgement]:
     """By each metric that applies. With no `metrics`, the row chooses its own."""
-    chosen = metrics or fitting_metrics(example, of_benchmark)
+    chosen = metrics or [BUILT_IN[name] for name in fitting_metrics(example, of_benchmark)]
     return {metric.name: metric.judge(answer, example) for metric in chosen if metric.applies(example)}
-
-
-def check_each_applies(metrics: Sequence[Metric], examples: Sequence[Example], data_name: str) -> None:
-    for metric in metrics:
-        if not any(example.wants_text and metric.applies(example) for example in examples):
-            raise InputError(f"The metric {metric.name} needs rows with {metric.needs}, and {data_name} has none.")

@@ -4,9 +4,9 @@ import hashlib
 import json
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,6 +41,8 @@ class Prediction(NamedTuple):
     is_cut: bool = False  # by the limit on its length
     prefers_chosen: bool | None = None  # in a preference row
     probability: float | None = None  # in a multiple-choice row, of its letter
+    pictures: Sequence[Mapping[str, Any]] = ()  # that were drawn to be scored: each one's seed, scores and thumbnail
+    variety: float | None = None  # among them
 
     @classmethod
     def of_scores(cls, example: Example, logprobs: Sequence[float]) -> "Prediction":
@@ -64,6 +66,7 @@ class Predictor:
     batch_size: int
     max_length: int | None = None
     progress_bar: bool = False
+    drawing: Mapping[str, Any] = field(default_factory=dict)  # options of `generate_images`
 
     @torch.no_grad()
     def predict(self, examples: Sequence[Example], max_new_tokens: int | None = None) -> Predictions:
@@ -96,15 +99,22 @@ class Predictor:
 
     def summed_loss(self, conversations: Sequence[Messages]) -> tuple[float, int]:
         """And the number of labelled tokens."""
-        batch = ConversationCollator(self.processor, self.max_length)([{"messages": row} for row in conversations])
-        batch = {name: tensor.to(self.model.device) for name, tensor in batch.items()}
+        batch = self.collated(conversations)
         loss = self.model(**batch, logits_to_keep=1, num_items_in_batch=1).loss
         return loss.item(), int((batch["labels"] != IGNORED).sum())
+
+    def collated(self, conversations: Sequence[Messages]) -> dict[str, Tensor]:
+        batch = ConversationCollator(self.processor, self.max_length)([{"messages": row} for row in conversations])
+        return {name: tensor.to(self.model.device) for name, tensor in batch.items()}
 
     def prefers_chosen(self, example: Example) -> bool | None:
         """Whether the chosen answer is more probable than the rejected one."""
         if not example.rejected:
             return None
+        if example.wants_image:
+            pair = self.collated([example.prompt + example.reference, example.prompt + example.rejected])
+            chosen, rejected = self.model.picture_log_probs(pair, [example.number] * 2).tolist()
+            return chosen > rejected
         chosen, _ = self.summed_loss([example.prompt + example.reference])
         rejected, _ = self.summed_loss([example.prompt + example.rejected])
         return chosen < rejected
@@ -152,23 +162,28 @@ class Predictor:
 
     def draw(self, prompt: Messages, seed: int = 0) -> Image.Image:
         with undisturbed(self.model):
-            drawn = DrawingRequest(prompt, seed=seed).run(self.model, self.processor, progress_bar=self.progress_bar)
-        return drawn.images[0]
+            request = DrawingRequest(prompt, seed=seed, settings=self.drawing)
+            return request.run(self.model, self.processor, progress_bar=self.progress_bar).images[0]
 
 
 @contextmanager
 def undisturbed(model: Model) -> Iterator[None]:
     """In eval mode and with a fixed seed, since a flow loss draws noise. Training then goes on as it would have."""
-    modes = {module: module.training for module in model.modules()}
     device = model.device
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type), in_eval_mode(model):
         torch.manual_seed(0)
-        model.eval()
-        try:
-            yield
-        finally:
-            for module, was_training in modes.items():
-                module.training = was_training
+        yield
+
+
+@contextmanager
+def in_eval_mode(model: Model) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def answer_limit(example: Example, processor: Processor, metrics: Sequence[Metric] = ()) -> int:

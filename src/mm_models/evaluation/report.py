@@ -2,12 +2,10 @@
 
 import json
 import os
-from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from html import escape
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from ..errors import InputError
 from ..processing.messages import read_conversation
 from ..processing.points import draw_points, parse_points
 from .comparing import Fields, field_name, read_fields, wrong_fields
+from .drawings import as_jpeg
 from .examples import Example, Messages
 from .metrics import Judgement
 from .scores import Evaluation, label, row_records
@@ -32,6 +31,7 @@ STYLE = """
 .mm-report p { margin: .2em 0; max-width: 32em; white-space: pre-wrap; overflow-wrap: anywhere }
 .mm-report small { color: #555 }
 .mm-report img { min-width: 84px }
+.mm-report figure { display: inline-block; margin: 0 .3em .3em 0 }
 .mm-report mark { background: #f6a9a0 }
 .mm-report td.right { background: #e4f5e4 }
 .mm-report td.wrong { background: #fbe6e4 }
@@ -58,7 +58,10 @@ class Report:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Each row's `row` (from 1), `prompt`, `expected`, `answer`, `finish_reason`, `cut` and `scores`."""
+        """Each row's `row` (from 1), `prompt`, `expected`, `answer`, `finish_reason`, `cut` and `scores`.
+
+        A row whose drawings were scored also has `pictures`, each with its `seed` and `scores`, and their `variety`.
+        """
         return row_records(self.examples, self.evaluations[-1])
 
     @property
@@ -108,7 +111,9 @@ class Report:
             table_row([label(figure), *(own.get(figure, "") for own in figures)])
             for figure in dict.fromkeys(figure for own in figures for figure in own)
         ]
-        summary.append(table_row(["answers cut at their limit", *(str(own.cut_answers) for own in self.evaluations)]))
+        if any(example.wants_text for example in self.examples):
+            cut = [str(own.cut_answers) for own in self.evaluations]
+            summary.append(table_row(["answers cut at their limit", *cut]))
         rows = [example_row(self.examples[index], index, self.evaluations, drawings) for index in shown]
         return "\n".join(
             [
@@ -176,7 +181,15 @@ def prediction_tags(example: Example, index: int, evaluation: Evaluation) -> str
         notes.append("cut at its limit")
     if prediction.prefers_chosen is not None:
         notes.append(f"prefers the {'chosen' if prediction.prefers_chosen else 'rejected'} answer")
-    return f"{answer_tags(prediction.answer or '', example, judgements)}<small>{escape(', '.join(notes))}</small>"
+    if prediction.variety is not None:
+        notes.append(f"variety {prediction.variety:.1f}")
+    made = "".join(map(figure_tag, prediction.pictures)) + answer_tags(prediction.answer or "", example, judgements)
+    return f"{made}<small>{escape(', '.join(notes))}</small>"
+
+
+def figure_tag(picture: Mapping[str, Any]) -> str:
+    scores = ", ".join(f"{score:.2f}" for score in picture["scores"].values())
+    return f"<figure>{jpeg_tag(picture['thumbnail'])}<br><small>seed {picture['seed']}: {scores}</small></figure>"
 
 
 def answer_tags(answer: str, example: Example, judgements: Mapping[str, Judgement]) -> str:
@@ -222,8 +235,8 @@ def paragraph(text: str) -> str:
 
 
 def image_tag(image: Image.Image) -> str:
-    small = image.copy()
-    small.thumbnail(THUMBNAIL)
-    file = BytesIO()
-    small.save(file, "JPEG", quality=90)
-    return f'<img alt="" src="data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}">'
+    return jpeg_tag(as_jpeg(image, THUMBNAIL))
+
+
+def jpeg_tag(encoded: str) -> str:
+    return f'<img alt="" src="data:image/jpeg;base64,{encoded}">'

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from .examples import Example
 from .metrics import FIELD_ACCURACY, SHARES, Judgement, Metric, Tally, benchmark_metrics, judge
-from .predictions import Predictions
+from .predictions import Prediction, Predictions
 
 MAX_FIELDS_SHOWN = 20
 LABELS = {"anls": "ANLS", "cer": "CER", "json": "JSON score", "points": "point F1", "valid_json": "valid JSON"}
@@ -25,7 +26,7 @@ class Evaluation:
     ) -> "Evaluation":
         of_benchmark = benchmark_metrics(examples)
         judgements = [
-            {} if row.answer is None else judge(row.answer, example, metrics, of_benchmark)
+            mean_scores(row) if row.answer is None else judge(row.answer, example, metrics, of_benchmark)
             for row, example in zip(predictions.rows, examples, strict=True)
         ]
         return cls(name, predictions, judgements)
@@ -39,6 +40,7 @@ class Evaluation:
         each = [item for row in self.judgements for judgement in row.values() for item in judgement.tallies.items()]
         preferences = [row.prefers_chosen for row in self.predictions.rows if row.prefers_chosen is not None]
         each += [("preference_accuracy", Tally(int(prefers))) for prefers in preferences]
+        each += [("variety", Tally(row.variety)) for row in self.predictions.rows if row.variety is not None]
         sums: dict[str, Tally] = {}
         for name, tally in sorted(each, key=lambda item: (item[0] != "exact_match", is_field(item[0]))):
             amount, total = sums.get(name, (0, 0))
@@ -66,6 +68,13 @@ class Evaluation:
         if self.cut_answers:
             lines.append(f"  Answers cut at their limit: {self.cut_answers}. `max_new_tokens` sets another.")
         return "\n".join(lines)
+
+
+def mean_scores(prediction: Prediction) -> dict[str, Judgement]:
+    """Over the pictures of a row."""
+    names = prediction.pictures[0]["scores"] if prediction.pictures else ()
+    means = {name: fmean(picture["scores"][name] for picture in prediction.pictures) for name in names}
+    return {name: Judgement(mean, {name: Tally(mean)}, None) for name, mean in means.items()}
 
 
 def is_field(figure: str) -> bool:
@@ -100,9 +109,15 @@ def row_records(examples: Sequence[Example], evaluation: Evaluation) -> list[dic
             "cut": prediction.is_cut,
             **({} if prediction.prefers_chosen is None else {"prefers_chosen": prediction.prefers_chosen}),
             **({} if prediction.probability is None else {"probability": prediction.probability}),
+            **(picture_records(prediction) if prediction.pictures else {}),
             "scores": {name: judgement.score for name, judgement in judgements.items()},
         }
         for example, prediction, judgements in zip(
             examples, evaluation.predictions.rows, evaluation.judgements, strict=True
         )
     ]
+
+
+def picture_records(prediction: Prediction) -> dict[str, Any]:
+    pictures = [{"seed": picture["seed"], "scores": picture["scores"]} for picture in prediction.pictures]
+    return {"pictures": pictures, "variety": prediction.variety}

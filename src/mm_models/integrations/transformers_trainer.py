@@ -1,7 +1,7 @@
 """What a run needs of `Trainer`, and of TRL's subclasses of it, that their arguments do not offer."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,3 +41,15 @@ def remove_saved_reference(folder: Path) -> None:
     """peft saves that copy in a subfolder. On resuming, transformers 5.17 then loads it in place of the trained one."""
     if (folder / REFERENCE_ADAPTER / "adapter_config.json").exists():
         shutil.rmtree(folder / REFERENCE_ADAPTER)
+
+
+def through_wrappers(wrapped: nn.Module, model: nn.Module, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """`work` in place of the model's forward pass. DDP averages only the gradients of a pass that it has seen."""
+    own = vars(model).get("forward")  # accelerate's, with mixed precision
+    model.forward = lambda given: given()
+    try:
+        return wrapped(work)
+    finally:
+        del model.forward
+        if own is not None:
+            model.forward = own

@@ -119,7 +119,9 @@ def create_app(
         raise InputError("`drawing_weights` cannot apply to a model that is loaded already.")
     seeing = {"longest_edge": longest_edge, "num_frames": num_frames, "fps": fps}
     processor = checkpoint.processor(**seeing)
-    origin = Origin(public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder), checkpoint.commit)
+    origin = Origin(
+        public_name(checkpoint.name) or "model", bits, vq_decoder and public_name(vq_decoder), checkpoint.commit
+    )
     name = name or origin.model
     tuned = {own: find_adapter(own, folder, checkpoint, name) for own, folder in (adapters or {}).items()}
     if tuned and (checkpoint.is_adapter or tensor_parallel > 1):

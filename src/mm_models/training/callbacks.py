@@ -124,10 +124,10 @@ class LossBar(ProgressCallback):
 
     training_bar: Any
 
-    def __init__(self, figure: str, throughput: Throughput) -> None:
+    def __init__(self, figure: str, throughput: Throughput, watched: str | None = None) -> None:
         super().__init__()
         self.throughput = throughput
-        self.names = (figure, f"eval_{figure}")
+        self.names = (figure, f"eval_{figure}", *filter(None, [watched]))
         self.latest: dict[str, str] = {}
 
     def on_train_begin(self, *_: object, **__: object) -> None:
@@ -144,7 +144,8 @@ class LossBar(ProgressCallback):
     def on_log(self, *_: object, logs: Mapping[str, float | None], **__: object) -> None:
         self.latest |= {name: f"{logs[name]:.4f}" for name in self.names if logs.get(name) is not None}
         if self.training_bar is not None:
-            self.training_bar.set_postfix(self.latest | {"tokens/s": f"{self.throughput.tokens_per_second:,.0f}"})
+            speed = self.throughput.tokens_per_second
+            self.training_bar.set_postfix(self.latest | ({"tokens/s": f"{speed:,.0f}"} if speed else {}))
 
     def on_train_end(self, *_: object, **__: object) -> None:
         if self.training_bar is not None:

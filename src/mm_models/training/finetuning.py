@@ -49,6 +49,7 @@ def finetune(
     model: ModelSource = DEFAULT_MODEL,
     revision: str | None = None,
     rewards: Sequence[str | Callable[..., float]] | None = None,
+    reward_weights: Sequence[float] | None = None,
     epochs: float | None = None,
     learning_rate: float | None = None,
     batch_size: int | None = None,
@@ -72,6 +73,9 @@ def finetune(
     max_new_tokens: int | None = None,
     sample_prompts: Sequence[str] | None = None,
     samples: int | None = None,
+    size: str | None = None,
+    guidance: float | None = None,
+    image_guidance: float | None = None,
     feature_cache: str | os.PathLike[str] | bool | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -89,12 +93,14 @@ def finetune(
         output: A folder for the weights, the checkpoints and the reports.
         model: A Hub name, a folder, an adapter to train further, or a loaded `(model, processor)`, which is copied.
         revision: A branch, tag or commit of a Hub model. A resumed run keeps the commit that it began with.
-        rewards: Names of metrics, or functions as `evaluate` takes them. Several are added up.
+        rewards: Names of metrics, or functions as `evaluate` takes them. Several are added up. Those that score
+            pictures, such as `"judge"`, train drawing.
+        reward_weights: One for each of the `rewards`. By default 1.
         epochs: By default 3, or enough for 30 steps.
         learning_rate: By default 3e-4, or 1e-3 below 100 steps, and 2e-5 with `full`. DPO and GRPO take less.
         batch_size: Rows at a time on each device. By default 4, or fewer for long rows, which then accumulate.
         report_to: Where `Trainer` logs its figures, such as `"tensorboard"`.
-        arguments: Any `TrainingArguments`, as a dict or a YAML file. The four keywords above win over them.
+        arguments: Any `TrainingArguments`, as a dict or a YAML file. The five keywords above win over them.
         parts: Any of "language", "vision", "connector" and "drawing". By default the first, with the last if there
             are picture answers, and all with `full`.
         rank: Of the LoRA adapter. By default 16.
@@ -114,6 +120,9 @@ def finetune(
         max_new_tokens: Bounds each held-out answer, and each that GRPO samples.
         sample_prompts: Draw these before training and at each checkpoint.
         samples: How many held-out prompts to draw likewise. By default 3, or none with `sample_prompts`.
+        size: Of all that the run draws, as `"WIDTHxHEIGHT"` or one number.
+        guidance: The `guidance_scale` of all that it draws. By default the authors'.
+        image_guidance: Likewise, the `image_guidance_scale`.
         feature_cache: A folder that keeps the frozen towers' features, True for one that lasts as long as the run, or
             False. By default True on a CPU, if pictures recur.
         resume: Go on from the last whole checkpoint in `output`, or begin if there is none.

@@ -17,10 +17,12 @@ from ..data.collator import ConversationCollator, Processor, Row
 from ..errors import InputError
 from ..evaluation.examples import NUMBER, Example, Rows
 from ..hub.estimate import ROWS_PER_STEP, batch_size_for
-from ..layers.loss import IGNORED
+from ..layers.loss import IGNORED, last_stretch
 from ..processing.messages import read_conversation
 from ..processing.prompt_format import has_image_answer
+from .lora import default_parts, present_parts
 from .recipe import Recipe, defaults_of
+from .reference import Judges
 
 HELD_OUT = "held_out"  # a column that only the evaluation rows have
 EXAMPLE_CHARACTERS = 1200
@@ -49,6 +51,10 @@ class Objective:
     learning_rates: ClassVar[LearningRates] = LearningRates(3e-4, 1e-3, 2e-5)
     figure: ClassVar[str] = "loss"  # what the bar and the plot show, and what tells the best checkpoint
     other_figures: ClassVar[tuple[str, ...]] = ()
+    watched_figure: ClassVar[str | None] = None  # shown beside it
+    has_its_own_loss: ClassVar[bool] = False  # which is not the one that evaluation measures
+    sees_pictures_again: ClassVar[bool] = True
+    counts_tokens: ClassVar[bool] = True
     evaluates_while_training: ClassVar[bool] = True
     sequences_per_row: ClassVar[int] = 1
     defaults: ClassVar[dict[str, Any]] = {}
@@ -68,6 +74,12 @@ class Objective:
         if not any(message["role"] == "assistant" for message in example.prompt + example.reference):
             raise InputError("It has no answer to learn from.")
 
+    def usual_parts(self, skeleton: Any, draws: bool) -> list[str]:
+        """`draws` says whether the data has picture answers."""
+        if self.recipe.full:
+            return present_parts(skeleton)
+        return [part for part in default_parts(skeleton) if draws or part != "drawing"]
+
     def step_size(self, max_tokens: int, processes: int) -> StepSize:
         given = self.recipe.arguments
         batch = given.get("per_device_train_batch_size", batch_size_for(max_tokens * self.sequences_per_row))
@@ -84,7 +96,9 @@ class Objective:
     def prediction_batch_size(self, args: TrainingArguments, max_tokens: int) -> int:
         return args.per_device_eval_batch_size
 
-    def trainer(self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None) -> Trainer:
+    def trainer(
+        self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None, judges: Judges
+    ) -> Trainer:
         collator = RunCollator(self.processor, self.recipe.max_length, args.seed, self.packs)
         marked = None if held_out is None else held_out.add_column(HELD_OUT, [True] * len(held_out))
         return Trainer(model, args, collator, train_dataset=training, eval_dataset=marked, callbacks=[collator])
@@ -122,6 +136,7 @@ class RunCollator(ConversationCollator, TrainerCallback):
 
 class TrlObjective(Objective):
     learning_rates = LearningRates(2e-5, 1e-4, 1e-6)
+    has_its_own_loss = True
     defaults: ClassVar[dict[str, Any]] = {"bf16": False}  # TRL turns autocast on unasked, even on a CPU
     # Arguments of TRL's that would have no effect here, or need what a run does not set up.
     unsupported: ClassVar[tuple[str, ...]] = ()
@@ -134,8 +149,12 @@ class TrlObjective(Objective):
             "`tensor_parallel`": recipe.tensor_parallel > 1,
             "`zero=3`": recipe.zero == 3,
             '`parts="drawing"`': "drawing" in recipe.parts and not recipe.full,
-            '`task="draw"`': recipe.data_options.get("task") == "draw",
         }
+        if recipe.data_options.get("task") == "draw":
+            raise InputError(
+                f'This run is {self.title} on text answers, which cannot be combined with `task="draw"`. Drawing is '
+                "learnt from pairs of pictures, or from judge, a scorer like CLIP, or a function that takes `image`."
+            )
         arguments = {name: recipe.arguments.get(name) for name in ("model_init_kwargs", *self.unsupported)}
         if given := [name for name, value in (options | arguments).items() if value]:
             raise InputError(f"This run is {self.title} on text answers, which cannot be combined with {given[0]}.")
@@ -178,7 +197,9 @@ class Preferences(TrlObjective):
     def completed(self, arguments: dict[str, Any], steps: int) -> dict[str, Any]:
         return super().completed({"max_length": None, "pad_to_multiple_of": None} | arguments, steps)
 
-    def trainer(self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None) -> Trainer:
+    def trainer(
+        self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None, judges: Judges
+    ) -> Trainer:
         from trl import DPOTrainer
 
         return DPOTrainer(
@@ -210,12 +231,13 @@ class PreferenceCollator:
         self.collate = ConversationCollator(processor)
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        rejected = [{**row, "messages": row["messages"][:-1] + row["rejected"]} for row in rows]
-        batch = self.collate([*rows, *rejected])
-        labelled = batch.pop("labels") != IGNORED  # (2 * rows, length)
-        # Earlier answers belong to the prompt, so only the last stretch of labels counts.
-        stretch = (labelled.long().diff(dim=1, prepend=torch.zeros_like(labelled[:, :1])) == 1).cumsum(1)
-        return batch | {"completion_mask": (labelled & (stretch == stretch[:, -1:])).long()}
+        batch = self.collate(chosen_and_rejected(rows))
+        in_answer = last_stretch(batch.pop("labels") != IGNORED)  # earlier answers belong to the prompt
+        return batch | {"completion_mask": in_answer.long()}
+
+
+def chosen_and_rejected(rows: Sequence[Row]) -> list[Row]:
+    return [*rows, *({**row, "messages": row["messages"][:-1] + row["rejected"]} for row in rows)]
 
 
 def left_to_the_collator(rows: Dataset) -> Dataset:

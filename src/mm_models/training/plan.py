@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,12 +18,16 @@ from ..data.collator import Processor
 from ..data.load import read_data
 from ..data.splits import split_rows
 from ..errors import InputError, cannot_draw
+from ..evaluation.drawings import check_drawing
 from ..evaluation.examples import Example, Messages, checked_rows
-from ..evaluation.metrics import Metric, check_each_applies, named_metrics, needed_answers
+from ..evaluation.selection import chosen_metric
 from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingForCausalLM
-from ..processing.messages import user_message
+from ..processing.messages import read_conversation, user_message
+from ..processing.prompt_format import has_image_answer
 from .arguments import fitted_arguments, needs_checkpointing
+from .drawing_objectives import DrawingObjective, DrawingPreferences
+from .drawing_rewards import DrawingRewards
 from .objectives import Objective, Preferences
 from .output import SUMMARY, RunFolder, is_finished
 from .recipe import Recipe
@@ -52,7 +56,6 @@ class Plan:
     held_out: Dataset | None
     examples: list[Example]  # the held-out rows
     max_tokens: int  # of any row
-    metrics: list[Metric]  # for the held-out rows; none lets each row choose
     sample_prompts: list[Messages]
     draws: bool  # whether the drawing weights are needed
     first_fingerprint: str  # of the data, as format 1 has it
@@ -66,10 +69,12 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
     kept = {name: earlier.get("settings", {}).get(name) for name, value in given.items() if value is None}
     processor = start.checkpoint.processor(**given | kept)
     skeleton = start.checkpoint.skeleton()
-    start.weight_settings(skeleton, draws=False)  # misspelt parts and metrics are refused before the data is read
-    metrics = named_metrics(recipe.metrics or recipe.rewards)
+    start.weight_settings(skeleton, ["language"])  # misspelt parts and metrics are refused before the data is read
+    metrics = recipe.chosen_metrics
 
-    options = {**recipe.data_options, "answers": "optional" if recipe.rewards else needed_answers(metrics)}
+    options = metrics.reading(recipe.data_options)
+    if recipe.rewards:
+        options = recipe.chosen_rewards.reading(recipe.data_options) | {"answers": "optional"}
     names = [data_name(recipe.data)]
     loaded = [read_data(recipe.data, **options)]
     if recipe.has_eval_data:
@@ -77,10 +82,9 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
         names.append(data_name(source))
         loaded.append(read_data(source, **options | {"split": recipe.eval_split, "evaluating": True}))
 
-    kind = Rewards if recipe.rewards else Preferences if "rejected" in loaded[0].rows.column_names else Objective
-    objective = kind(recipe, processor)
+    objective = objective_for(recipe, loaded[0].rows, processor, skeleton)
     checked = [
-        checked_rows(data.rows, name, processor, recipe.max_length, objective.check_example)
+        checked_rows(data.rows, name, processor, recipe.max_length, objective.check_example, options["task"])
         for name, data in zip(names, loaded, strict=True)
     ]
     if checked[0].has_tools and not processor.knows_tools:  # from now on it does
@@ -94,7 +98,9 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
     if not examples and (recipe.metrics or (recipe.max_new_tokens and not recipe.rewards)):
         raise InputError("`metrics` and `max_new_tokens` are for held-out rows. Pass `held_out` or `eval_data`.")
     if recipe.metrics:
-        check_each_applies(metrics, examples, "the held-out set")
+        metrics.check_each_applies(examples, "the held-out set")
+        for example in examples:
+            metrics.check_row(example, processor)
     max_tokens = max(rows.max_tokens for rows in checked)
     logger.info(f"Rows: {len(training)} to train on, {len(examples)} held out. The longest has {max_tokens} tokens.")
 
@@ -120,7 +126,8 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
             "objective": objective.name,
             "rewards": list(map(metric_name, recipe.rewards)),
             "metrics": list(map(metric_name, recipe.metrics)),
-            **start.weight_settings(skeleton, checked[0].draws),
+            **start.weight_settings(skeleton, objective.usual_parts(skeleton, checked[0].draws)),
+            **({"drawing": dict(recipe.drawing)} if recipe.drawing else {}),
             **{name: getattr(recipe, name) for name in ("dtype", "max_length", "max_new_tokens")},
             "pack": objective.packs,
             "longest_edge": processor.settings.longest_edge,
@@ -132,16 +139,33 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
         },
         "results": {},
     }
-    prompts = sample_prompts(recipe, examples, processor, skeleton)
+    trains_drawing = isinstance(objective, DrawingObjective)  # it has samples even if nothing is held out
+    prompts = sample_prompts(
+        recipe, examples or map(Example.of, training if trains_drawing else ()), processor, skeleton
+    )
+    if recipe.drawing and not (prompts or metrics.of_pictures or recipe.chosen_rewards.of_pictures):
+        raise InputError("`size`, `guidance` and `image_guidance` are for drawings, and this run draws none.")
+    if recipe.drawing or metrics.of_pictures:
+        check_drawing(skeleton, processor, recipe.drawing)
     draws = bool(prompts) or any(rows.draws for rows in checked)
     fingerprint = loaded[0].fingerprint
-    return Plan(
-        start, objective, training, held_out, examples, max_tokens, metrics, prompts, draws, fingerprint, summary
-    )
+    return Plan(start, objective, training, held_out, examples, max_tokens, prompts, draws, fingerprint, summary)
+
+
+def objective_for(recipe: Recipe, rows: Dataset, processor: Processor, skeleton: MultimodalForCausalLM) -> Objective:
+    if recipe.chosen_rewards.of_pictures:
+        return DrawingRewards(recipe, processor, skeleton)
+    if recipe.rewards:
+        return Rewards(recipe, processor)
+    if "rejected" not in rows.column_names:
+        return Objective(recipe, processor)
+    if has_image_answer(read_conversation(rows[0]["rejected"])):
+        return DrawingPreferences(recipe, processor, skeleton)
+    return Preferences(recipe, processor)
 
 
 def sample_prompts(
-    recipe: Recipe, held_out: Sequence[Example], processor: Processor, skeleton: MultimodalForCausalLM
+    recipe: Recipe, held_out: Iterable[Example], processor: Processor, skeleton: MultimodalForCausalLM
 ) -> list[Messages]:
     """The user's, and the first held-out ones that ask for a picture."""
     count = (0 if recipe.sample_prompts else SAMPLE_COUNT) if recipe.samples is None else recipe.samples
@@ -169,7 +193,8 @@ def data_name(data: object) -> str:
 
 def metric_name(metric: Any) -> str:
     """Without its folder: a run may move with its files, and a card must not tell where they lie."""
-    return Path(metric).name if isinstance(metric, str) else named_metrics([metric])[0].name
+    is_function = isinstance(metric, str) and ".py:" in metric  # whose file need not run again
+    return Path(metric).name if is_function or str(metric).startswith("points:") else chosen_metric(metric).name
 
 
 def check_same_run(earlier: Mapping[str, Any], plan: Plan, folder: RunFolder) -> None:

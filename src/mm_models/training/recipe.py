@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +13,11 @@ import yaml
 from transformers import TrainingArguments
 
 from ..errors import InputError
+from ..evaluation.selection import Metrics, chosen_metrics
+from ..generation.drawing_request import drawing_settings
 from ..hub.loading import ModelSource
 from ..processing.messages import as_list
+from .drawing_arguments import DrawingDPOConfig, DrawingGRPOConfig
 
 NOT_SUPPORTED = {
     "output_dir": "pass `output`",
@@ -29,6 +33,7 @@ SHORTCUTS = {
     "learning_rate": "learning_rate",
     "batch_size": "per_device_train_batch_size",
     "report_to": "report_to",
+    "reward_weights": "reward_weights",
 }
 MINIMUMS = {"held_out": 0, "samples": 0, "rank": 1, "max_length": 1, "max_new_tokens": 1, "tensor_parallel": 1}
 
@@ -49,6 +54,7 @@ class Recipe:
     max_new_tokens: int | None = None
     sample_prompts: Sequence[str] = ()
     samples: int | None = None
+    drawing: Mapping[str, Any] = field(default_factory=dict)  # options of `generate_images`
     quote_rows: bool = False
     full: bool = False
     parts: Sequence[str] = ()
@@ -68,7 +74,9 @@ class Recipe:
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
-        given = {entry.name: keywords[entry.name] for entry in fields(cls)}
+        given = {entry.name: keywords[entry.name] for entry in fields(cls) if entry.name != "drawing"}
+        scales = {"guidance_scale": keywords["guidance"], "image_guidance_scale": keywords["image_guidance"]}
+        given["drawing"] = drawing_settings(keywords["size"], **scales)
         given |= {name: as_list(given[name]) for name in ("metrics", "rewards", "sample_prompts")}
         given["parts"] = [part.strip() for names in as_list(given["parts"]) for part in names.split(",")]
         given["dtype"] = given["dtype"] and str(given["dtype"]).removeprefix("torch.")
@@ -95,6 +103,26 @@ class Recipe:
         for name in ("per_device_train_batch_size", "gradient_accumulation_steps"):
             if self.arguments.get(name, 1) < 1:
                 raise InputError("The batch size and gradient_accumulation_steps must be at least 1.")
+        if (weights := self.arguments.get("reward_weights")) is not None:
+            are_numbers = all(type(weight) in (int, float) and math.isfinite(weight) for weight in as_list(weights))
+            if not (isinstance(weights, list | tuple) and are_numbers and len(weights) == len(set(self.rewards))):
+                raise InputError(f"`reward_weights` must list one number for each of the `rewards`, not {weights!r}.")
+
+    @cached_property
+    def chosen_rewards(self) -> Metrics:
+        rewards = chosen_metrics(self.rewards)
+        if rewards.of_answers and rewards.of_pictures:
+            names = rewards.of_answers[0].name, rewards.of_pictures[0].name
+            raise InputError("The reward {} scores answers and {} pictures. A run trains one kind.".format(*names))
+        return rewards
+
+    @cached_property
+    def chosen_metrics(self) -> Metrics:
+        """For the held-out rows. With none, each row chooses."""
+        metrics = chosen_metrics(self.metrics) if self.metrics else self.chosen_rewards
+        if metrics.of_pictures and (self.zero or self.tensor_parallel > 1):
+            raise InputError(f"{metrics.of_pictures[0].name} cannot be combined with `zero` or `tensor_parallel`.")
+        return metrics
 
     @property
     def has_eval_data(self) -> bool:
@@ -106,7 +134,7 @@ class Recipe:
 
 
 def read_arguments(given: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """From a dict or a YAML file. Which of TRL's further arguments apply is known only when the data has been read."""
+    """From a dict or a YAML file. Which further arguments apply is known only when the data has been read."""
     where = "`arguments`"
     if isinstance(given, str | os.PathLike):
         where = str(given)
@@ -123,7 +151,8 @@ def read_arguments(given: object, overrides: Mapping[str, Any]) -> dict[str, Any
     if given.keys() - defaults.keys():
         from trl import DPOConfig, GRPOConfig
 
-        defaults = defaults_of(DPOConfig) | defaults_of(GRPOConfig) | defaults
+        for further in (GRPOConfig, DPOConfig, DrawingGRPOConfig, DrawingDPOConfig):
+            defaults = defaults_of(further) | defaults
     for name, value in given.items():
         if name not in defaults:
             hints = [f" Did you mean {close}?" for close in get_close_matches(str(name), defaults, n=1)]

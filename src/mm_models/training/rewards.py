@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments
 from ..data.collator import Processor, Row
 from ..errors import InputError
 from ..evaluation.examples import Example
-from ..evaluation.metrics import Metric, named_metrics
+from ..evaluation.metrics import Metric
 from ..evaluation.predictions import answer_limit
 from ..generation.answers import MODEL_INPUTS
 from ..hub.estimate import batch_size_for
@@ -27,6 +27,7 @@ from ..processing.video import VideoPart
 from ..processing.video_keywords import VIDEO_MARKER
 from .objectives import StepSize, TrlObjective, marked_example
 from .recipe import Recipe
+from .reference import Judges
 
 GENERATIONS = 8
 PROMPTS_PER_STEP = 2
@@ -61,7 +62,7 @@ class Rewards(TrlObjective):
 
     def __init__(self, recipe: Recipe, processor: Processor) -> None:
         super().__init__(recipe, processor)
-        self.metrics = named_metrics(recipe.rewards)
+        self.metrics = recipe.chosen_rewards.of_answers
         self.generations = recipe.arguments.get("num_generations", GENERATIONS)
         self.given_limit = recipe.max_new_tokens or recipe.arguments.get("max_completion_length")
         self.answer_tokens = self.given_limit or 1  # grows as the rows are checked
@@ -113,7 +114,9 @@ class Rewards(TrlObjective):
     def prediction_batch_size(self, args: TrainingArguments, max_tokens: int) -> int:
         return batch_size_for(max_tokens)  # TRL's counts the answers of a group
 
-    def trainer(self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None) -> Trainer:
+    def trainer(
+        self, model: Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None, judges: Judges
+    ) -> Trainer:
         prompts = args.max_steps * args.generation_batch_size // args.num_generations
         chance = Random(args.data_seed) if self.recipe.arguments.get("shuffle_dataset", True) else None
         return grpo_trainer(

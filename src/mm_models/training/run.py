@@ -3,50 +3,32 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from torch import nn
 from transformers import PreTrainedConfig, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from ..checkpoints.weight_files import follow_umask
-from ..evaluation.examples import Example
+from ..evaluation.drawings import PICTURES_PER_PROMPT, Gallery
 from ..evaluation.predictions import Prediction, Predictions, Predictor
 from ..evaluation.report import Report
-from ..evaluation.scores import Evaluation, figure_text, is_field, label
-from ..hub.cards import write_card
+from ..evaluation.scores import Evaluation, is_field
 from ..integrations.deepspeed import import_only_when_used, whole_shape
 from ..integrations.transformers_trainer import drop_reference_adapter, remove_saved_reference
 from ..parallel.training import deepspeed_config
 from .arguments import build_arguments, early_arguments
 from .callbacks import DrawSamples, FusedLora, LossBar, Reseed, StopOnDivergence, Throughput
 from .features import cache_features
-from .objectives import TrlObjective
 from .output import FEATURES, PLOT, REPORT, RunFolder, is_finished
-from .plan import HARMLESS, Plan, check_same_run, logger, make_plan
+from .plan import Plan, check_same_run, logger, make_plan
 from .recipe import Recipe
+from .reference import Judges
+from .reports import curve, save_plot, write_run_card
 from .starting_point import StartingPoint
-
-# The settings that say what was trained. Of the trainer's arguments, the card has only those that the user gave.
-ON_CARD = (
-    "objective",
-    "rewards",
-    "method",
-    "parts",
-    "rank",
-    "bits",
-    "dtype",
-    "longest_edge",
-    "num_frames",
-    "fps",
-    "max_length",
-    "pack",
-)
-MAX_QUOTED = 1000  # characters
 
 
 @import_only_when_used()
@@ -75,7 +57,7 @@ def run_finetuning(recipe: Recipe, output: Path, resume: bool, overwrite: bool) 
                 logger.info(f"The run in {output} has already finished.")
                 return earlier
             plan.summary["results"] = earlier["results"]
-        TrainingRun(plan, make_trainer(plan, early), folder).train(resumes=bool(earlier))
+        TrainingRun(plan, *make_trainer(plan, early), folder).train(resumes=bool(earlier))
     return plan.summary
 
 
@@ -90,7 +72,7 @@ def run_arguments(plan: Plan, output: Path, parallel: dict[str, Any]) -> Trainin
     return build_arguments(plan.objective.arguments_class(), output, arguments, plan.start.recipe.device)
 
 
-def make_trainer(plan: Plan, early: TrainingArguments) -> Trainer:
+def make_trainer(plan: Plan, early: TrainingArguments) -> tuple[Trainer, Judges]:
     recipe = plan.start.recipe
     settings = plan.summary["settings"]
     set_seed(early.seed)  # for the adapter's first values
@@ -103,17 +85,18 @@ def make_trainer(plan: Plan, early: TrainingArguments) -> Trainer:
     logger.info(f"Trainable: {trainable:,} of {total:,} parameters ({trainable / total:.2%}), {method} in {parts}.")
     logger.info(f"Objective: {plan.objective.title}. {plan.objective.show(plan.training[0])}")
     args = run_arguments(plan, Path(early.output_dir), deepspeed_arguments(recipe, model))
-    trainer = plan.objective.trainer(model, args, plan.training, plan.held_out)
+    judges = Judges(model, plan.objective.processor, args.device)
+    trainer = plan.objective.trainer(model, args, plan.training, plan.held_out, judges)
     trainer.create_model_card = lambda *_, **__: None  # TRL would overwrite README.md at every checkpoint
     if not plan.start.checkpoint.is_adapter:
         drop_reference_adapter(trainer.model)  # a new adapter's reference is the model without it
-    return trainer
+    return trainer, judges
 
 
 class TrainingRun(TrainerCallback):
     """Every rank takes each step, and one writes."""
 
-    def __init__(self, plan: Plan, trainer: Trainer, folder: RunFolder) -> None:
+    def __init__(self, plan: Plan, trainer: Trainer, judges: Judges, folder: RunFolder) -> None:
         self.plan = plan
         self.trainer = trainer
         self.folder = folder
@@ -126,7 +109,11 @@ class TrainingRun(TrainerCallback):
         self.before_file = folder.progress / "before.json"  # a resumed run has lost the weights that gave these answers
         batch_size = plan.objective.prediction_batch_size(trainer.args, plan.max_tokens)
         shows_bar = self.writes and not trainer.args.disable_tqdm
-        self.predictor = Predictor(trainer.model, self.processor, batch_size, self.recipe.max_length, shows_bar)
+        self.predictor = Predictor(
+            trainer.model, self.processor, batch_size, self.recipe.max_length, shows_bar, self.recipe.drawing
+        )
+        self.metrics = self.recipe.chosen_metrics
+        self.scorers = judges.scorers(self.metrics.of_pictures if plan.examples else [])
 
     def train(self, resumes: bool) -> None:
         args = self.trainer.args
@@ -161,14 +148,15 @@ class TrainingRun(TrainerCallback):
             self.score("before", Predictions(loss, [Prediction(*row) for row in rows]))
         if trainer.args.device.type == "cuda":
             trainer.add_callback(FusedLora(trainer.model))
-        trainer.add_callback(self.throughput)
+        if plan.objective.counts_tokens:
+            trainer.add_callback(self.throughput)
         trainer.add_callback(Reseed(trainer.args.process_index // trainer.get_tp_size()))
         trainer.add_callback(StopOnDivergence(trainer.model, self.folder))
         trainer.add_callback(self)
         if plan.sample_prompts:
             trainer.add_callback(DrawSamples(plan.sample_prompts, self.predictor, self.folder))
         if trainer.pop_callback(ProgressCallback):
-            trainer.add_callback(LossBar(plan.objective.figure, self.throughput))
+            trainer.add_callback(LossBar(plan.objective.figure, self.throughput, plan.objective.watched_figure))
         trainer.accelerator.wait_for_everyone()  # all agree on what is left to measure and to draw
 
     def on_train_begin(self, *_: object, **__: object) -> None:
@@ -190,7 +178,7 @@ class TrainingRun(TrainerCallback):
             self.trainer.save_model()
             if self.writes:
                 self.complete(self.folder.path)
-                self.plot(state.log_history)
+                save_plot(self.folder.path / PLOT, state.log_history, self.plan.objective, self.results)
         if self.trainer.args.load_best_model_at_end and state.best_model_checkpoint:
             self.results["best_step"] = state.best_global_step
             logger.info(f"The result is the best checkpoint, that of step {state.best_global_step}.")
@@ -206,19 +194,29 @@ class TrainingRun(TrainerCallback):
     def complete(self, saved: Path) -> None:
         """Makes a checkpoint usable as a model. Given the processor, `Trainer` would rewrite the model's token ids."""
         self.processor.save_pretrained(saved)
-        if isinstance(self.plan.objective, TrlObjective):
+        if self.plan.objective.has_its_own_loss:
             remove_saved_reference(saved)
         follow_umask(saved)
 
     def measure(self, when: str) -> Predictions:
         with self.trainer.accelerator.autocast():
             predictions = self.predictor.predict(self.plan.examples, self.recipe.max_new_tokens)
+        if self.scorers:
+            predictions = self.with_scored_drawings(predictions)
         self.score(when, predictions)
         logger.info(f"Held-out rows {when} training: {self.evaluations[when]}")
         return predictions
 
+    def with_scored_drawings(self, predictions: Predictions) -> Predictions:
+        with TemporaryDirectory() as folder:
+            gallery = Gallery(self.plan.examples, PICTURES_PER_PROMPT, Path(folder), self.predictor.progress_bar)
+            gallery.draw(self.trainer.model, self.processor, self.recipe.drawing)
+            for name, scorer in self.scorers.items():
+                gallery.score(name, scorer)
+            return gallery.added_to(predictions)
+
     def score(self, when: str, predictions: Predictions) -> None:
-        self.evaluations[when] = Evaluation.of(when, predictions, self.plan.examples, self.plan.metrics)
+        self.evaluations[when] = Evaluation.of(when, predictions, self.plan.examples, self.metrics.of_answers)
         figures = self.evaluations[when].results()
         # The figures of single fields are named by the rows' keys, so only the report has them.
         self.results[when] = {name: value for name, value in figures.items() if not is_field(name)}
@@ -236,28 +234,6 @@ class TrainingRun(TrainerCallback):
             self.folder.remove_features()
         self.folder.write_summary(plan.summary)  # last, since it says that the run has finished
 
-    def plot(self, history: Sequence[Mapping[str, Any]]) -> None:
-        name = self.plan.objective.figure
-        # A step's training figure is computed before that step's update.
-        training = {step - 1: value for step, value in curve(history, name).items()}
-        held_out = curve(history, f"eval_{name}")
-        if "before" in self.results and not isinstance(self.plan.objective, TrlObjective):  # TRL has its own figures
-            held_out = {0: self.results["before"]["loss"]} | held_out
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
-        for rows, style, points in (("training", ".-", training), ("held out", "o-", held_out)):
-            if points:
-                axes.plot(list(points), list(points.values()), style, label=rows, clip_on=False)
-                axes.legend()
-        axes.set(
-            xlabel="step", ylabel=name, xlim=(0, None), ylim=(min([0, *training.values(), *held_out.values()]), None)
-        )
-        figure.savefig(self.folder.path / PLOT, dpi=120)
-
-
-def curve(history: Sequence[Mapping[str, Any]], name: str) -> dict[int, float]:
-    return {entry["step"]: entry[name] for entry in history if entry.get(name) is not None}
-
 
 def feature_folder(plan: Plan, args: TrainingArguments) -> str | os.PathLike[str] | None:
     """By default only on a CPU, and only if pictures recur. A GPU is likely to compute faster than a disk reads."""
@@ -265,57 +241,6 @@ def feature_folder(plan: Plan, args: TrainingArguments) -> str | os.PathLike[str
     if wanted is None:
         rows_seen = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         repeats = rows_seen > len(plan.training) if args.max_steps > 0 else args.num_train_epochs > 1
-        recurs = repeats or args.eval_strategy != "no" or isinstance(plan.objective, TrlObjective)
-        wanted = args.device.type == "cpu" and recurs
+        recurs = repeats or args.eval_strategy != "no" or plan.objective.has_its_own_loss
+        wanted = args.device.type == "cpu" and recurs and plan.objective.sees_pictures_again
     return Path(args.output_dir) / FEATURES if wanted is True else wanted or None
-
-
-def write_run_card(output: Path, plan: Plan, after: Evaluation | None) -> None:
-    """The card is for others to read, so it quotes no row unasked."""
-    recipe = plan.start.recipe
-    data, settings, results = (plan.summary[key] for key in ("data", "settings", "results"))
-    told = {
-        **{name: settings[name] for name in ON_CARD if settings.get(name)},
-        "rows": data["rows"],
-        **{name: results[name] for name in ("steps", "best_step") if name in results},
-        "learning_rate": settings["arguments"]["learning_rate"],
-        **{name: value for name, value in recipe.arguments.items() if not name.startswith(HARMLESS)},
-    }
-    write_card(
-        output,
-        plan.summary["base_model"],
-        [data["source"]],
-        told,
-        {when: figures(results, when) for when in ("before", "after") if when in results},
-        plan.draws,
-        held_out={"source": Path(data["held_out_source"]).name, "rows": len(plan.examples)} if plan.examples else {},
-        example=shown_example(plan, after) if recipe.quote_rows else {},
-    )
-
-
-def figures(results: Mapping[str, Any], when: str) -> dict[str, str]:
-    texts = {label(name): figure_text(name, value) for name, value in results[when].items() if value is not None}
-    cut = results.get("cut_answers", {})
-    return texts | ({"answers cut at their limit": str(cut.get(when, "unknown"))} if any(cut.values()) else {})
-
-
-def shown_example(plan: Plan, after: Evaluation | None) -> dict[str, Any]:
-    """The first held-out row with the model's answer, whether right or wrong. Without one, a training row's prompt."""
-    answers = [row.answer for row in after.predictions.rows] if after else []
-    candidates = [*zip(plan.examples, answers, strict=True), (Example.of(plan.training[0]), None)]
-    shown: dict[str, Any] = {}
-    for example, answer in reversed(candidates):  # so that the first of each kind stays
-        if example.wants_text:
-            shown |= {
-                "prompt": example.question,
-                "has_image": example.has_image,
-                "expected": shortened(example.expected),
-                "answer": shortened(answer),
-            }
-        elif example.prompt and not example.has_image:
-            shown["drawing_prompt"] = example.question
-    return {name: value for name, value in shown.items() if value is not None}
-
-
-def shortened(text: str | None) -> str | None:
-    return text if text is None or len(text) <= MAX_QUOTED else f"{text[:MAX_QUOTED]} [shortened]"

@@ -17,7 +17,7 @@ from ..hub.estimate import RANK, Job
 from ..hub.loading import Checkpoint
 from ..parallel.sharding import model_to_shard
 from .features import sampled_digest
-from .lora import chosen_parts, default_parts, lora_config, present_parts, train_only
+from .lora import chosen_parts, lora_config, train_only
 from .recipe import Recipe
 
 
@@ -50,16 +50,15 @@ class StartingPoint:
             revisions[adapter] = revision_of(self.checkpoint)
         return {"base_model": self.base.name, "adapter": adapter, "revisions": revisions}
 
-    def weight_settings(self, skeleton: MultimodalForCausalLM, draws: bool) -> dict[str, Any]:
-        """Which weights train. `draws` says whether the data has picture answers."""
+    def weight_settings(self, skeleton: MultimodalForCausalLM, usual_parts: list[str]) -> dict[str, Any]:
+        """Which weights train."""
         recipe = self.recipe
         settings = {"method": "full" if recipe.full else "lora", "bits": recipe.bits}
         if self.checkpoint.is_adapter and not recipe.full:
             if recipe.parts or recipe.rank:
                 raise InputError(f"{recipe.model} is an adapter, whose shape is fixed. Leave out `parts` and `rank`.")
             return settings | {"parts": None, "rank": self.checkpoint.source.json("adapter_config.json").get("r")}
-        usual = [part for part in default_parts(skeleton) if draws or part != "drawing"]
-        parts = chosen_parts(skeleton, recipe.parts or (present_parts(skeleton) if recipe.full else usual))
+        parts = chosen_parts(skeleton, recipe.parts or usual_parts)
         return settings | {"parts": sorted(parts), "rank": None if recipe.full else recipe.rank or RANK}
 
     def trainable_model(self, parts: list[str] | None, draws: bool, device: torch.device) -> nn.Module:

@@ -1,0 +1,237 @@
+"""GRPO on pictures: draw a group for each prompt, and move toward those that score above their group's mean."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import Trainer, TrainingArguments
+
+from ..data.collator import Processor, Row
+from ..errors import InputError
+from ..evaluation.drawings import check_drawing, draw_all, sketch, variety
+from ..evaluation.examples import Example
+from ..evaluation.picture_metrics import Drawn, PictureMetric, checked_scores
+from ..evaluation.predictions import in_eval_mode
+from ..generation.answers import MODEL_INPUTS
+from ..generation.drawing import DrawingOutput, Likelihood, steps_of
+from ..hub.estimate import MAX_BATCH_TOKENS
+from .drawing_arguments import SAMPLING, DrawingGRPOConfig
+from .drawing_objectives import DrawingObjective, DrawingTrainer
+from .objectives import StepSize
+from .recipe import Recipe
+from .reference import Judges
+from .rewards import visiting_order
+
+PROMPTS_PER_STEP = 4
+MAX_ADVANTAGE = 5.0
+
+
+class DrawingRewards(DrawingObjective):
+    name = "grpo"
+    title = "GRPO on pictures"
+    figure = "reward"
+    watched_figure = "variety"
+    evaluates_while_training = False
+    sees_pictures_again = False
+
+    def __init__(self, recipe: Recipe, processor: Processor, skeleton: Any) -> None:
+        super().__init__(recipe, processor, skeleton)
+        given = recipe.arguments
+        self.metrics = recipe.chosen_rewards.of_pictures
+        self.generations = given.get("num_generations", DrawingGRPOConfig.num_generations)
+        self.iterations = given.get("num_iterations", 1)
+        self.settings = (
+            skeleton.exploration | recipe.drawing | {name: given[name] for name in SAMPLING if name in given}
+        )
+        if not (
+            type(self.generations) is type(self.iterations) is int and self.generations >= 2 and self.iterations >= 1
+        ):
+            raise InputError("num_generations must be a whole number of at least 2, and num_iterations of at least 1.")
+        if not hasattr(skeleton.generate_images, "steps"):
+            raise InputError(f"{processor.family} does not say how likely its pictures are, which GRPO needs.")
+        check_drawing(skeleton, processor, self.settings)
+        if recipe.feature_cache:
+            raise InputError("A drawn picture never comes again. Leave out `feature_cache`.")
+
+    def arguments_class(self) -> type[TrainingArguments]:
+        return DrawingGRPOConfig
+
+    def check_example(self, example: Example) -> None:
+        if example.rejected:
+            raise InputError("It has a rejected answer, which a reward would ignore. Leave out `rewards` to run DPO.")
+        if not (example.prompt and example.wants_image):
+            raise InputError(f"The reward {self.metrics[0].name} needs a prompt to draw, and no answer in text.")
+        self.recipe.chosen_rewards.check_row(example, self.processor)
+
+    def step_size(self, max_tokens: int, processes: int) -> StepSize:
+        given = self.recipe.arguments
+        tokens = max_tokens * self.skeleton.max_guidance_branches + self.skeleton.model.workload.drawing_keys
+        fitting = [size for size in range(1, self.generations + 1) if self.generations % size == 0]
+        usual = max(size for size in fitting if size == 1 or size * tokens <= MAX_BATCH_TOKENS)
+        batch = given.get("per_device_train_batch_size", usual)
+        whole_groups = math.lcm(batch, PROMPTS_PER_STEP * self.generations) // batch
+        accumulation = given.get("gradient_accumulation_steps", whole_groups)
+        prompts, rest = divmod(batch * accumulation * processes, self.generations)
+        if rest:
+            raise InputError(
+                f"A step has {batch * accumulation * processes} pictures, which are no whole groups of "
+                f"{self.generations}. Change `batch_size`, gradient_accumulation_steps or num_generations."
+            )
+        return StepSize(batch, accumulation, prompts / self.iterations)
+
+    def completed(self, arguments: dict[str, Any], steps: int) -> dict[str, Any]:
+        if arguments["eval_strategy"] != "no" or arguments.get("eval_on_start"):
+            raise InputError(f"{self.title} scores held-out rows only before and after. Leave out the eval_ arguments.")
+        # A round's pictures are not saved, so a checkpoint must lie between two rounds.
+        saves = math.ceil(arguments["save_steps"] * (steps if arguments["save_steps"] < 1 else 1))
+        if saves % self.iterations and "save_steps" in self.recipe.arguments:
+            raise InputError("save_steps must be a multiple of num_iterations.")
+        if self.recipe.arguments.keys() & {"train_sampling_strategy", "ignore_data_skip", "auto_find_batch_size"}:
+            raise InputError(f"{self.title} orders and batches its rows itself. Leave out the arguments for that.")
+        forced = {"max_steps": steps, "save_steps": saves + -saves % self.iterations, "dataloader_num_workers": 0}
+        forced |= {"num_generations": self.generations, "train_sampling_strategy": "sequential"}
+        return {"epsilon": self.skeleton.clip_range} | arguments | forced
+
+    def prediction_batch_size(self, args: TrainingArguments, max_tokens: int) -> int:
+        return 1
+
+    def trainer(
+        self, model: nn.Module, args: TrainingArguments, training: Dataset, held_out: Dataset | None, judges: Judges
+    ) -> Trainer:
+        return GroupTrainer(model, args, Turns(training, args), self.processor, self.settings, self.metrics, judges)
+
+    def show(self, row: Row) -> str:
+        settings = "".join(f", {name} {value}" for name, value in self.settings.items())
+        return f"Each prompt gets {self.generations} pictures{settings}. The first: {Example.of(row).question!r:.200}"
+
+
+@dataclass
+class Sample:
+    """One picture of a group, from its seed to its advantage."""
+
+    example: Example
+    group: int
+    seed: int
+    drawn: DrawingOutput | None = None
+    advantage: float = 0.0
+    old_log_probs: Tensor | None = None  # under the weights that drew it
+
+
+class Turns(torch.utils.data.Dataset[Sample]):
+    """Every picture of the run, step after step. It depends on the seed alone, so a resumed run finds the same."""
+
+    def __init__(self, rows: Dataset, args: Any) -> None:
+        self.rows, self.args = rows, args
+        self.per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        groups = args.max_steps * self.per_step // args.num_generations
+        self.order = visiting_order(len(rows), groups, Random(args.data_seed))
+        self.length = args.max_steps * self.per_step
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Sample:
+        step, place = divmod(index, self.per_step)
+        picture = step // self.args.num_iterations * self.per_step + place
+        group = picture // self.args.num_generations
+        seed = Random(repr((self.args.seed, picture))).getrandbits(62)
+        return Sample(Example.of(self.rows[self.order[group]]), group, seed)
+
+
+class GroupTrainer(DrawingTrainer):
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Any,
+        turns: Turns,
+        processor: Processor,
+        settings: Mapping[str, Any],
+        rewards: Sequence[PictureMetric],
+        judges: Judges,
+    ) -> None:
+        super().__init__(model, args, lambda samples: {"samples": samples}, train_dataset=turns)
+        self.processor, self.settings = processor, settings
+        self.scorers = judges.scorers(rewards)
+        self.reference = judges.reference if args.beta else None
+        self.round: list[dict[str, list[Sample]]] = []
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        """All the pictures of a step are drawn together, with the weights as they now are."""
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if self.state.global_step % self.args.num_iterations == 0:
+            self.round = batches
+            self.draw_and_score([sample for batch in batches for sample in batch["samples"]])
+        return self.round, None
+
+    def draw_and_score(self, samples: Sequence[Sample]) -> None:
+        wanted = [(sample.example, sample.seed) for sample in samples]
+        outputs = list(draw_all(self.model, self.processor, wanted, self.settings))
+        drawn = [Drawn(output.images[0], sample.example) for output, sample in zip(outputs, samples, strict=True)]
+        scores = [checked_scores(name, scorer, drawn) for name, scorer in self.scorers.items()]
+        own = [
+            (sample.group, rewards, sketch(picture.image))
+            for sample, picture, rewards in zip(samples, drawn, zip(*scores, strict=True), strict=True)
+        ]
+        groups = defaultdict(list)
+        for group, rewards, small in gather_object(own):  # a group may lie in several processes
+            groups[group].append((rewards, small))
+
+        weights = torch.tensor(self.args.reward_weights or [1.0] * len(scores), dtype=torch.float64)
+        totals = {}
+        for group, members in groups.items():
+            parts = torch.tensor([rewards for rewards, _ in members], dtype=torch.float64)  # (pictures, rewards)
+            totals[group] = parts @ weights
+            self.figures["reward"].append(float(totals[group].mean()))
+            self.figures["reward_std"].append(float(totals[group].std(correction=0)))
+            self.figures["variety"].append(variety([small for _, small in members]))
+            for name, mean in zip(self.scorers, parts.mean(0).tolist(), strict=True):
+                self.figures[f"rewards/{name}"].append(mean)
+        for sample, output, (_, rewards, _) in zip(samples, outputs, own, strict=True):
+            sample.drawn = output
+            sample.advantage = advantage(float(weights.new_tensor(rewards) @ weights), totals[sample.group])
+
+    def loss_of(self, batch: dict[str, list[Sample]]) -> Tensor:
+        samples = batch["samples"]
+        if self.reference is not None:
+            with self.reference.active():
+                reference = likelihood_of(self.drawer, self.processor, samples, self.settings)
+        policy = likelihood_of(self.drawer, self.processor, samples, self.settings)
+        log_probs = policy.log_probs  # (pictures, codes or noisy steps)
+        # The old ones come from this pass too, since the engine's rounding can exceed a flow's clip range.
+        for sample, own in zip(samples, log_probs.detach(), strict=True):
+            sample.old_log_probs = own if sample.old_log_probs is None else sample.old_log_probs
+        ratio = (log_probs - torch.stack([sample.old_log_probs for sample in samples])).exp()
+        clipped = ratio.clamp(1 - self.args.epsilon, 1 + self.args.epsilon)
+        advantages = ratio.new_tensor([[sample.advantage] for sample in samples])
+        losses = torch.maximum(-advantages * ratio, -advantages * clipped)
+        if self.args.num_iterations > 1:
+            self.note("clip_ratio", (losses > -advantages * ratio).float().mean(1))
+        if self.reference is not None:
+            self.note("kl", (kl := policy.kl(reference)).mean(1))
+            losses = losses + self.args.beta * kl
+        return losses.mean()
+
+
+def advantage(reward: float, group: Tensor) -> float:
+    standardised = (reward - group.mean()) / (group.std(correction=0) + 1e-4)
+    return float(standardised.clamp(-MAX_ADVANTAGE, MAX_ADVANTAGE))
+
+
+def likelihood_of(
+    model: Any, processor: Processor, samples: Sequence[Sample], settings: Mapping[str, Any]
+) -> Likelihood:
+    """Begins the same drawings again, so that guidance and all other settings are the very ones that sampled."""
+    prompts = [sample.example.prompt for sample in samples]
+    inputs = processor.apply_chat_template(prompts, generation_mode="image", **MODEL_INPUTS).to(model.device)
+    generators = [torch.Generator().manual_seed(sample.seed) for sample in samples]
+    with in_eval_mode(model):  # with gradient checkpointing, a model in training fills no cache
+        work = next(steps_of(model, {**inputs, **settings, "generator": generators}))
+    assert work is not None
+    return work.likelihood([sample.drawn for sample in samples if sample.drawn])
