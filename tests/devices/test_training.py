@@ -7,10 +7,11 @@ from peft import get_peft_model, get_peft_model_state_dict
 from transformers import Trainer, TrainingArguments
 
 from mm_models import ConversationCollator, lora_config
-from tests.checkpoints import FAMILIES
+from tests.checkpoints import DRAWING, FAMILIES
 from tests.devices.pretend.hardware import hardware
 from tests.devices.test_conformance import device_map
 from tests.parallel.runs import SeedEachStep, rows
+from tests.parallel.test_drawing import learn_drawing
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +53,20 @@ def test_a_packed_step_in_mixed_precision_points_the_same_way(on_gpu, tmp_path, 
     with hardware.changed(count=1):
         found = lora_step(*on_gpu(name, device_map="cuda:0", dtype=torch.bfloat16), tmp_path, pack=True, bf16=True)
     assert torch.cosine_similarity(update(found), update(wanted), dim=0) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:The model was trained at")
+@pytest.mark.parametrize("objective", ["grpo", "dpo"])
+@pytest.mark.parametrize("name", DRAWING)
+def test_drawing_learns_on_a_gpu_what_it_learns_on_the_cpu(checkpoint, tmp_path, name, objective):
+    def learnt(output, **arguments):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        adapter = learn_drawing(objective, checkpoint(name), tmp_path / output, 4, arguments)
+        return torch.cat([weight.flatten() for key, weight in adapter.items() if "lora_B" in key])
+
+    wanted = learnt("cpu", use_cpu=True)
+    with hardware.changed(count=1):
+        found = learnt("gpu", bf16=False, gradient_checkpointing=True, dataloader_num_workers=0)
+        mixed = learnt("mixed", bf16=True, dataloader_num_workers=0)
+    assert torch.cosine_similarity(found, wanted, dim=0) > 0.999
+    assert torch.cosine_similarity(mixed, wanted, dim=0) > 0.9

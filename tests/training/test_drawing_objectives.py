@@ -17,7 +17,7 @@ from mm_models.evaluation.drawings import draw_all
 from mm_models.evaluation.examples import Example
 from mm_models.evaluation.picture_metrics import Drawn, Judge
 from mm_models.hub.loading import Checkpoint
-from mm_models.training.drawing_rewards import GroupTrainer, Sample, advantage, likelihood_of
+from mm_models.training.drawing_rewards import GroupTrainer, Sample, advantages_of, likelihood_of
 from mm_models.training.reference import Judges
 from tests.checkpoints import DRAWING, EDITING
 from tests.conversations import assistant, user
@@ -116,9 +116,10 @@ def test_before_an_update_the_ratio_to_what_the_engine_sampled_is_one(name, chec
 
 
 def test_advantages_are_standardised_within_the_group_and_bounded():
-    assert advantage(3, torch.tensor([1.0, 3.0])) == pytest.approx(1 / 1.0001)
-    assert advantage(2, torch.tensor([2.0, 2.0])) == 0
-    assert advantage(1, torch.eye(64)[0]) == 5
+    rewards, groups = torch.tensor([1.0, 2.0, 3.0, 2.0]), torch.tensor([7, 8, 7, 8])
+    assert advantages_of(rewards, groups, "group").tolist() == pytest.approx([-1 / 1.0001, 0, 1 / 1.0001, 0])
+    assert advantages_of(rewards, groups, "batch").tolist() == pytest.approx([-1.414, 0, 1.414, 0], abs=1e-3)
+    assert advantages_of(torch.eye(64)[0], torch.zeros(64), "group").max() == 5
 
 
 @pytest.mark.parametrize(("name", "method"), sweep(CASES, ("bagel", "lora"), ("chameleon_anole", "full")))
@@ -249,6 +250,7 @@ JUDGED = ("prompts.txt", "--reward", "judge")
         ("bagel", JUDGED, "num_generations: 1", "at least 2"),
         ("bagel", JUDGED, "per_device_train_batch_size: 3, gradient_accumulation_steps: 1", "no whole groups"),
         ("bagel", JUDGED, "num_iterations: 2, save_steps: 3", "multiple of num_iterations"),
+        ("bagel", JUDGED, "scale_rewards: rank", "'group' or 'batch'"),
         ("bagel", JUDGED, "loss_type: dapo", "no argument loss_type"),
         ("bagel", (*JUDGED, "--reward", "rewards.py:long"), "", "one kind"),
         ("bagel", (*JUDGED, "--reward-weight", 1, "--reward-weight", 2), "", "one number for each"),

@@ -27,6 +27,7 @@ class DrawingGRPOConfig(TrainingArguments):
     num_iterations: int = 1
     epsilon: float = 0.2
     beta: float = 0.0
+    scale_rewards: str = "group"  # whose standard deviation divides an advantage; or "batch"
     reward_weights: list[float] | None = None
     # These go to `generate_images`, and only if the user gives them.
     temperature: float = 1.0
@@ -41,6 +42,8 @@ class DrawingGRPOConfig(TrainingArguments):
         check_options(
             {name: getattr(self, name) for name in ("num_inference_steps", "sde_window_size")}, {"beta": self.beta}
         )
+        if self.scale_rewards not in ("group", "batch"):
+            raise InputError(f"scale_rewards is 'group' or 'batch', not {self.scale_rewards!r}.")
         Sampler([], True, self.temperature, self.top_p, self.top_k)  # refuses these
         if self.sde_window_size > self.num_inference_steps:
             raise InputError("sde_window_size cannot exceed num_inference_steps.")

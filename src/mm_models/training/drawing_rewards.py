@@ -1,12 +1,12 @@
 """GRPO on pictures: draw a group for each prompt, and move toward those that score above their group's mean."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
@@ -124,6 +124,12 @@ class Sample:
     old_log_probs: Tensor | None = None  # under the weights that drew it
 
 
+class Scored(NamedTuple):
+    group: int
+    rewards: tuple[float, ...]
+    sketch: np.ndarray
+
+
 class Turns(torch.utils.data.Dataset[Sample]):
     """Every picture of the run, step after step. It depends on the seed alone, so a resumed run finds the same."""
 
@@ -176,26 +182,23 @@ class GroupTrainer(DrawingTrainer):
         drawn = [Drawn(output.images[0], sample.example) for output, sample in zip(outputs, samples, strict=True)]
         scores = [checked_scores(name, scorer, drawn) for name, scorer in self.scorers.items()]
         own = [
-            (sample.group, rewards, sketch(picture.image))
+            Scored(sample.group, rewards, sketch(picture.image))
             for sample, picture, rewards in zip(samples, drawn, zip(*scores, strict=True), strict=True)
         ]
-        groups = defaultdict(list)
-        for group, rewards, small in gather_object(own):  # a group may lie in several processes
-            groups[group].append((rewards, small))
+        scored = gather_object(own)  # a group may lie in several processes
+        rewards = torch.tensor([picture.rewards for picture in scored], dtype=torch.float64)  # (pictures, rewards)
+        totals = rewards @ rewards.new_tensor(self.args.reward_weights or [1.0] * len(scores))
+        groups = torch.tensor([picture.group for picture in scored])
+        advantages = advantages_of(totals, groups, self.args.scale_rewards).split(len(own))[self.args.process_index]
+        for sample, output, advantage in zip(samples, outputs, advantages.tolist(), strict=True):
+            sample.drawn, sample.advantage = output, advantage
 
-        weights = torch.tensor(self.args.reward_weights or [1.0] * len(scores), dtype=torch.float64)
-        totals = {}
-        for group, members in groups.items():
-            parts = torch.tensor([rewards for rewards, _ in members], dtype=torch.float64)  # (pictures, rewards)
-            totals[group] = parts @ weights
-            self.figures["reward"].append(float(totals[group].mean()))
-            self.figures["reward_std"].append(float(totals[group].std(correction=0)))
-            self.figures["variety"].append(variety([small for _, small in members]))
-            for name, mean in zip(self.scorers, parts.mean(0).tolist(), strict=True):
-                self.figures[f"rewards/{name}"].append(mean)
-        for sample, output, (_, rewards, _) in zip(samples, outputs, own, strict=True):
-            sample.drawn = output
-            sample.advantage = advantage(float(weights.new_tensor(rewards) @ weights), totals[sample.group])
+        self.figures["reward"] += totals.tolist()
+        for name, values in zip(self.scorers, rewards.T.tolist(), strict=True):
+            self.figures[f"rewards/{name}"] += values
+        for group in groups.unique().tolist():
+            self.figures["reward_std"].append(float(totals[groups == group].std(correction=0)))
+            self.figures["variety"].append(variety([picture.sketch for picture in scored if picture.group == group]))
 
     def loss_of(self, batch: dict[str, list[Sample]]) -> Tensor:
         samples = batch["samples"]
@@ -219,9 +222,14 @@ class GroupTrainer(DrawingTrainer):
         return losses.mean()
 
 
-def advantage(reward: float, group: Tensor) -> float:
-    standardised = (reward - group.mean()) / (group.std(correction=0) + 1e-4)
-    return float(standardised.clamp(-MAX_ADVANTAGE, MAX_ADVANTAGE))
+def advantages_of(rewards: Tensor, groups: Tensor, scale_rewards: str) -> Tensor:
+    """How far each reward lies above its group's mean, in standard deviations of that group or of all."""
+    advantages = torch.empty_like(rewards)
+    for group in groups.unique():
+        own = rewards[groups == group]
+        deviation = (own if scale_rewards == "group" else rewards).std(correction=0)
+        advantages[groups == group] = (own - own.mean()) / (deviation + 1e-4)
+    return advantages.clamp(-MAX_ADVANTAGE, MAX_ADVANTAGE)
 
 
 def likelihood_of(
