@@ -2,10 +2,11 @@ import warnings
 
 import pytest
 import torch
+from peft import get_peft_model
 from PIL import Image
 from transformers import pipeline
 
-from mm_models import Engine
+from mm_models import Engine, lora_config
 from mm_models.generation.answers import CAPTION_PROMPT
 from tests.checkpoints import DRAWING, EDITING, FAMILIES
 from tests.conversations import ENCODE, GREEDY, MIXED, SMALL, TALL, WIDE, assistant, user
@@ -192,8 +193,9 @@ def test_best_of_gives_the_judges_favourites(tiny, name, edits):
         wanted.assert_is(picture)
 
 
-def test_best_of_follows_torchs_seed_and_takes_no_generator(tiny):
-    model, processor = tiny("janus_pro_hf")
+def test_best_of_follows_torchs_seed_and_takes_no_generator_also_in_pefts_wrapper(load):
+    model, processor = load("janus_pro_hf")
+    model = get_peft_model(model, lora_config(model))
     painter = pipeline("text-to-image", model=model, processor=processor, best_of=2)
     torch.manual_seed(0)
     first, second = painter(["a pear", "a pear"])

@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..processing.images import ImageSource, read_picture
 from ..processing.messages import user_message
 from ..processing.processor import MultimodalProcessor
-from .answers import MODEL_INPUTS
+from .answers import MODEL_INPUTS, unwrapped
 from .drawing import DrawingOutput, OnProgress, check_seeds, run_steps, summed_progress
 from .judge import Question, best_drawings
 from .png_record import DrawingRecord, SourceImage
@@ -87,7 +87,7 @@ class DrawingRequest:
         if self.is_judged:
             (question := Question.of(self.messages)).check(processor)
             options |= {**self.inputs(processor).to(model.device), **self.settings, "num_images_per_prompt": self.count}
-            return run_steps(best_drawings(model, processor, question, self.seeds, options))
+            return run_steps(best_drawings(unwrapped(model), processor, question, self.seeds, options))
         generators = [torch.Generator().manual_seed(seed) for seed in self.seeds]
         inputs = self.inputs(processor, self.count).to(model.device)
         return model.generate_images(**inputs, **self.settings, **options, generator=generators)
