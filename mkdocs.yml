@@ -38,6 +38,7 @@ nav:
       - Data sets: data.md
       - Fine-tuning: finetuning.md
       - DPO and GRPO: preferences.md
+      - DPO and GRPO for drawing: drawing-rewards.md
       - Evaluation: evaluation.md
       - Batch inference and OCR: batch.md
       - Serving: serving.md
