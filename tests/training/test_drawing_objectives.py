@@ -15,7 +15,7 @@ from mm_models.engine.sampler import BatchSampler
 from mm_models.errors import InputError
 from mm_models.evaluation.drawings import draw_all
 from mm_models.evaluation.examples import Example
-from mm_models.evaluation.picture_metrics import Drawn, Judge
+from mm_models.evaluation.picture_metrics import Drawn, Judge, OwnModel
 from mm_models.hub.loading import Checkpoint
 from mm_models.training.drawing_rewards import GroupTrainer, Sample, advantages_of, likelihood_of
 from mm_models.training.reference import Judges
@@ -129,8 +129,8 @@ def test_a_step_makes_the_better_pictures_likelier(name, method, run, monkeypatc
     def watched(trainer, batch):
         if trainer.state.global_step == 1:  # the round's second update
             found = likelihood_of(trainer.drawer, trainer.processor, batch["samples"], trainer.settings).log_probs
-            for sample, own in zip(batch["samples"], found.detach(), strict=True):
-                gains.append(sample.advantage * float((own - sample.old_log_probs).mean()))
+            changes = (found.detach() - trainer.old_log_probs[batch["samples"][0].seed]).mean(1).tolist()
+            gains.extend(sample.advantage * change for sample, change in zip(batch["samples"], changes, strict=True))
         return loss_of(trainer, batch)
 
     monkeypatch.setattr(GroupTrainer, "loss_of", watched)
@@ -173,7 +173,7 @@ def test_the_judge_keeps_the_weights_that_the_run_began_with(load):
     before = score(drawn)
     for weight in filter(lambda weight: weight.requires_grad, tuned.parameters()):
         torch.nn.init.normal_(weight)
-    moved = Judge(None).load(Checkpoint.find((tuned, processor)), None)(drawn)
+    moved = Judge(None).load(OwnModel(lambda: tuned, processor), None)(drawn)
     assert score(drawn) == before != pytest.approx(moved, abs=1e-3)
 
 

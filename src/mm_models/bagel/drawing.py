@@ -36,6 +36,7 @@ from .sde import Exploration
 TEXT_TO_IMAGE = Guidance(text_scale=4.0, image_scale=1.0, interval=(0.4, 1.0), renorm="global", renorm_min=0.0)
 EDITING = Guidance(text_scale=4.0, image_scale=2.0, interval=(0.0, 1.0), renorm="text_channel", renorm_min=0.0)
 THOUGHT_TEMPERATURE = 0.3
+SDE_WINDOW_SIZE = 2
 
 
 @stepwise
@@ -59,7 +60,7 @@ def generate_images(
     timestep_shift: float = 3.0,
     step_cache: bool = False,
     noise_level: float = 0.0,
-    sde_window_size: int = 2,
+    sde_window_size: int | None = None,
     latents: Tensor | None = None,
     sample_posterior: bool = True,
     think: bool = False,
@@ -79,10 +80,11 @@ def generate_images(
     """
     counts = {"num_images_per_prompt": num_images_per_prompt, "num_inference_steps": num_inference_steps}
     scales = {"guidance_scale": guidance_scale, "image_guidance_scale": image_guidance_scale}
-    counts |= {"max_think_tokens": max_think_tokens, "sde_window_size": sde_window_size}
+    window = SDE_WINDOW_SIZE if sde_window_size is None else sde_window_size
+    counts |= {"max_think_tokens": max_think_tokens, "sde_window_size": window}
     check_options(counts, scales | {"noise_level": noise_level})
-    if noise_level and sde_window_size > num_inference_steps:
-        raise InputError(f"sde_window_size is {sde_window_size}, but there are only {num_inference_steps} steps.")
+    if (noise_level and window > num_inference_steps) or (sde_window_size and not noise_level):
+        raise InputError(f"sde_window_size needs a noise_level, and cannot exceed the {num_inference_steps} steps.")
     if not 0 < timestep_shift < math.inf:
         raise InputError(f"timestep_shift must be positive, not {timestep_shift}.")
     if think and processor is None:
@@ -122,7 +124,7 @@ def generate_images(
     for canvas, own in zip(canvases, generators, strict=True):
         canvas.step_cache = defaultdict(TaylorSeries) if step_cache else None
         if noise_level:
-            canvas.exploration = Exploration.among(num_inference_steps, sde_window_size, noise_level, own)
+            canvas.exploration = Exploration.among(num_inference_steps, window, noise_level, own)
     yield Denoising(model.model, canvases, num_inference_steps, timestep_shift, progress_bar)
     drawn = [canvas.latents for canvas in canvases]
     flat = pad_sequence([grid.flatten(0, 1) for grid in drawn], batch_first=True)

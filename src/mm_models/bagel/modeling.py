@@ -247,8 +247,8 @@ class MMBagelForCausalLM(DrawingForCausalLM):
                 shape = self.model.image_token_count(image.geometry), self.model.generation.features
                 times.append(self.model.random_time(generators[image.row]))
                 noises.append(torch.randn(shape, generator=generators[image.row]))
-        point = {"noise": torch.cat(noises), "timestep": torch.stack(times), "generators": generators}
-        losses, patches = self.picture_losses(**batch, **point)
+        point: dict[str, Any] = {"noise": torch.cat(noises), "timestep": torch.stack(times)}
+        losses, patches = self.picture_losses(**batch, **point, generators=generators)
         return -losses / patches / 2
 
     def loss(self, hidden: Tensor, labels: Tensor, targets: ImageTargets | None, items: int | Tensor | None) -> Tensor:

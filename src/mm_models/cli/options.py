@@ -33,9 +33,7 @@ NumFrames = Annotated[
 ]
 Fps = Annotated[float | None, typer.Option(help="Frames for each second of a video, up to --num-frames.")]
 Size = Annotated[str | None, typer.Option(help="Of drawings: WIDTHxHEIGHT, or one number for a square.")]
-Guidance = ImageGuidance = Annotated[
-    float | None, typer.Option(min=0, help="Of drawings.", show_default="the authors'")
-]
+Guidance = Annotated[float | None, typer.Option(min=0, help="Of drawings.", show_default="the authors'")]
 Steps = Annotated[int | None, typer.Option(min=1, help="Of BAGEL's flow.", show_default="the authors'")]
 MaxNewTokens = Annotated[int | None, typer.Option(min=1, show_default="512")]
 Think = Annotated[bool, typer.Option("--think", help="Let BAGEL think first.")]

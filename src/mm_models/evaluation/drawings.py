@@ -1,7 +1,7 @@
 """Several pictures for each row that asks for one, with their scores and their variety."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from io import BytesIO
 from pathlib import Path
@@ -29,7 +29,7 @@ SKETCH = (32, 32)  # variety is measured at this size, so that it is of layout a
 
 def draw_all(
     model: Any, processor: Processor, wanted: Iterable[tuple[Example, int]], settings: Mapping[str, Any]
-) -> Iterator[DrawingOutput]:
+) -> Generator[DrawingOutput, None, None]:
     """A picture for each row and seed. Batches are the same in every run, and so is their rounding."""
     with Engine(model, processor, AT_ONCE) as engine:
         for some in batches(wanted, AT_ONCE):

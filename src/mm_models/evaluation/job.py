@@ -16,6 +16,7 @@ from ..hub.estimate import batch_size_for
 from ..hub.loading import Checkpoint, ModelSource
 from .drawings import PICTURES_PER_PROMPT, Gallery, check_drawing
 from .examples import Example, checked_rows
+from .picture_metrics import OwnModel
 from .predictions import Predictor
 from .report import Report, check_report_path
 from .scores import Evaluation
@@ -107,13 +108,14 @@ def evaluate(
     settings = {"longest_edge": longest_edge, "num_frames": num_frames, "fps": fps}
     processors = [checkpoint.processor(**settings) for checkpoint in checkpoints]
 
-    judge = checkpoints[0].base()  # the same for both models, and untouched by an adapter's training
+    # One judge for both models, which no adapter's training has touched.
+    judge = OwnModel(partial(checkpoints[0].base().model, device, dtype, bits, draws=False), processors[0])
 
     data_name = str(data) if isinstance(data, str | os.PathLike) else "the data set"
     options = chosen.reading(data_options)
     rows = read_data(data, evaluating=True, **options).rows
     rows = rows.take(min(limit or len(rows), len(rows)))
-    check = partial(chosen.check_row, judge=processors[0])
+    check = partial(chosen.check_row, judge=judge.processor)
     checked = [checked_rows(rows, data_name, own, max_length, check, options["task"]) for own in processors]
     examples = [Example.of(row) for row in checked[0].data]
     chosen.check_each_applies(examples, data_name)
@@ -138,7 +140,7 @@ def evaluate(
             del loaded, predictor
             gc.collect()  # one model at a time, and a model refers to itself
         for metric in chosen.of_pictures:
-            scorer = metric.load(judge, device, dtype=dtype, bits=bits)
+            scorer = metric.load(judge, device)
             for gallery in galleries:
                 gallery.score(metric.name, scorer)
             del scorer

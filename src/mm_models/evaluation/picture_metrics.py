@@ -38,6 +38,13 @@ class Drawn(NamedTuple):
 Scorer = Callable[[Sequence[Drawn]], list[float]]
 
 
+class OwnModel(NamedTuple):
+    """The one that `judge` means."""
+
+    load: Callable[[], Any]
+    processor: Processor
+
+
 class PictureMetric:
     """Finding one reads no weights."""
 
@@ -47,8 +54,7 @@ class PictureMetric:
     def check(self, example: Example, own: Processor) -> None:
         """Raises if it could not score this row's pictures."""
 
-    def load(self, own: Checkpoint, device: str | None, **precision: Any) -> Scorer:
-        """`own` is the model that `judge` means, and `precision` is for that one alone."""
+    def load(self, own: OwnModel, device: str | None) -> Scorer:
         raise NotImplementedError
 
 
@@ -56,7 +62,7 @@ class FunctionMetric(PictureMetric):
     def __init__(self, function: UserFunction) -> None:
         self.function, self.name = function, function.name
 
-    def load(self, own: Checkpoint, device: str | None, **precision: Any) -> Scorer:
+    def load(self, own: OwnModel, device: str | None) -> Scorer:
         # A copy, since a function may draw on its picture or shrink it.
         return lambda drawn: [float(self.function(image.copy(), example)) for image, example in drawn]
 
@@ -64,19 +70,22 @@ class FunctionMetric(PictureMetric):
 class Judge(PictureMetric):
     def __init__(self, model: str | None) -> None:
         self.checkpoint = None if model is None else Checkpoint.find(model)
-        self.processor = self.checkpoint and self.checkpoint.processor()
+        self.processor: Processor | None = None
         self.name = JUDGE if model is None else f"{JUDGE}:{public_name(model)}"
         self.needs_own_model = model is None
 
-    def check(self, example: Example, own: Processor) -> None:
-        Question.of(example.prompt).check(self.processor or own)
+    def processor_beside(self, own: Processor) -> Processor:
+        """Another model's pictures are lowered as the own model's are."""
+        if self.checkpoint and self.processor is None:
+            self.processor = self.checkpoint.processor(longest_edge=own.settings.longest_edge)
+        return self.processor or own
 
-    def load(self, own: Checkpoint, device: str | None, **precision: Any) -> Scorer:
-        if self.checkpoint:
-            model = self.checkpoint.model(device, draws=False)
-        else:
-            model = own.model() if own.loaded else own.model(device, draws=False, **precision)
-        processor = self.processor or own.processor()
+    def check(self, example: Example, own: Processor) -> None:
+        Question.of(example.prompt).check(self.processor_beside(own))
+
+    def load(self, own: OwnModel, device: str | None) -> Scorer:
+        model = self.checkpoint.model(device, draws=False) if self.checkpoint else own.load()
+        processor = self.processor_beside(own.processor)
 
         def score(drawn: Sequence[Drawn]) -> list[float]:
             questions = [Question.of(example.prompt).about(image) for image, example in drawn]
@@ -101,7 +110,7 @@ class ClipScore(PictureMetric):
         self.processor = AutoProcessor.from_pretrained(model, trust_remote_code=False)
         self.text_length = config.text_config.max_position_embeddings
 
-    def load(self, own: Checkpoint, device: str | None, **precision: Any) -> Scorer:
+    def load(self, own: OwnModel, device: str | None) -> Scorer:
         placed = {"device_map": checked_device(device) or best_device(), "dtype": torch.float32}
         model = AutoModelForZeroShotImageClassification.from_pretrained(self.model, **placed)
         # SigLIP was trained on padded texts, and the others do not mind.

@@ -1,5 +1,6 @@
 """A model that reads as the judge of drawings, and the best of several drawings by its verdict."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
@@ -16,7 +17,7 @@ from .drawing import DrawingOutput, DrawingSteps, steps_of
 QUESTION = 'Does the picture show this: "{prompt}"? Answer yes or no.'
 EDIT_QUESTION = 'Is the last picture the result of this edit: "{prompt}"? Answer yes or no.'
 YES, NO = ("yes", "Yes", "YES"), ("no", "No", "NO")
-WHOLE_CONVERSATION = MODEL_INPUTS | {"add_generation_prompt": False, "padding_side": "left"}
+WHOLE_CONVERSATION: dict[str, Any] = MODEL_INPUTS | {"add_generation_prompt": False, "padding_side": "left"}
 
 Messages = list[dict[str, Any]]
 
@@ -64,10 +65,7 @@ def yes_probabilities(model: Any, processor: MultimodalProcessor[Any], questions
     yes, no, from_end = verdict_tokens(processor)
     inputs = judge_inputs(processor, questions).to(model.device)
     logits = model(**inputs, logits_to_keep=from_end + 1, use_cache=False).logits[:, 0].cpu().double()
-    probabilities = (logits[:, yes].logsumexp(1) - logits[:, no].logsumexp(1)).sigmoid()
-    if probabilities.isnan().any():
-        raise FloatingPointError("A picture has no score: the judge overflowed.")
-    return probabilities.tolist()
+    return (logits[:, yes].logsumexp(1) - logits[:, no].logsumexp(1)).sigmoid().tolist()
 
 
 def best_drawings(
@@ -92,6 +90,8 @@ def best_drawings(
     for output, index in drawn:
         scores += yes_probabilities(model, processor, [question.about(output.images[index])])
         yield None
+    if any(map(math.isnan, scores)):
+        raise FloatingPointError("A picture has no score: the judge overflowed.")
     best = sorted(range(len(seeds)), key=lambda index: -scores[index])[: options.get("num_images_per_prompt", 1)]
     kept = joined([drawn[index] for index in best])
     kept.seeds, kept.scores = [seeds[index] for index in best], [scores[index] for index in best]

@@ -24,6 +24,7 @@ from ..generation.drawing import DrawingOutput, Likelihood, steps_of
 from ..hub.estimate import MAX_BATCH_TOKENS
 from .drawing_arguments import SAMPLING, DrawingGRPOConfig
 from .drawing_objectives import DrawingObjective, DrawingTrainer
+from .lora import part_of
 from .objectives import StepSize
 from .recipe import Recipe
 from .reference import Judges
@@ -121,7 +122,6 @@ class Sample:
     seed: int
     drawn: DrawingOutput | None = None
     advantage: float = 0.0
-    old_log_probs: Tensor | None = None  # under the weights that drew it
 
 
 class Scored(NamedTuple):
@@ -167,12 +167,13 @@ class GroupTrainer(DrawingTrainer):
         self.scorers = judges.scorers(rewards)
         self.reference = judges.reference if args.beta else None
         self.round: list[dict[str, list[Sample]]] = []
+        self.old_log_probs: dict[int, Tensor] = {}  # of the round's batches, by their first seeds
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         """All the pictures of a step are drawn together, with the weights as they now are."""
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         if self.state.global_step % self.args.num_iterations == 0:
-            self.round = batches
+            self.round, self.old_log_probs = batches, {}
             self.draw_and_score([sample for batch in batches for sample in batch["samples"]])
         return self.round, None
 
@@ -208,9 +209,8 @@ class GroupTrainer(DrawingTrainer):
         policy = likelihood_of(self.drawer, self.processor, samples, self.settings)
         log_probs = policy.log_probs  # (pictures, codes or noisy steps)
         # The old ones come from this pass too, since the engine's rounding can exceed a flow's clip range.
-        for sample, own in zip(samples, log_probs.detach(), strict=True):
-            sample.old_log_probs = own if sample.old_log_probs is None else sample.old_log_probs
-        ratio = (log_probs - torch.stack([sample.old_log_probs for sample in samples])).exp()
+        old_log_probs = self.old_log_probs.setdefault(samples[0].seed, log_probs.detach())
+        ratio = (log_probs - old_log_probs).exp()
         clipped = ratio.clamp(1 - self.args.epsilon, 1 + self.args.epsilon)
         advantages = ratio.new_tensor([[sample.advantage] for sample in samples])
         losses = torch.maximum(-advantages * ratio, -advantages * clipped)
@@ -239,7 +239,11 @@ def likelihood_of(
     prompts = [sample.example.prompt for sample in samples]
     inputs = processor.apply_chat_template(prompts, generation_mode="image", **MODEL_INPUTS).to(model.device)
     generators = [torch.Generator().manual_seed(sample.seed) for sample in samples]
-    with in_eval_mode(model):  # with gradient checkpointing, a model in training fills no cache
+    # In training, gradient checkpointing would fill no cache. If only drawing weights learn, a prompt's keys are
+    # constants, as in Flow-GRPO, and its activations need not be kept.
+    trained = (part_of(model, name) for name, weight in model.named_parameters() if weight.requires_grad)
+    prompt_learns = torch.is_grad_enabled() and any(part != "drawing" for part in trained)
+    with in_eval_mode(model), torch.set_grad_enabled(prompt_learns):
         work = next(steps_of(model, {**inputs, **settings, "generator": generators}))
     assert work is not None
     return work.likelihood([sample.drawn for sample in samples if sample.drawn])

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from ..data.collator import Processor
-from ..evaluation.picture_metrics import Drawn, PictureMetric, Scorer
+from ..evaluation.picture_metrics import Drawn, OwnModel, PictureMetric, Scorer
 from ..evaluation.predictions import undisturbed
-from ..hub.loading import Checkpoint
 
 
 class Reference:
@@ -51,7 +50,7 @@ class Judges:
         return {metric.name: self.loaded[metric] for metric in metrics}
 
     def load(self, metric: PictureMetric) -> Scorer:
-        scorer = metric.load(Checkpoint.find((self.model, self.processor)), str(self.device))
+        scorer = metric.load(OwnModel(lambda: self.model, self.processor), str(self.device))
         weights = self.reference.active if metric.needs_own_model else nullcontext
 
         def score(drawn: Sequence[Drawn]) -> list[float]:
