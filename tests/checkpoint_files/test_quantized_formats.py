@@ -107,6 +107,13 @@ def test_a_copy_can_be_saved_again_and_loaded_without_its_head(checkpoint, tmp_p
     )
 
 
+@pytest.mark.parametrize("kind", sweep(["fp8", "fp8 blocks"], "fp8 blocks"))
+def test_an_fp8_copy_takes_the_bytes_that_are_foretold(checkpoint, tmp_path, kind):
+    small, _ = loaded(quantized_copy(checkpoint("smolvlm"), tmp_path, kind)[0])
+    for name, weight in quantized_weights(small).items():
+        assert small.hf_quantizer.layers[name].bytes_of(weight.codes) == weight.codes.nbytes + weight.scales.nbytes
+
+
 def test_an_ignore_list_in_the_published_names_is_followed(checkpoint, tmp_path):
     ignore = ["re:.*lm_head", "re:.*multi_modal_projector.*", "re:.*vision_model.*"]
     (small, processor), (plain, _) = map(loaded, quantized_copy(checkpoint("mllama"), tmp_path, "fp8", ignore))

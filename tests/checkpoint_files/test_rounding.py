@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import mm_models
 from mm_models.checkpoints import quantizer, weight_files
-from mm_models.checkpoints.quantizer import LowBits, quantized_weights, round_weights
+from mm_models.checkpoints.quantizer import Codes, LowBits, quantized_weights, round_weights
 from mm_models.errors import CheckpointError, InputError
 from mm_models.kernels.quantized import QuantizedWeight
 from tests.checkpoint_files.helpers import logits, stored_tensors, with_tensors
@@ -172,6 +172,12 @@ def test_a_device_map_counts_the_codes_and_may_offload_them(rounded, load, tmp_p
     assert_close(logits(offloaded, processor), logits(small, processor))
     with pytest.raises(InputError, match="Offloaded"):
         offloaded.save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("codes", [Codes(4, 32), Codes(8, 32), Codes(8, None), Codes(8, None, fp8=True)])
+def test_the_bytes_that_are_foretold_are_those_of_the_codes_and_scales(codes):
+    rounded = codes.rounded(weight := torch.ones(3, 40), weight.device)
+    assert codes.bytes_of(weight) == rounded.codes.nbytes + rounded.scales.nbytes
 
 
 def test_rounding_twice_is_refused(rounded):

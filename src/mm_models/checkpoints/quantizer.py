@@ -31,9 +31,10 @@ class Codes(NamedTuple):
     fp8: bool = False
 
     def bytes_of(self, weight: Tensor) -> int:
-        """With scales of two bytes."""
+        """With its scales, which are float32 for FP8 and otherwise bfloat16."""
         outputs, inputs = weight.shape
-        return outputs * (inputs * self.bits // 8 + 2 * -(-inputs // (self.group_size or inputs)))
+        groups = -(-inputs // (self.group_size or inputs))
+        return outputs * (inputs * self.bits // 8 + groups * (4 if self.fp8 else 2))
 
     def rounded(self, weight: Tensor, device: torch.device) -> QuantizedWeight:
         """A few rows at a time."""
@@ -88,7 +89,8 @@ class LowBits(QuantizerSettings):
         if not self.stored or name.removeprefix(BASE) not in self.stored_layers:
             return None
         scheme = self.stored.likely_scheme(name)
-        return Codes(scheme["num_bits"], scheme.get("group_size"))
+        _, group_size = scheme.get("block_structure") or (1, scheme.get("group_size"))  # each row repeats its block's
+        return Codes(scheme["num_bits"], group_size, scheme.get("type") == "float")
 
     def rounding(self, name: str, layer: Any, on_cpu: bool) -> Codes | None:
         """The weights that each decoding step reads. Rounding a router would reassign tokens. Adapters stay exact."""
