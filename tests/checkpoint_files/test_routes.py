@@ -19,6 +19,7 @@ from mm_models import CheckpointError
 from mm_models.hub.loading import Checkpoint
 from tests.checkpoint_files.helpers import logits, stock_class, stored_tensors
 from tests.checkpoints import FAMILIES
+from tests.processes import PATIENCE
 from tests.sweeps import sweep
 
 each_family = pytest.mark.parametrize("name", sweep(FAMILIES, "bagel", "molmo_o"))
@@ -69,11 +70,11 @@ def test_two_layouts_of_one_class_load_on_two_threads(checkpoint, tiny, monkeypa
 
     def between_building_and_reading(model, dtype):
         (second_built if model.config.has_experts else first_built).set()
-        assert second_built.wait(120)
+        assert second_built.wait(PATIENCE)
         return dtype_plan(model, dtype)
 
     def load(name):
-        assert name == names[0] or first_built.wait(120)
+        assert name == names[0] or first_built.wait(PATIENCE)
         return model_class.from_pretrained(checkpoint(name), dtype=torch.float32).state_dict()
 
     monkeypatch.setattr(model_class, "_get_dtype_plan", between_building_and_reading)

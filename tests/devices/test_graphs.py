@@ -18,6 +18,7 @@ from tests.devices.pretend.graphs import Graph
 from tests.devices.pretend.hardware import H100, T4, hardware
 from tests.devices.pretend.ledger import ledger
 from tests.devices.test_conformance import device_map
+from tests.processes import PATIENCE
 
 SCORED = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
 CLOSE = {"atol": 1e-4, "rtol": 1e-4, "check_device": False}
@@ -129,7 +130,7 @@ def test_threads_take_turns_to_capture(on_gpu, tiny, monkeypatch):
     model, processor = on_gpu("smolvlm")
     optimize(model)
     together, record = Barrier(4), Graph.record
-    hook = model.get_input_embeddings().register_forward_hook(lambda *_: (together.wait(60), None)[1])
+    hook = model.get_input_embeddings().register_forward_hook(lambda *_: (together.wait(PATIENCE), None)[1])
     # A slow capture, into which the other threads would run.
     monkeypatch.setattr(Graph, "record", lambda *arguments: (time.sleep(0.002), record(*arguments)))
     with ThreadPoolExecutor(4) as threads:

@@ -2,14 +2,15 @@
 
 import random
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
-from threading import Event, Semaphore
+from threading import Event, Lock, Semaphore
 
 import torch
 
 from mm_models import Engine
 from tests.conversations import ENCODE, SMALL, TALL, assistant, user
+from tests.processes import PATIENCE
 
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
 
@@ -25,14 +26,14 @@ def alone(model, processor, messages, seed=0, **options):
 
 
 @contextmanager
-def paused(engine):
-    """Holds the engine's thread, so that requests arrive together."""
+def paused(engine, tokens=1):
+    """Holds the engine's thread, so that requests arrive together. Gives the answer in whose first step it waits."""
     held, release = Event(), Event()
-    hold = [lambda _, scores: (held.set(), release.wait(60), scores)[2]]
-    engine.submit([user("Wait.")], logits_processor=hold, **lengthy(1))
-    assert held.wait(60)
+    hold = [lambda _, scores: (held.set(), release.wait(PATIENCE), scores)[2]]
+    running = engine.submit([user("Wait.")], logits_processor=hold, **lengthy(tokens))
+    assert held.wait(PATIENCE)
     try:
-        yield
+        yield running
     finally:
         release.set()
 
@@ -72,6 +73,7 @@ SETTINGS = [
     {"do_sample": True, "temperature": 1.5, "top_k": 30, "seed": 1},
     {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.4, "seed": 2},
 ]
+CROWD = 20  # requests at a time
 
 
 def check_under_pressure(model, plain, processor, requests=200, **limits):
@@ -90,14 +92,24 @@ def check_under_pressure(model, plain, processor, requests=200, **limits):
             probe.submit(messages, max_new_tokens=24).cancel()
         memory = (max(job.max_pages for *_, job in probe.queue.arrived) + 2) * probe.core.runner.page_bytes
 
-    answers, places = [], Semaphore(20)
-    with Engine(model, processor, 12, max_num_batched_tokens=48, kv_memory=memory, **limits) as engine:
+    answers, places, submitting = [], Semaphore(CROWD), Lock()
+
+    def cancel(number):
+        with submitting:  # its first text may come before `submit` has returned
+            answers[number].cancel()
+
+    limits |= {"max_num_batched_tokens": 48, "kv_memory": memory}
+    with Engine(model, processor, 12, **limits) as engine, ExitStack() as pause:
+        pause.enter_context(paused(engine))  # until there is a crowd, which a slow caller would never build up
         for number, ((conversation, setting), length) in enumerate(zip(kinds, lengths, strict=True)):
-            assert places.acquire(timeout=120)  # each arrives when another leaves
+            if number == CROWD:
+                pause.close()
+            assert places.acquire(timeout=PATIENCE)  # each arrives when another leaves
             options = SETTINGS[setting] | {"max_new_tokens": length}
             options["min_new_tokens"] = min(length, options.get("min_new_tokens", 0))
-            cancels = (lambda _, n=number: [own.cancel() for own in answers[n : n + 1]]) if number % 9 == 4 else None
-            answers.append(engine.submit(CONVERSATIONS[conversation], on_text=cancels, **options))
+            cancels = (lambda _, number=number: cancel(number)) if number % 9 == 4 else None
+            with submitting:
+                answers.append(engine.submit(CONVERSATIONS[conversation], on_text=cancels, **options))
             answers[-1].add_done_callback(lambda _: places.release())
             if number % 23 == 7:
                 answers[-1].cancel()

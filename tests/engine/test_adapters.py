@@ -118,8 +118,7 @@ def test_a_changed_model_fails_what_was_running_and_serves_nothing_stale(load, c
     wanted = alone(twin.get_base_model(), processor, ONE_PICTURE, **lengthy(8))
     with Engine(model, processor) as engine:
         before = engine.submit(ONE_PICTURE, **lengthy(8)).result()
-        running = engine.submit(TEXT_ONLY, **lengthy(1500))
-        with paused(engine):
+        with paused(engine, tokens=8) as running:
             change(model)
             after = engine.submit(ONE_PICTURE, **lengthy(8))
     assert before.token_ids != after.result().token_ids == wanted and after.result().cached_tokens == 0

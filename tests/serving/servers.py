@@ -105,6 +105,11 @@ class Server(Client):
     def braked(self):
         return register_module_forward_pre_hook(crawl)
 
+    def held(self, unless=lambda: False):
+        """The engine takes requests and cancellations, but no steps. A short answer would outrun a brake."""
+        core = self.service.engine.core
+        return patch.object(core, "step", lambda step=core.step: step() if unless() else time.sleep(0.01))
+
 
 def serve(words, brake, prepare):
     """In the server's process."""

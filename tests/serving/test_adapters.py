@@ -13,6 +13,7 @@ from mm_models.errors import InputError
 from mm_models.serving.settings import named_adapters
 from tests.conversations import WIDE
 from tests.engine.test_adapters import adapted
+from tests.processes import until
 from tests.serving.servers import Server, ServerProcess
 
 
@@ -45,9 +46,9 @@ def test_two_adapters_and_the_base_model_answer_at_once_as_they_do_alone(checkpo
         listed = [(model.id, model.parent) for model in server.client.models.list()]
         assert listed == [("base", None), ("a", "base"), ("b", "base")]
         assert server.client.models.retrieve("b").id == "b"
-        with server.braked():
+        with server.held():
             answers = clients.map(lambda name: said(server, name), alone)
-            server.wait_for(running=3)
+            until(lambda: server.service.engine.core.waiting == 3)
         assert list(answers) == list(alone.values())
         with pytest.raises(openai.NotFoundError, match="'a' and 'b', not 'c'"):
             said(server, "c")

@@ -62,9 +62,9 @@ def test_concurrent_answers_equal_lone_ones_streamed_or_not(served, name):
         return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
     with ThreadPoolExecutor(len(requests)) as clients:
-        with server.braked():
+        with server.held():
             together = clients.map(streamed, requests)
-            until(lambda: server.metric("running") >= 3)
+            until(lambda: server.service.engine.core.waiting == len(requests))
         together = list(together)
     assert together == [texts(server.chat(*parts, **fields))[0] for parts, fields in requests]
     assert len(set(together)) > 4

@@ -96,4 +96,4 @@ def test_a_pdf_that_would_never_finish_is_given_up(served, monkeypatch):
     monkeypatch.setattr(pictures, "DOWNLOAD_SECONDS", 0.5)
     with pytest.raises(openai.BadRequestError, match=r"took too long|needs more than"):
         server.chat(file_part(nested_pdf(12)), "Total?")
-    assert server.metric("places_taken") == 0
+    server.wait_for(places_taken=0)

@@ -178,7 +178,7 @@ def test_an_edit_takes_no_mask_and_no_local_file(served, tmp_path):
 def test_a_long_drawing_stops_nothing_and_ends_when_its_client_leaves(served, best_of):
     server, body = served("bagel"), {"prompt": "a pear", "num_inference_steps": 200, "best_of": best_of}
     images, abandoned = server.metric("images_total"), server.metric("abandoned_total")
-    with server.braked():
+    with server.held(unless=lambda: len(server.service.engine.core.jobs) > 1):  # it advances only beside the chat
         connection = server.send("/v1/images/generations", body)
         until(lambda: server.metric("waiting") + server.metric("running") > 0)
         assert server.metric("places_taken") == (best_of or 1)

@@ -1,11 +1,9 @@
 """The page, as a visitor uses it. Each test also shows that nothing is fetched from outside."""
 
+import itertools
 import json
 import re
-from contextlib import contextmanager
 from dataclasses import replace
-from threading import Event
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -78,17 +76,6 @@ def dictate(monkeypatch, server, text):
         return usual(*arguments) | {"logits_processor": [steer]}
 
     monkeypatch.setattr(chat, "engine_options", options)
-
-
-@contextmanager
-def paused(server):
-    """The engine waits at its next turn."""
-    core, go_on = server.service.engine.core, Event()
-    with patch.object(core, "step", lambda step=core.step: go_on.wait() and step()):
-        try:
-            yield
-        finally:
-            go_on.set()
 
 
 def noise(side):
@@ -260,7 +247,8 @@ def test_a_wait_shows_its_progress_and_can_be_stopped(page, server, name, words)
         tab.set(num_inference_steps=200)
     else:
         tab.attach(png(WIDE))
-    with server.braked() if name == "Draw" else paused(server):
+    steps = itertools.count()
+    with server.held(unless=lambda: name == "Draw" and next(steps) < 5):
         tab.start("the cups")
         expect(tab.progress).to_have_text(re.compile(rf"{words}… \d+ s"))
         tab.button("Stop").click()
@@ -301,7 +289,7 @@ def test_what_is_typed_straight_after_sending_a_large_photo_stays(page):
 def test_draw_is_disabled_during_a_drawing_and_a_picture_stays_with_its_prompt(page, server):
     tab = Tab(page, "Draw")
     tab.set(**QUICK)
-    with paused(server):
+    with server.held():
         tab.start("a pear")
         expect(tab.button("Draw")).to_be_disabled()
         tab.box.fill("a plum")

@@ -113,6 +113,7 @@ def test_only_a_batch_and_a_few_more_are_decoded_and_none_is_kept_at_full_size(s
         last = client.submit(server.chat, LARGE, "Hi", **GREEDY)
         server.wait_for(places_taken=7, waiting=6)
         until(lambda: server.service.engine.waiting == 1 and server.service.held_back == 5)
+        until(lambda: server.service.budget.left == server.service.budget.limit)
         alive = [reference() is not None for reference in decoded]
         for connection in connections:
             connection.close()
@@ -125,7 +126,7 @@ def test_an_edit_and_a_refusal_keep_no_picture(served, decoded):
     with pytest.raises(openai.BadRequestError, match="context"):
         served("smolvlm", max_batch_size=1).chat(LARGE, "pear " * 1000)
     server = served("bagel")
-    with server.braked():
+    with server.held():
         edit = {"prompt": "redder", "images": [{"image_url": data_url(LARGE)}], "num_inference_steps": 200}
         connection = server.send("/v1/images/edits", edit)
         until(lambda: len(decoded) == 2 and server.service.held_back == 0)
