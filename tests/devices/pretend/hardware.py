@@ -17,6 +17,7 @@ class Hardware:
     count: int = 3
     capability: tuple[int, int] = H100
     memory: int | None = None  # bytes on each GPU. Without a limit nothing is counted, which is faster
+    is_hollow: bool = False  # whether meta tensors may lie on them: see hollow.py
 
     @contextmanager
     def changed(self, **changes):

@@ -75,6 +75,13 @@ def round_to_fp8(hidden):
     return QuantizedWeight.in_fp8(hidden)[:2]
 
 
+# For hollow tensors.
+for operator in (decoding.add_and_norm, decoding.paged_attention, elementwise.swiglu, elementwise.fused_rotate):
+    operator.register_fake(lambda first, *_: first.new_empty(first.shape))
+quantized.dequantize.register_fake(dequantize)
+quantized.quantized_product.register_fake(lambda hidden, codes, *_: hidden.new_empty(len(hidden), len(codes)))
+
+
 def scaled_mm(rows, columns, row_scales, _, column_scales, __, bias, output_dtype, use_fast_accum):
     ledger.launches["scaled_mm"] += 1
     output = (rows.float() * row_scales) @ (columns.float() * column_scales)

@@ -5,7 +5,8 @@ import sys
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.devices.pretend.hardware import allocate
+from tests.devices.pretend.hardware import allocate, hardware
+from tests.devices.pretend.hollow import hollow_result
 from tests.devices.pretend.ledger import ledger, thread, wait
 from tests.devices.pretend.rules import CPU, place_of, result_device
 
@@ -101,7 +102,8 @@ def run(operator, args, kwargs):
     args, kwargs = memory_of(args), {name: memory_of(value) for name, value in kwargs.items()}
     if asks_for_gpu:
         kwargs["device"] = CPU
-    result = operator(*args, **kwargs)
+    is_hollow = hardware.is_hollow and not operator.is_view and any(memory_of(own).is_meta for own in tensors)
+    result = hollow_result(operator, args, kwargs, place) if is_hollow else operator(*args, **kwargs)
     if not operator.is_view and place.type == "cuda":
         for memory in tensors_in(result):
             allocate(memory, place)
