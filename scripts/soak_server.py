@@ -26,7 +26,8 @@ SCHEMA["additionalProperties"] = False
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
 BRIEF = {"max_tokens": 6, "temperature": 0}
 MOST_GROWTH = 0.03  # of resident memory, from the first half's peak to the second's
-TINY_KV_MEMORY = 2**23  # so that the prefix cache is full early, and any later growth is a leak
+# As many as the tiny model's encoder cache holds. In the mix they would take 8,500 requests, and look like a leak.
+TINY_CACHED_PICTURES = 256
 
 known_photo = cache(photo_url)
 
@@ -139,9 +140,11 @@ def main():
     folder = tempfile.TemporaryDirectory()
     model = tiny_checkpoint(folder.name) if args.tiny else DEFAULT_MODEL
     command = [model if word == DEFAULT_MODEL else word for word in OURS] + ["--name", DEFAULT_MODEL]
-    command += ["--kv-memory", str(TINY_KV_MEMORY)] if args.tiny else []
     with folder, started(command, DEFAULT_MODEL) as server, ThreadPoolExecutor(args.clients) as pool:
-        passed, memory = zip(*pool.map(partial(send, Clients(server)), range(len(kinds)), kinds), strict=True)
+        clients = Clients(server)
+        if args.tiny:
+            list(pool.map(clients.new_picture, range(len(kinds), len(kinds) + TINY_CACHED_PICTURES)))
+        passed, memory = zip(*pool.map(partial(send, clients), range(len(kinds)), kinds), strict=True)
         server.chat(question("Hello"), **BRIEF)  # by its end the server has seen the last client leave
         held, cancelled = metric(server, "running") + metric(server, "waiting"), metric(server, "abandoned_total")
         held += metric(server, "places_taken")
