@@ -17,7 +17,7 @@ from mm_models.evaluation.drawings import draw_all
 from mm_models.evaluation.examples import Example
 from mm_models.evaluation.picture_metrics import Drawn, Judge, OwnModel
 from mm_models.hub.loading import Checkpoint
-from mm_models.training.drawing_rewards import GroupTrainer, Sample, advantages_of, likelihood_of
+from mm_models.training.drawing_rewards import GroupTrainer, Rollout, advantages_of, likelihood_of
 from mm_models.training.reference import Judges
 from tests.checkpoints import DRAWING, EDITING
 from tests.conversations import assistant, user
@@ -105,13 +105,13 @@ def test_before_an_update_the_ratio_to_what_the_engine_sampled_is_one(name, chec
     sampled = sampled_log_probs(monkeypatch)
     drawn = list(draw_all(tuned, processor, wanted, settings))
 
-    samples = [Sample(row, 0, seed, output) for (row, seed), output in zip(wanted, drawn, strict=True)]
-    log_probs = likelihood_of(model, processor, samples, settings).log_probs
+    rollouts = [Rollout(row, 0, seed, output) for (row, seed), output in zip(wanted, drawn, strict=True)]
+    log_probs = likelihood_of(model, processor, rollouts, settings).log_probs
     ratio = (log_probs.detach() - torch.tensor([sampled[seed] for _, seed in wanted])).exp()
     assert float((ratio - 1).abs().max()) < (5e-6 if name == "bagel" else 2e-4)
     log_probs.sum().backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in model.parameters())
-    unguided = likelihood_of(model, processor, samples, settings | {"guidance_scale": 1.0}).log_probs
+    unguided = likelihood_of(model, processor, rollouts, settings | {"guidance_scale": 1.0}).log_probs
     assert float((unguided - log_probs).detach().abs().max()) > 1e-3
 
 
@@ -128,9 +128,9 @@ def test_a_step_makes_the_better_pictures_likelier(name, method, run, monkeypatc
 
     def watched(trainer, batch):
         if trainer.state.global_step == 1:  # the round's second update
-            found = likelihood_of(trainer.drawer, trainer.processor, batch["samples"], trainer.settings).log_probs
-            changes = (found.detach() - trainer.old_log_probs[batch["samples"][0].seed]).mean(1).tolist()
-            gains.extend(sample.advantage * change for sample, change in zip(batch["samples"], changes, strict=True))
+            found = likelihood_of(trainer.drawer, trainer.processor, batch["rollouts"], trainer.settings).log_probs
+            changes = (found.detach() - trainer.old_log_probs[batch["rollouts"][0].seed]).mean(1).tolist()
+            gains.extend(own.advantage * change for own, change in zip(batch["rollouts"], changes, strict=True))
         return loss_of(trainer, batch)
 
     monkeypatch.setattr(GroupTrainer, "loss_of", watched)

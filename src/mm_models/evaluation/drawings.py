@@ -41,7 +41,7 @@ def draw_all(
 def check_drawing(skeleton: Any, processor: Processor, settings: Mapping[str, Any]) -> None:
     """Raises unless the model can draw with these options. It needs no weights."""
     DrawingRequest("a pear", settings=settings).check(skeleton, processor)
-    check_options({}, {name: value for name, value in settings.items() if name.endswith("_scale")})
+    check_options({}, {name: settings.get(name) for name in ("guidance_scale", "image_guidance_scale")})
 
 
 def sketch(image: Image.Image) -> np.ndarray:

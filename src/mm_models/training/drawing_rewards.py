@@ -20,7 +20,7 @@ from ..evaluation.examples import Example
 from ..evaluation.picture_metrics import Drawn, PictureMetric, checked_scores
 from ..evaluation.predictions import in_eval_mode
 from ..generation.answers import MODEL_INPUTS
-from ..generation.drawing import DrawingOutput, Likelihood, steps_of
+from ..generation.drawing import DrawingOutput, Likelihood, check_options, steps_of
 from ..hub.estimate import MAX_BATCH_TOKENS
 from .drawing_arguments import SAMPLING, DrawingGRPOConfig
 from .drawing_objectives import DrawingObjective, DrawingTrainer
@@ -48,13 +48,11 @@ class DrawingRewards(DrawingObjective):
         self.metrics = recipe.chosen_rewards.of_pictures
         self.generations = given.get("num_generations", DrawingGRPOConfig.num_generations)
         self.iterations = given.get("num_iterations", 1)
-        self.settings = (
-            skeleton.exploration | recipe.drawing | {name: given[name] for name in SAMPLING if name in given}
-        )
-        if not (
-            type(self.generations) is type(self.iterations) is int and self.generations >= 2 and self.iterations >= 1
-        ):
-            raise InputError("num_generations must be a whole number of at least 2, and num_iterations of at least 1.")
+        sampling = {name: given[name] for name in SAMPLING if name in given}
+        self.settings = skeleton.exploration | recipe.drawing | sampling
+        check_options({"num_generations": self.generations, "num_iterations": self.iterations}, {})
+        if self.generations < 2:
+            raise InputError("GRPO compares pictures of one prompt, so num_generations must be at least 2.")
         if not hasattr(skeleton.generate_images, "steps"):
             raise InputError(f"{processor.family} does not say how likely its pictures are, which GRPO needs.")
         check_drawing(skeleton, processor, self.settings)
@@ -96,8 +94,9 @@ class DrawingRewards(DrawingObjective):
             raise InputError("save_steps must be a multiple of num_iterations.")
         if self.recipe.arguments.keys() & {"train_sampling_strategy", "ignore_data_skip", "auto_find_batch_size"}:
             raise InputError(f"{self.title} orders and batches its rows itself. Leave out the arguments for that.")
-        forced = {"max_steps": steps, "save_steps": saves + -saves % self.iterations, "dataloader_num_workers": 0}
+        forced = {"max_steps": steps, "save_steps": saves + -saves % self.iterations}
         forced |= {"num_generations": self.generations, "train_sampling_strategy": "sequential"}
+        forced["dataloader_num_workers"] = self.recipe.arguments.get("dataloader_num_workers", 0)  # they would idle
         return {"epsilon": self.skeleton.clip_range} | arguments | forced
 
     def prediction_batch_size(self, args: TrainingArguments, max_tokens: int) -> int:
@@ -114,7 +113,7 @@ class DrawingRewards(DrawingObjective):
 
 
 @dataclass
-class Sample:
+class Rollout:
     """One picture of a group, from its seed to its advantage."""
 
     example: Example
@@ -130,7 +129,7 @@ class Scored(NamedTuple):
     sketch: np.ndarray
 
 
-class Turns(torch.utils.data.Dataset[Sample]):
+class Turns(torch.utils.data.Dataset[Rollout]):
     """Every picture of the run, step after step. It depends on the seed alone, so a resumed run finds the same."""
 
     def __init__(self, rows: Dataset, args: Any) -> None:
@@ -143,12 +142,16 @@ class Turns(torch.utils.data.Dataset[Sample]):
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, index: int) -> Sample:
+    def __getitem__(self, index: int) -> Rollout:
         step, place = divmod(index, self.per_step)
         picture = step // self.args.num_iterations * self.per_step + place
         group = picture // self.args.num_generations
         seed = Random(repr((self.args.seed, picture))).getrandbits(62)
-        return Sample(Example.of(self.rows[self.order[group]]), group, seed)
+        return Rollout(Example.of(self.rows[self.order[group]]), group, seed)
+
+
+def collate_rollouts(rollouts: list[Rollout]) -> dict[str, list[Rollout]]:
+    return {"rollouts": rollouts}
 
 
 class GroupTrainer(DrawingTrainer):
@@ -162,11 +165,11 @@ class GroupTrainer(DrawingTrainer):
         rewards: Sequence[PictureMetric],
         judges: Judges,
     ) -> None:
-        super().__init__(model, args, lambda samples: {"samples": samples}, train_dataset=turns)
+        super().__init__(model, args, collate_rollouts, train_dataset=turns)
         self.processor, self.settings = processor, settings
         self.scorers = judges.scorers(rewards)
         self.reference = judges.reference if args.beta else None
-        self.round: list[dict[str, list[Sample]]] = []
+        self.round: list[dict[str, list[Rollout]]] = []
         self.old_log_probs: dict[int, Tensor] = {}  # of the round's batches, by their first seeds
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
@@ -174,25 +177,25 @@ class GroupTrainer(DrawingTrainer):
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         if self.state.global_step % self.args.num_iterations == 0:
             self.round, self.old_log_probs = batches, {}
-            self.draw_and_score([sample for batch in batches for sample in batch["samples"]])
+            self.draw_and_score([rollout for batch in batches for rollout in batch["rollouts"]])
         return self.round, None
 
-    def draw_and_score(self, samples: Sequence[Sample]) -> None:
-        wanted = [(sample.example, sample.seed) for sample in samples]
+    def draw_and_score(self, rollouts: Sequence[Rollout]) -> None:
+        wanted = [(rollout.example, rollout.seed) for rollout in rollouts]
         outputs = list(draw_all(self.model, self.processor, wanted, self.settings))
-        drawn = [Drawn(output.images[0], sample.example) for output, sample in zip(outputs, samples, strict=True)]
+        drawn = [Drawn(output.images[0], rollout.example) for output, rollout in zip(outputs, rollouts, strict=True)]
         scores = [checked_scores(name, scorer, drawn) for name, scorer in self.scorers.items()]
         own = [
-            Scored(sample.group, rewards, sketch(picture.image))
-            for sample, picture, rewards in zip(samples, drawn, zip(*scores, strict=True), strict=True)
+            Scored(rollout.group, rewards, sketch(picture.image))
+            for rollout, picture, rewards in zip(rollouts, drawn, zip(*scores, strict=True), strict=True)
         ]
         scored = gather_object(own)  # a group may lie in several processes
         rewards = torch.tensor([picture.rewards for picture in scored], dtype=torch.float64)  # (pictures, rewards)
         totals = rewards @ rewards.new_tensor(self.args.reward_weights or [1.0] * len(scores))
         groups = torch.tensor([picture.group for picture in scored])
         advantages = advantages_of(totals, groups, self.args.scale_rewards).split(len(own))[self.args.process_index]
-        for sample, output, advantage in zip(samples, outputs, advantages.tolist(), strict=True):
-            sample.drawn, sample.advantage = output, advantage
+        for rollout, output, advantage in zip(rollouts, outputs, advantages.tolist(), strict=True):
+            rollout.drawn, rollout.advantage = output, advantage
 
         self.figures["reward"] += totals.tolist()
         for name, values in zip(self.scorers, rewards.T.tolist(), strict=True):
@@ -201,18 +204,18 @@ class GroupTrainer(DrawingTrainer):
             self.figures["reward_std"].append(float(totals[groups == group].std(correction=0)))
             self.figures["variety"].append(variety([picture.sketch for picture in scored if picture.group == group]))
 
-    def loss_of(self, batch: dict[str, list[Sample]]) -> Tensor:
-        samples = batch["samples"]
+    def loss_of(self, batch: dict[str, list[Rollout]]) -> Tensor:
+        rollouts = batch["rollouts"]
         if self.reference is not None:
             with self.reference.active():
-                reference = likelihood_of(self.drawer, self.processor, samples, self.settings)
-        policy = likelihood_of(self.drawer, self.processor, samples, self.settings)
+                reference = likelihood_of(self.drawer, self.processor, rollouts, self.settings)
+        policy = likelihood_of(self.drawer, self.processor, rollouts, self.settings)
         log_probs = policy.log_probs  # (pictures, codes or noisy steps)
         # The old ones come from this pass too, since the engine's rounding can exceed a flow's clip range.
-        old_log_probs = self.old_log_probs.setdefault(samples[0].seed, log_probs.detach())
+        old_log_probs = self.old_log_probs.setdefault(rollouts[0].seed, log_probs.detach())
         ratio = (log_probs - old_log_probs).exp()
         clipped = ratio.clamp(1 - self.args.epsilon, 1 + self.args.epsilon)
-        advantages = ratio.new_tensor([[sample.advantage] for sample in samples])
+        advantages = ratio.new_tensor([[rollout.advantage] for rollout in rollouts])
         losses = torch.maximum(-advantages * ratio, -advantages * clipped)
         if self.args.num_iterations > 1:
             self.note("clip_ratio", (losses > -advantages * ratio).float().mean(1))
@@ -233,12 +236,12 @@ def advantages_of(rewards: Tensor, groups: Tensor, scale_rewards: str) -> Tensor
 
 
 def likelihood_of(
-    model: Any, processor: Processor, samples: Sequence[Sample], settings: Mapping[str, Any]
+    model: Any, processor: Processor, rollouts: Sequence[Rollout], settings: Mapping[str, Any]
 ) -> Likelihood:
     """Begins the same drawings again, so that guidance and all other settings are the very ones that sampled."""
-    prompts = [sample.example.prompt for sample in samples]
+    prompts = [rollout.example.prompt for rollout in rollouts]
     inputs = processor.apply_chat_template(prompts, generation_mode="image", **MODEL_INPUTS).to(model.device)
-    generators = [torch.Generator().manual_seed(sample.seed) for sample in samples]
+    generators = [torch.Generator().manual_seed(rollout.seed) for rollout in rollouts]
     # In training, gradient checkpointing would fill no cache. If only drawing weights learn, a prompt's keys are
     # constants, as in Flow-GRPO, and its activations need not be kept.
     trained = (part_of(model, name) for name, weight in model.named_parameters() if weight.requires_grad)
@@ -246,4 +249,4 @@ def likelihood_of(
     with in_eval_mode(model), torch.set_grad_enabled(prompt_learns):
         work = next(steps_of(model, {**inputs, **settings, "generator": generators}))
     assert work is not None
-    return work.likelihood([sample.drawn for sample in samples if sample.drawn])
+    return work.likelihood([rollout.drawn for rollout in rollouts if rollout.drawn])
