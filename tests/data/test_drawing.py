@@ -56,12 +56,14 @@ def test_rows_with_answers_keep_them(folder):
         {"instruction": "a plum", "source": "pear.jpg", "target": "pics/plum.png"},
         {"prompt": "Hi", "completion": "Hello"},
         qa(),
+        {"prompt": "What?", "image": "pear.jpg", "answer": "A pear."},
     ]
     assert seen(to_draw(write_rows(folder / "rows.jsonl", rows))) == [
         [("user", "a pear"), ("assistant", PEAR)],
         [("user", PEAR, "a plum"), ("assistant", PLUM)],
         [("user", "Hi"), ("assistant", "Hello")],
         ASKED,
+        [("user", PEAR, "What?"), ("assistant", "A pear.")],
     ]
 
 

@@ -16,6 +16,7 @@ from mm_models.errors import InputError
 from mm_models.evaluation.drawings import draw_all
 from mm_models.evaluation.examples import Example
 from mm_models.evaluation.picture_metrics import Drawn, Judge, OwnModel
+from mm_models.generation.drawing_request import DrawingRequest
 from mm_models.hub.loading import Checkpoint
 from mm_models.training.drawing_rewards import GroupTrainer, Rollout, advantages_of, likelihood_of
 from mm_models.training.reference import Judges
@@ -244,6 +245,10 @@ JUDGED = ("prompts.txt", "--reward", "judge")
         ("janus_pro_hf", (*JUDGED, "--image-guidance", 2), "", "has no `image_guidance_scale`"),
         ("janus_pro_hf", JUDGED, "temperature: 0", "temperature must be positive"),
         ("janus_pro_hf", ("edits.jsonl", "--reward", "judge"), "", "Row 1: .*edit"),
+        ("janus_pro_hf", (*JUDGED, "--size", 4096), "", "exceed the model's context"),
+        ("janus_pro_hf", (*JUDGED, "--parts", "vision"), "", "must include language or drawing"),
+        ("bagel", ("pairs.jsonl", "--task", "draw", "--parts", "language"), "", "must include drawing"),
+        ("bagel", ("texts.jsonl", "--reward", "judge"), "", "Row 1: .* needs a prompt to draw"),
         ("bagel", JUDGED, "noise_level: 0", "noise_level must be a positive"),
         ("bagel", JUDGED, "temperature: 0.5", "has no `temperature`"),
         ("bagel", JUDGED, "num_inference_steps: 2.5", "whole number"),
@@ -269,6 +274,28 @@ def test_mistakes_show_before_any_weight_is_read(name, options, yaml, message, r
     monkeypatch.setattr(Checkpoint, "from_pretrained", lambda *_, **__: pytest.fail("The weights were read."))
     with pytest.raises(InputError, match=message):
         run(*options, model=name, yaml=yaml)
+
+
+@pytest.mark.parametrize("name", ["janus_pro_hf", "chameleon_anole"])
+def test_a_row_without_room_for_its_picture_is_named_beforehand(name, load):
+    model, processor = load(name)
+    prompt = "a long pear"
+    length = DrawingRequest(prompt).inputs(processor)["input_ids"].shape[1] + model.picture_tokens()
+    model.config.get_text_config().max_position_embeddings = length
+    assert DrawingRequest(prompt).run(model, processor).tokens.numel() == model.picture_tokens()
+    mm_models.evaluate([prompt], model=(model, processor), metrics=[red], count=1)
+    model.config.get_text_config().max_position_embeddings -= 1
+    with pytest.raises(InputError, match=r"Row 2: .* exceed the model's context"):
+        mm_models.finetune(["a", prompt], "out", model=(model, processor), rewards=[red])
+    with pytest.raises(InputError, match=r"Row 2: .* exceed the model's context"):
+        mm_models.evaluate(["a", prompt], model=(model, processor), metrics=[red])
+    assert not Path("out").exists()
+
+
+def test_an_adapter_without_weights_that_draw_is_no_start(load):
+    with_lora(load("bagel")[0], "language").save_pretrained("reader")
+    with pytest.raises(InputError, match="adapts no weights that draw"):
+        mm_models.finetune("prompts.txt", "out", model="reader", rewards=[red])
 
 
 @pytest.mark.parametrize("name", sweep(EDITING, "bagel"))

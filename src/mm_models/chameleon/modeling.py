@@ -159,6 +159,9 @@ class MMChameleonForCausalLM(DrawingForCausalLM):
     def grid_side(self) -> int:
         return self.config.vq_config.resolution // self.model.autoencoder.spec.stride
 
+    def picture_tokens(self, height: int | None = None, width: int | None = None) -> int:
+        return self.grid_side**2
+
     @stepwise
     def generate_images(
         self,

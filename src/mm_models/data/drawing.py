@@ -2,7 +2,6 @@
 
 from .chats import Turn, read_prompt
 from .fields import RowFields, alternatives
-from .options import folded
 from .pictures import looks_like_picture
 from .preferences import is_pair_of_pictures, is_published_pair, wants_pictures
 from .values import FieldError
@@ -26,8 +25,8 @@ def prompt_to_draw(fields: RowFields) -> str | None:
 
 
 def has_text_answer(fields: RowFields, name: str) -> bool:
-    """One file may mix drawing with questions. Beside a prompt, an `answer` is what a reward checks the drawing by."""
-    is_asked = folded(fields.column(name)) in ("question", "query", "instruction")
+    """One file may mix drawing with questions. A `question` beside a prompt takes the `answer` for itself."""
+    is_asked = name == "question" or not fields.has("question")
     answers = ("completion", "response", "output", *(("answer", "answers") if is_asked else ()))
     return name != "text" and any(map(fields.has, answers))
 

@@ -14,6 +14,7 @@ from transformers.utils.logging import tqdm
 
 from ..data.collator import Processor
 from ..engine.engine import Engine
+from ..errors import InputError
 from ..generation.drawing import DrawingOutput, check_options
 from ..generation.drawing_request import DrawingRequest
 from ..processing.images import read_picture
@@ -38,10 +39,17 @@ def draw_all(
             yield from [future.result() for future in futures]
 
 
-def check_drawing(skeleton: Any, processor: Processor, settings: Mapping[str, Any]) -> None:
-    """Raises unless the model can draw with these options. It needs no weights."""
-    DrawingRequest("a pear", settings=settings).check(skeleton, processor)
+def check_drawing(
+    skeleton: Any, processor: Processor, settings: Mapping[str, Any], rows: Iterable[Example] = ()
+) -> None:
+    """Raises unless the model can draw these rows with these options. It needs no weights."""
+    DrawingRequest("A", settings=settings).check(skeleton, processor)
     check_options({}, {name: settings.get(name) for name in ("guidance_scale", "image_guidance_scale")})
+    for row in (row for row in rows if row.wants_image and row.prompt):
+        try:
+            DrawingRequest(row.prompt, settings=settings).check(skeleton, processor)
+        except InputError as error:
+            raise InputError(f"Row {row.number}: {error}") from None
 
 
 def sketch(image: Image.Image) -> np.ndarray:

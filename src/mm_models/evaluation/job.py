@@ -122,7 +122,7 @@ def evaluate(
     if drawing and not (checked[0].draws and drawings != 0):
         raise InputError("`size`, `guidance`, `image_guidance` and `steps` are for drawings, and none are asked for.")
     for checkpoint, processor in zip(checkpoints, processors, strict=True) if drawing or chosen.of_pictures else ():
-        check_drawing(checkpoint.skeleton(), processor, drawing)
+        check_drawing(checkpoint.skeleton(), processor, drawing, examples)
 
     with TemporaryDirectory() as folder:
         predictions, drawn, galleries = [], [], []

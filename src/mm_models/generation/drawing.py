@@ -159,6 +159,10 @@ class DrawingForCausalLM(MultimodalForCausalLM):
         """Raises unless the model can draw at this size. It needs no weights."""
         raise NotImplementedError
 
+    def picture_tokens(self, height: int | None = None, width: int | None = None) -> int:
+        """How much of the context a drawing takes after its prompt."""
+        return 0
+
     def drawing_prompt(
         self, ids: Tensor, mask: Tensor | None, pixel_values: Tensor | None = None, image_sizes: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:

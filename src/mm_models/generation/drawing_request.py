@@ -62,12 +62,14 @@ class DrawingRequest:
 
     def check(self, model: Any, processor: MultimodalProcessor[Any]) -> None:
         """Raises what drawing would. The model needs no weights, so mistakes show before they load."""
-        self.inputs(processor)
+        inputs = self.inputs(processor)
         if foreign := self.settings.keys() - inspect.signature(model.generate_images).parameters.keys():
             raise InputError(f"{processor.family} has no `{min(foreign)}` to set.")
         model.require_autoencoder(decoding=True)
         if {"height", "width"} <= self.settings.keys():
             model.check_size(self.settings["height"], self.settings["width"])
+        tokens = model.picture_tokens(self.settings.get("height"), self.settings.get("width"))
+        model.check_room(inputs["attention_mask"], tokens)
         if self.is_judged:
             Question.of(self.messages).check(processor)
 

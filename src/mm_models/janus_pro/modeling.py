@@ -169,6 +169,10 @@ class MMJanusProForCausalLM(DrawingForCausalLM):
     def check_size(self, height: int, width: int) -> None:
         grid_shape(height, width, self.model.spec.conv.stride)
 
+    def picture_tokens(self, height: int | None = None, width: int | None = None) -> int:
+        spec = self.model.spec
+        return math.prod(spec.vit.grid_side if side is None else side // spec.conv.stride for side in (height, width))
+
     @stepwise
     def generate_images(
         self,

@@ -22,9 +22,11 @@ from ..generation.answers import unwrapped
 from ..integrations.transformers_trainer import through_wrappers
 from ..processing.messages import read_conversation
 from .drawing_arguments import DrawingDPOConfig
+from .lora import part_of
 from .objectives import LearningRates, Objective, chosen_and_rejected
 from .recipe import Recipe
 from .reference import Judges, Reference
+from .starting_point import StartingPoint
 
 
 class DrawingObjective(Objective):
@@ -44,6 +46,19 @@ class DrawingObjective(Objective):
         }
         if given := [name for name, value in options.items() if value]:
             raise InputError(f"This run is {self.title}, which cannot be combined with `{given[0]}`.")
+
+    def check_start(self, start: StartingPoint) -> None:
+        """Raises if no weight would train that decides the picture."""
+        wanted = self.skeleton.picture_parts
+        if self.recipe.parts and not {*self.recipe.parts} & {*wanted}:
+            raise InputError(f"To change what is drawn, `parts` must include {' or '.join(wanted)}.")
+        if start.checkpoint.is_adapter and not self.recipe.full:
+            names = start.checkpoint.source.shapes("adapter_model.safetensors")
+            adapted = {part_of(self.skeleton, name.removeprefix("base_model.model.")) for name in names}
+            if adapted and not adapted & {*wanted, None}:  # None: others' adapters have the published names
+                raise InputError(
+                    f"{start.checkpoint.name} adapts no weights that draw. Merge it with `export`, and start from that."
+                )
 
     def usual_parts(self, skeleton: Any, draws: bool) -> list[str]:
         return [part for part in super().usual_parts(skeleton, draws) if part in skeleton.picture_parts]

@@ -21,6 +21,7 @@ from ..evaluation.picture_metrics import Drawn, PictureMetric, checked_scores
 from ..evaluation.predictions import in_eval_mode
 from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingOutput, Likelihood, check_options, steps_of
+from ..generation.drawing_request import DrawingRequest
 from ..hub.estimate import MAX_BATCH_TOKENS
 from .drawing_arguments import SAMPLING, DrawingGRPOConfig
 from .drawing_objectives import DrawingObjective, DrawingTrainer
@@ -66,7 +67,11 @@ class DrawingRewards(DrawingObjective):
         if example.rejected:
             raise InputError("It has a rejected answer, which a reward would ignore. Leave out `rewards` to run DPO.")
         if not (example.prompt and example.wants_image):
-            raise InputError(f"The reward {self.metrics[0].name} needs a prompt to draw, and no answer in text.")
+            raise InputError(
+                f"The reward {self.metrics[0].name} needs a prompt to draw. If its answer in text is only a note, "
+                'pass `columns={"answer": None}`.'
+            )
+        DrawingRequest(example.prompt, settings=self.settings).check(self.skeleton, self.processor)
         self.recipe.chosen_rewards.check_row(example, self.processor)
 
     def step_size(self, max_tokens: int, processes: int) -> StepSize:

@@ -21,8 +21,8 @@ from ..errors import InputError, cannot_draw
 from ..evaluation.drawings import check_drawing
 from ..evaluation.examples import Example, Messages, checked_rows
 from ..evaluation.selection import chosen_metric
-from ..generation.answers import MODEL_INPUTS
 from ..generation.drawing import DrawingForCausalLM
+from ..generation.drawing_request import DrawingRequest
 from ..processing.messages import read_conversation, user_message
 from ..processing.prompt_format import has_image_answer
 from .arguments import fitted_arguments, needs_checkpointing
@@ -83,6 +83,8 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
         loaded.append(read_data(source, **options | {"split": recipe.eval_split, "evaluating": True}))
 
     objective = objective_for(recipe, loaded[0].rows, processor, skeleton)
+    if isinstance(objective, DrawingObjective):
+        objective.check_start(start)
     checked = [
         checked_rows(data.rows, name, processor, recipe.max_length, objective.check_example, options["task"])
         for name, data in zip(names, loaded, strict=True)
@@ -146,7 +148,7 @@ def make_plan(start: StartingPoint, args: TrainingArguments, earlier: Mapping[st
     if recipe.drawing and not (prompts or metrics.of_pictures or recipe.chosen_rewards.of_pictures):
         raise InputError("`size`, `guidance` and `image_guidance` are for drawings, and this run draws none.")
     if recipe.drawing or metrics.of_pictures:
-        check_drawing(skeleton, processor, recipe.drawing)
+        check_drawing(skeleton, processor, recipe.drawing, examples if metrics.of_pictures else ())
     draws = bool(prompts) or any(rows.draws for rows in checked)
     fingerprint = loaded[0].fingerprint
     return Plan(start, objective, training, held_out, examples, max_tokens, prompts, draws, fingerprint, summary)
@@ -183,7 +185,8 @@ def sample_prompts(
             raise
         logger.warning(f"There will be no samples. {error}")
         return []
-    processor.apply_chat_template(prompts, generation_mode="image", **MODEL_INPUTS)  # refuses one that is too long
+    for prompt in prompts:
+        DrawingRequest(prompt, settings=recipe.drawing).check(skeleton, processor)
     return prompts
 
 
