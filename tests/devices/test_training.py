@@ -59,14 +59,16 @@ def test_a_packed_step_in_mixed_precision_points_the_same_way(on_gpu, tmp_path, 
 @pytest.mark.parametrize("objective", ["grpo", "dpo"])
 @pytest.mark.parametrize("name", DRAWING)
 def test_drawing_learns_on_a_gpu_what_it_learns_on_the_cpu(checkpoint, tmp_path, name, objective):
-    def learnt(output, **arguments):
+    def learnt(output, dtype="float32", **arguments):
         AcceleratorState._reset_state(reset_partial_state=True)
-        adapter = learn_drawing(objective, checkpoint(name), tmp_path / output, 4, arguments)
+        adapter = learn_drawing(objective, checkpoint(name), tmp_path / output, 4, arguments, dtype)
         return torch.cat([weight.flatten() for key, weight in adapter.items() if "lora_B" in key])
 
     wanted = learnt("cpu", use_cpu=True)
     with hardware.changed(count=1):
         found = learnt("gpu", bf16=False, gradient_checkpointing=True, dataloader_num_workers=0)
-        mixed = learnt("mixed", bf16=True, dataloader_num_workers=0)
+        # With rounded weights other codes would be sampled, and their gradient would point elsewhere.
+        dtype = "bfloat16" if objective == "dpo" or name == "bagel" else "float32"
+        mixed = learnt("mixed", dtype, bf16=True, dataloader_num_workers=0)
     assert torch.cosine_similarity(found, wanted, dim=0) > 0.999
     assert torch.cosine_similarity(mixed, wanted, dim=0) > 0.9

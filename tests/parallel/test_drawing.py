@@ -19,7 +19,7 @@ def red(image):
     return ImageStat.Stat(image).mean[0]
 
 
-def learn_drawing(objective, model, output, batch_size, arguments):
+def learn_drawing(objective, model, output, batch_size, arguments, dtype="float32"):
     """The adapter after one step on four pairs, or on one group of four pictures."""
     keywords = {}
     data = [{"prompt": f"pear {n}", "chosen": RED.rotate(n), "rejected": BLUE.rotate(n)} for n in range(4)]
@@ -27,7 +27,7 @@ def learn_drawing(objective, model, output, batch_size, arguments):
     if objective == "grpo":
         data, keywords = ["a pear"], {"rewards": [red], "size": None if "anole" in str(model) else "32"}
         arguments |= {"num_generations": 4, "beta": 0.1}
-    keywords |= {"task": "draw", "samples": 0, "dtype": "float32", "learning_rate": 0.1, "batch_size": batch_size}
+    keywords |= {"task": "draw", "samples": 0, "dtype": dtype, "learning_rate": 0.1, "batch_size": batch_size}
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The model was trained at")
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", output.parent / "cache")
