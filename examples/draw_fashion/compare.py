@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+", help="folders: each model, and after it its adapters")
     parser.add_argument("--output", type=Path, required=True, help="the sheet")
     parser.add_argument("--idx", type=Path, help="read the original *-ubyte.gz files in this folder, not the Hub")
-    parser.add_argument("--per-class", type=int, default=100, help="drawings of each item")
+    parser.add_argument("--per-class", type=int, default=50, help="drawings of each item")
     options = parser.parse_args()
 
     levels, labels = map(torch.tensor, fashion.load("train", options.idx))
