@@ -55,8 +55,10 @@ def imports_of(file):
     for node in nodes_of(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.module:
+            yield from (file.parents[node.level - 1] / alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield file.parents[node.level - 1].joinpath(*(node.module or "").split(".")) if node.level else node.module
+            yield file.parents[node.level - 1].joinpath(*node.module.split(".")) if node.level else node.module
 
 
 def test_imports_name_a_module_and_point_one_way():

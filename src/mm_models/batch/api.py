@@ -1,6 +1,5 @@
 """`run_batch`: from its keywords to a job, its rows and a run."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from ..engine.scoring import checked_choices, refuse_beside_choices
 from ..errors import InputError
 from ..generation.answers import ANSWER_TOKENS
 from ..generation.drawing_request import drawing_settings
-from ..generation.structured import read_schema
+from ..generation.structured import plain_schema
 from ..hub.defaults import DEFAULT_DRAWING_MODEL, DEFAULT_EDITING_MODEL, DEFAULT_MODEL
 from ..hub.loading import Checkpoint, ModelSource
 from ..parallel.ray_data import joined_cluster
@@ -228,14 +227,3 @@ def lasting_name(name: str | os.PathLike[str]) -> str:
     """From another directory, a relative path would be taken for a Hub name."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else os.fspath(name)
-
-
-def plain_schema(schema: Any) -> dict[str, Any] | None:
-    """As the user wrote it, so that a later release finds the same in the ledger."""
-    if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    elif isinstance(schema, os.PathLike) or (isinstance(schema, str) and not schema.lstrip().startswith("{")):
-        schema = Path(schema).expanduser().read_bytes()
-    if schema is not None:
-        read_schema(schema)
-    return json.loads(schema) if isinstance(schema, str | bytes) else schema

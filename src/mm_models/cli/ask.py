@@ -13,54 +13,33 @@ from rich.console import Console
 
 from ..errors import InputError
 from ..hub.defaults import DEFAULT_MODEL, DEFAULT_POINTING_MODEL
-from .options import (
-    Bits,
-    Choices,
-    Device,
-    Dtype,
-    Fps,
-    JsonSchema,
-    LongestEdge,
-    MaxNewTokens,
-    Model,
-    NumFrames,
-    Overwrite,
-    Revision,
-    TensorParallel,
-    Think,
-    check_image_output,
-    listed_choices,
-    schema_text,
-)
+from . import options
 from .reporting import is_first_rank, logger
 
 if TYPE_CHECKING:
     from ..engine.chat import Chat
 
-System = Annotated[str | None, typer.Option(help="A system message.")]
-Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy.", show_default="the authors'")]
+Pictures = Annotated[list[str] | None, typer.Argument(help="Paths or URLs of pictures, documents and videos.")]
 
 
 def ask(
     question: str,
-    pictures: Annotated[
-        list[str] | None, typer.Argument(help="Paths or URLs of pictures, documents and videos.")
-    ] = None,
-    model: Model = DEFAULT_MODEL,
-    revision: Revision = None,
-    system: System = None,
-    think: Think = False,
-    max_new_tokens: MaxNewTokens = None,
-    temperature: Temperature = None,
-    longest_edge: LongestEdge = None,
-    num_frames: NumFrames = None,
-    fps: Fps = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
-    tensor_parallel: TensorParallel = 1,
-    json_schema: JsonSchema = None,
-    choices: Choices = None,
+    pictures: Pictures = None,
+    model: options.Model = DEFAULT_MODEL,
+    revision: options.Revision = None,
+    system: options.System = None,
+    think: options.Think = False,
+    max_new_tokens: options.MaxNewTokens = None,
+    temperature: options.Temperature = None,
+    longest_edge: options.LongestEdge = None,
+    num_frames: options.NumFrames = None,
+    fps: options.Fps = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    tensor_parallel: options.TensorParallel = 1,
+    json_schema: options.JsonSchema = None,
+    choices: options.Choices = None,
     pages: Annotated[str | None, typer.Option(help="Of each document, such as 1,4-6.", show_default="all")] = None,
 ) -> None:
     """Answer one question, about any number of pictures or videos."""
@@ -68,25 +47,21 @@ def ask(
     from ..engine.engine import Engine
     from ..engine.prompt import read_prompt
     from ..engine.scoring import checked_choices, refuse_beside_choices
-    from ..generation.structured import read_schema
+    from ..generation.structured import plain_schema
     from ..hub.loading import Checkpoint
     from ..parallel.sharding import sharded_model
     from ..processing.messages import user_message
-    from ..processing.pages import document_kind, page_numbers, read_pages
+    from ..processing.pages import read_chosen_pages
 
     if folders := [name for name in pictures or [] if os.path.isdir(os.path.expanduser(name))]:  # noqa: PTH111, PTH112
         command = shlex.join(["mm-models", "batch", folders[0], "--prompt", question, "--output", "answers.csv"])
         raise InputError(f"{folders[0]} is a folder. To ask about each of its pictures, run: {command}")
-    if pages is not None and not any(map(document_kind, pictures or [])):
-        raise InputError("--pages is for a PDF or a TIFF, but none was given.")
-    chosen = None if pages is None else page_numbers(pages)
-    sources = [source for picture in pictures or [] for source in read_pages(picture, chosen)]
-    if (schema := json_schema and schema_text(json_schema)) is not None:
-        read_schema(schema)
-    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "json_schema": schema}
+    sources = read_chosen_pages(pictures or [], pages)
+    schema = plain_schema(json_schema)
+    answering = {"max_new_tokens": max_new_tokens, "temperature": temperature, "json_schema": schema}
     if choices is not None:
-        labels = checked_choices(listed_choices(choices))
-        refuse_beside_choices(think=think, **options)
+        labels = checked_choices(options.listed_choices(choices))
+        refuse_beside_choices(think=think, **answering)
     checkpoint = Checkpoint.find(model, revision)
     processor = checkpoint.processor(longest_edge=longest_edge, num_frames=num_frames, fps=fps)
     images = processor.read_images(sources)
@@ -95,7 +70,7 @@ def ask(
     read_prompt(processor, messages, think)  # refused before the weights load
     loaded = sharded_model(checkpoint, tensor_parallel, device, dtype, bits, draws=False)
     if choices is None:
-        show_answer(Chat(loaded, processor, system, think, **options), question, images)
+        show_answer(Chat(loaded, processor, system, think, **answering), question, images)
         return
     with Engine(loaded, processor, max_batch_size=1) as engine:
         choice = engine.choose(messages, labels).result()
@@ -103,19 +78,19 @@ def ask(
 
 
 def chat(
-    pictures: Annotated[list[str] | None, typer.Argument(help="Paths or URLs.")] = None,
-    model: Model = DEFAULT_MODEL,
-    revision: Revision = None,
-    system: System = None,
-    think: Think = False,
-    max_new_tokens: MaxNewTokens = None,
-    temperature: Temperature = None,
-    longest_edge: LongestEdge = None,
-    num_frames: NumFrames = None,
-    fps: Fps = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
+    pictures: Pictures = None,
+    model: options.Model = DEFAULT_MODEL,
+    revision: options.Revision = None,
+    system: options.System = None,
+    think: options.Think = False,
+    max_new_tokens: options.MaxNewTokens = None,
+    temperature: options.Temperature = None,
+    longest_edge: options.LongestEdge = None,
+    num_frames: options.NumFrames = None,
+    fps: options.Fps = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    bits: options.Bits = None,
     drawing_weights: Annotated[bool, typer.Option(help="BAGEL needs them for /draw, and twice the memory.")] = False,
 ) -> None:
     """Talk with a model. Pictures may join at any turn, and some models draw them."""
@@ -156,16 +131,17 @@ def point(
     what: Annotated[str, typer.Argument(help='For example "the cups".')],
     picture: str,
     output: Annotated[Path | None, typer.Option(help="Save the picture with the points marked.")] = None,
-    model: Model = DEFAULT_POINTING_MODEL,
-    revision: Revision = None,
-    overwrite: Overwrite = False,
-    max_new_tokens: MaxNewTokens = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
+    model: options.Model = DEFAULT_POINTING_MODEL,
+    revision: options.Revision = None,
+    overwrite: options.Overwrite = False,
+    max_new_tokens: options.MaxNewTokens = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    bits: options.Bits = None,
 ) -> None:
     """Find things in a picture, and print each as x and y in pixels."""
     from ..engine.chat import Chat
+    from ..generation.png_record import check_image_output
     from ..hub.loading import Checkpoint
     from ..processing.images import read_picture
     from ..processing.points import draw_points, parse_points
@@ -206,6 +182,7 @@ def show_answer(conversation: "Chat", text: str, images: Any) -> None:
 
 def show_drawing(conversation: "Chat", text: str, images: Any) -> None:
     from ..generation.answers import unwrapped
+    from ..generation.png_record import check_image_output
 
     if not text.strip():
         raise InputError("Say what to draw, as in: /draw a pear")

@@ -6,23 +6,7 @@ from typing import Annotated
 import typer
 
 from ..errors import require_extra
-from .ask import System, Temperature
-from .data_options import Columns, Encoding, ImageRoot, Split, data_keywords
-from .draw import AUTHORS, BEST_OF_HELP
-from .options import (
-    Bits,
-    Choices,
-    Device,
-    Dtype,
-    Fps,
-    JsonSchema,
-    LongestEdge,
-    MaxNewTokens,
-    NumFrames,
-    Revision,
-    Think,
-    listed_choices,
-)
+from . import options
 
 OUTPUT_HELP = "A .jsonl, .csv or .parquet file; just .txt, for a file beside each picture; or a folder to draw into."
 
@@ -35,35 +19,35 @@ def batch(
     input: Annotated[str, typer.Argument(help="A folder of pictures, a PDF, a data file, or a text file of prompts.")],
     output: Annotated[str, typer.Option(help=OUTPUT_HELP)],
     prompt: Annotated[str | None, typer.Option(help="Asked of each row's pictures.", show_default="the row's")] = None,
-    json_schema: JsonSchema = None,
-    choices: Choices = None,
+    json_schema: options.JsonSchema = None,
+    choices: options.Choices = None,
     per: Annotated[str, typer.Option(metavar="page|document", help="What makes a row of a PDF or a TIFF.")] = "page",
     model: Annotated[str | None, typer.Option(show_default="SmolVLM; to draw, Janus-Pro-1B; to edit, BAGEL")] = None,
-    revision: Revision = None,
+    revision: options.Revision = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there already.")] = False,
-    system: System = None,
-    think: Think = False,
-    max_new_tokens: MaxNewTokens = None,
-    temperature: Temperature = None,
+    system: options.System = None,
+    think: options.Think = False,
+    max_new_tokens: options.MaxNewTokens = None,
+    temperature: options.Temperature = None,
     seed: Annotated[int, typer.Option(help="The first row's. Each further row takes the next.")] = 0,
-    longest_edge: LongestEdge = None,
-    num_frames: NumFrames = None,
-    fps: Fps = None,
+    longest_edge: options.LongestEdge = None,
+    num_frames: options.NumFrames = None,
+    fps: options.Fps = None,
     pictures: Annotated[bool, typer.Option("--pictures", help="Take a folder's pictures, not its data files.")] = False,
-    split: Split = None,
-    image_root: ImageRoot = None,
-    column: Columns = None,
-    encoding: Encoding = None,
-    best_of: Annotated[int | None, drawing_option(min=1, help=BEST_OF_HELP)] = None,
+    split: options.Split = None,
+    image_root: options.ImageRoot = None,
+    column: options.Columns = None,
+    encoding: options.Encoding = None,
+    best_of: Annotated[int | None, drawing_option(min=1, help=options.BEST_OF_HELP)] = None,
     size: Annotated[str | None, drawing_option(help="WIDTHxHEIGHT, or one number for a square.")] = None,
-    guidance: Annotated[float | None, drawing_option(min=0, show_default=AUTHORS)] = None,
-    image_guidance: Annotated[float | None, drawing_option(min=0, show_default=AUTHORS)] = None,
-    steps: Annotated[int | None, drawing_option(min=1, help="Of BAGEL's flow.", show_default=AUTHORS)] = None,
+    guidance: Annotated[float | None, drawing_option(min=0, show_default=options.AUTHORS)] = None,
+    image_guidance: Annotated[float | None, drawing_option(min=0, show_default=options.AUTHORS)] = None,
+    steps: Annotated[int | None, drawing_option(min=1, help="Of BAGEL's flow.", show_default=options.AUTHORS)] = None,
     step_cache: Annotated[bool, drawing_option("--step-cache", help="Extrapolate most of BAGEL's steps.")] = False,
     vq_decoder: Annotated[str | None, drawing_option(help="For Meta's Chameleon: vqgan.ckpt, or Anole.")] = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    bits: options.Bits = None,
     max_batch_size: Annotated[int | None, engine_option("--max-batch-size", "--batch-size", help="Rows.")] = None,
     max_num_batched_tokens: Annotated[int | None, engine_option(help="Tokens in one step.")] = None,
     kv_memory: Annotated[int | None, engine_option(help="Bytes for the KV cache.")] = None,
@@ -71,8 +55,8 @@ def batch(
     workers: Annotated[int | None, ray_option(min=1, show_default="one for each GPU, or else for each machine")] = None,
 ) -> None:
     """Answer or draw for every picture, page, document or row. After an interruption, the same command resumes."""
-    keywords = data_keywords(locals())
-    keywords["choices"] = listed_choices(choices)
+    keywords = options.data_keywords(locals())
+    keywords["choices"] = options.listed_choices(choices)
     require_extra("batch", "mm-models batch", "datasets")
     from ..batch.api import run_batch
 

@@ -5,10 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Bits, Device, Dtype, Overwrite, Revision, TensorParallel, check_image_output
-
-AUTHORS = "the authors'"
-BEST_OF_HELP = "Draw this many, and keep what the model itself judges best."
+from . import options
 
 
 def draw(
@@ -19,25 +16,25 @@ def draw(
     model: Annotated[str | None, typer.Option(show_default="Janus-Pro-1B, or BAGEL with --image")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**62, help="Each further picture takes the next one.")] = None,
     count: Annotated[int | None, typer.Option(min=1, max=256, help="Several are saved as OUTPUT-1, -2, ...")] = None,
-    best_of: Annotated[int | None, typer.Option(min=1, max=256, help=BEST_OF_HELP)] = None,
+    best_of: Annotated[int | None, typer.Option(min=1, max=256, help=options.BEST_OF_HELP)] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT, or one number for a square.")] = None,
-    guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
-    image_guidance: Annotated[float | None, typer.Option(min=0, show_default=AUTHORS)] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Of BAGEL's flow.", show_default=AUTHORS)] = None,
+    guidance: Annotated[float | None, typer.Option(min=0, show_default=options.AUTHORS)] = None,
+    image_guidance: Annotated[float | None, typer.Option(min=0, show_default=options.AUTHORS)] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Of BAGEL's flow.", show_default=options.AUTHORS)] = None,
     step_cache: Annotated[bool | None, typer.Option(help="Extrapolate most of BAGEL's steps. It approximates.")] = None,
     think: Annotated[bool | None, typer.Option(help="Let BAGEL think first.", show_default="off")] = None,
-    vq_decoder: Annotated[str | None, typer.Option(help="For Meta's Chameleon: vqgan.ckpt, or Anole.")] = None,
-    overwrite: Overwrite = False,
-    revision: Revision = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
-    tensor_parallel: TensorParallel = 1,
+    vq_decoder: options.VqDecoder = None,
+    overwrite: options.Overwrite = False,
+    revision: options.Revision = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    tensor_parallel: options.TensorParallel = 1,
 ) -> None:
     """Draw a picture, or edit one."""
     from ..core.ranks import is_main_rank
     from ..generation.contact_sheet import contact_sheet
-    from ..generation.png_record import save_picture
+    from ..generation.png_record import check_image_output, save_picture
     from ..hub.drawing import draw_recorded, plan_drawing
 
     settings = {"size": size, "guidance_scale": guidance, "image_guidance_scale": image_guidance}

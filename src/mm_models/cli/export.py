@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from .options import Overwrite, Private, Push, Revision
+from . import options
 
 FORMAT_HELP = "peft keeps an adapter, under the published model's names."
 
@@ -13,11 +13,11 @@ FORMAT_HELP = "peft keeps an adapter, under the published model's names."
 def export(
     model: Annotated[str, typer.Argument(help="A Hub name, a folder, or an adapter's folder.")],
     folder: Path,
-    revision: Revision = None,
+    revision: options.Revision = None,
     format: Annotated[Literal["model", "peft"], typer.Option(help=FORMAT_HELP)] = "model",
-    push: Push = None,
-    private: Private = None,
-    overwrite: Overwrite = False,
+    push: options.Push = None,
+    private: options.Private = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write a folder that loads without mm_models. An adapter is merged into its base model."""
     from ..hub.export import export_checkpoint

@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from ..hub.defaults import DEFAULT_MODEL
-from .options import Device, Revision
+from . import options
 
 
 def info(
     model: Annotated[str, typer.Argument(help="A Hub name, a folder, or an adapter's folder.")] = DEFAULT_MODEL,
-    revision: Revision = None,
-    device: Device = None,
+    revision: options.Revision = None,
+    device: options.Device = None,
 ) -> None:
     """Say what a model can do, how large it is and what fits this machine, without downloading its weights."""
     from ..hub.info import Description

@@ -6,7 +6,7 @@ import typer
 
 from ..hub.defaults import DEFAULT_MODEL
 from ..serving.settings import KEY_VARIABLE, ServerSettings, named_adapters, require_packages
-from .options import Bits, Device, Dtype, Fps, LongestEdge, Model, NumFrames, Revision, TensorParallel
+from . import options
 
 
 def limit(meaning: str, least: int = 1, shown: bool | str = True) -> Any:
@@ -14,8 +14,8 @@ def limit(meaning: str, least: int = 1, shown: bool | str = True) -> Any:
 
 
 def serve(
-    model: Model = DEFAULT_MODEL,
-    revision: Revision = None,
+    model: options.Model = DEFAULT_MODEL,
+    revision: options.Revision = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model.", show_default="its own")] = None,
     adapters: Annotated[
         list[str] | None,
@@ -36,15 +36,15 @@ def serve(
     ] = None,
     page: Annotated[bool, typer.Option(help="Show a page for the browser at /.")] = True,
     point: Annotated[bool, typer.Option("--point", help="Offer pointing on the page. Molmo needs no flag.")] = False,
-    longest_edge: LongestEdge = None,
-    num_frames: NumFrames = None,
-    fps: Fps = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
-    tensor_parallel: TensorParallel = 1,
+    longest_edge: options.LongestEdge = None,
+    num_frames: options.NumFrames = None,
+    fps: options.Fps = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    bits: options.Bits = None,
+    tensor_parallel: options.TensorParallel = 1,
     drawing_weights: Annotated[bool, typer.Option(help="Without them BAGEL needs half the memory.")] = True,
-    vq_decoder: Annotated[str | None, typer.Option(help="For Meta's Chameleon: vqgan.ckpt, or Anole.")] = None,
+    vq_decoder: options.VqDecoder = None,
     max_batch_size: Annotated[int | None, limit("Answers that are decoded together.", 1, "by device")] = None,
     max_num_batched_tokens: Annotated[int | None, limit("Tokens of one step.", 1, "by device")] = None,
     kv_memory: Annotated[int | None, limit("Bytes for keys and values.", 1, "by device")] = None,

@@ -117,6 +117,15 @@ def save_png(image: Image.Image, file: Path | IO[bytes], record: DrawingRecord |
     image.save(file, "PNG", pnginfo=chunks)
 
 
+def check_image_output(path: Path, overwrite: bool) -> None:
+    """Fail before the slow part rather than after it."""
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
+        raise InputError(f"Cannot write a picture to {path}. Give it an extension such as .png or .jpg.")
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise InputError(f"{path} exists. Choose another `output`, or pass `overwrite=True`.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
 def save_picture(image: Image.Image, path: Path, record: DrawingRecord) -> None:
     """In the format that its name says. Only a PNG has room for the record."""
     if path.suffix.lower() == ".png":

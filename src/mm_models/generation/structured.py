@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,6 +108,17 @@ def read_schema(schema: JsonSchema, subject: str = "json_schema", **guidance: bo
         return closed(read, read) | {"x-guidance": layout | {"coerce_one_of": True} | guidance | own}
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{subject} is malformed, or combines a definition with itself: {error!r}") from None
+
+
+def plain_schema(schema: Any) -> dict[str, Any] | None:
+    """From any form, also a file's name. It is checked, but stays as the user wrote it: a ledger stores it."""
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, os.PathLike) or (isinstance(schema, str) and schema.lstrip()[:1] not in ("{", "")):
+        schema = Path(schema).expanduser().read_bytes()
+    if schema is not None:
+        read_schema(schema)
+    return json.loads(schema) if isinstance(schema, str | bytes) else schema
 
 
 def closed(schema: Any, root: dict[str, Any], is_whole: bool = True) -> Any:

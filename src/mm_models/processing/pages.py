@@ -191,6 +191,14 @@ def read_document_part(part: Mapping[str, Any], where: str) -> Document:
     return Document(files[0], None if pages is None else tuple(page_numbers(written)))
 
 
+def read_chosen_pages(sources: Sequence[ImageSource], pages: str | None) -> list[ImageSource]:
+    """`pages` applies to each document among them."""
+    if pages is not None and not any(map(document_kind, sources)):
+        raise InputError("`pages` is for a PDF or a TIFF, but none was given.")
+    numbers = None if pages is None else page_numbers(pages)
+    return [picture for source in sources for picture in read_pages(source, numbers)]
+
+
 def page_numbers(written: str) -> list[int]:
     """From a printer's notation, such as "1,4-6"."""
     numbers: list[int] = []
