@@ -1,6 +1,7 @@
 """The native operations, held to the plain layers on odd sizes."""
 
 import shutil
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -37,9 +38,7 @@ def instructions(request):
     """Without flags the vectors have four lanes, as with NEON. The widest have AVX-512's sizes on any machine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(cpu_build.INSTRUCTIONS, "WIDEST", [*cpu_build.INSTRUCTIONS.get(OWN, []), "-DWIDEST_VECTORS"])
-        kernels = cpu_build.built(request.param)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_program, "cpu_kernels", lambda: kernels)
+        patch.setattr(cpu_program, "cpu_kernels", cache(partial(cpu_build.built, request.param)))
         yield
 
 
@@ -206,7 +205,8 @@ def test_attention_equals_the_definition(step, threads):
 
 
 def test_a_damaged_library_is_built_again_and_an_unwritable_cache_is_named(monkeypatch, tmp_path):
-    working = cpu_build.built(OWN)._name
+    build = partial(cpu_build.library_of.__wrapped__, "kernels.cpp", *cpu_build.FLAGS, *cpu_build.openmp_flags())
+    working = build()._name
 
     def compile_by_copying(command, **_):
         builds.append(shutil.copy(working, command[-1]))
@@ -214,14 +214,14 @@ def test_a_damaged_library_is_built_again_and_an_unwritable_cache_is_named(monke
     builds = []
     monkeypatch.setattr(cpu_build.subprocess, "run", compile_by_copying)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
-    library = Path(cpu_build.built(OWN)._name)
+    library = Path(build()._name)
     (damaged := tmp_path / "second" / "mm_models").mkdir(parents=True)
     (damaged / library.name).write_bytes(library.read_bytes()[:5000])
     monkeypatch.setenv("XDG_CACHE_HOME", str(damaged.parent))
-    assert cpu_build.built(OWN).run and cpu_build.built(OWN).run and len(builds) == 2
+    assert build().run and build().run and len(builds) == 2
     monkeypatch.setenv("XDG_CACHE_HOME", str(library))  # a file, in which no folder can be made
     with pytest.warns(UserWarning, match=f"{library}/mm_models is unusable"):
-        assert cpu_build.built(OWN).run
+        assert build().run
 
 
 def test_a_tensor_of_the_wrong_shape_never_reaches_a_kernel():

@@ -1,4 +1,4 @@
-"""Builds kernels.cpp for this machine, once."""
+"""Builds kernels.cpp and products.cpp for this machine, once."""
 
 import ctypes
 import hashlib
@@ -9,6 +9,8 @@ import shutil
 import subprocess
 import sys
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,7 +18,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-SOURCE = Path(__file__).with_name("kernels.cpp")
+from .packed_weight import FORMATS
+
+Run = Callable[[ctypes.Array[ctypes.c_int64]], None]
+
+SOURCES = Path(__file__).parent
 FLAGS = [
     "-std=c++17",
     "-O2",
@@ -33,13 +39,20 @@ INSTRUCTIONS = {
     "AVX2": ["-mavx2", "-mfma"],
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
 }
+PRODUCTS = {
+    torch.float32: ["-DOWN_FORMAT=FLOAT32"],
+    torch.bfloat16: ["-DOWN_FORMAT=BFLOAT16", "-DHAS_INTEGERS"],
+    torch.float8_e4m3fn: ["-DOWN_FORMAT=FP8"],
+    torch.int8: ["-DOWN_FORMAT=INT8", "-DHAS_INTEGERS"],
+    torch.uint8: ["-DOWN_FORMAT=UINT4", "-DHAS_INTEGERS"],
+}
 
 
 @cache
-def cpu_kernels() -> ctypes.CDLL | None:
-    """None, with one warning, where they cannot be built."""
+def cpu_kernels(formats: frozenset[torch.dtype]) -> Run | None:
+    """With products for these formats. None, with one warning, where they cannot be built."""
     try:
-        return built(torch.backends.cpu.get_cpu_capability())
+        return built(torch.backends.cpu.get_cpu_capability(), formats)
     except (OSError, subprocess.CalledProcessError) as error:
         said = getattr(error, "stderr", "").strip().partition("\n")[0] or error
         warnings.warn(
@@ -50,10 +63,22 @@ def cpu_kernels() -> ctypes.CDLL | None:
         return None
 
 
-def built(capability: str) -> ctypes.CDLL:
-    """From the cache if that holds a library that loads. A cache that cannot be written only costs the build."""
+def built(capability: str, formats: frozenset[torch.dtype]) -> Run:
     flags = [*FLAGS, *INSTRUCTIONS.get(capability, []), *openmp_flags()]
-    sources = b"".join(file.read_bytes() for file in (SOURCE, *sorted(SOURCE.parent.glob("*.h"))))
+    with ThreadPoolExecutor() as compilers:
+        builds = {format: compilers.submit(library_of, "products.cpp", *flags, *PRODUCTS[format]) for format in formats}
+        run = library_of("kernels.cpp", *flags).run
+    products = (ctypes.c_void_p * len(FORMATS))()
+    for format, build in builds.items():
+        products[FORMATS.index(format)] = ctypes.cast(build.result().multiply_panels, ctypes.c_void_p)
+    run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64], None
+    return lambda operations: run(operations, len(operations) // 3, products, torch.get_num_threads())
+
+
+@cache
+def library_of(source: str, *flags: str) -> ctypes.CDLL:
+    """From the cache if that holds a library that loads. A cache that cannot be written only costs the build."""
+    sources = b"".join(file.read_bytes() for file in (SOURCES / source, *sorted(SOURCES.glob("*.h"))))
     key = hashlib.sha256(sources + repr((flags, platform.machine(), platform.libc_ver())).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mm_models").expanduser()
     name = f"cpu_kernels-{key.hexdigest()[:16]}"
@@ -61,16 +86,17 @@ def built(capability: str) -> ctypes.CDLL:
     with suppress(OSError):
         for library in folder.glob(f"{name}-*.so"):
             if library.stem.endswith(digest_of(library)):
-                return load(library)
+                return ctypes.CDLL(str(library))
     with TemporaryDirectory() as scratch:
         library = Path(scratch, f"{name}.so")
         compiler = shlex.split(os.environ.get("CXX") or "c++")
-        subprocess.run([*compiler, SOURCE, *flags, "-o", library], check=True, capture_output=True, text=True)
+        command = [*compiler, str(SOURCES / source), *flags, "-o", str(library)]
+        subprocess.run(command, check=True, capture_output=True, text=True)
         try:
-            return load(stored(library, folder))
+            return ctypes.CDLL(str(stored(library, folder)))
         except OSError as error:
             warnings.warn(f"Each process builds the CPU kernels anew, as {folder} is unusable: {error}", stacklevel=2)
-            return load(library)
+            return ctypes.CDLL(str(library))
 
 
 def stored(library: Path, folder: Path) -> Path:
@@ -91,9 +117,3 @@ def openmp_flags() -> list[str]:
     if sys.platform != "darwin":
         return ["-fopenmp"]
     return ["-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"]
-
-
-def load(library: Path) -> ctypes.CDLL:
-    kernels = ctypes.CDLL(str(library))
-    kernels.run.argtypes, kernels.run.restype = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64], None
-    return kernels

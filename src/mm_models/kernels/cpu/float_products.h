@@ -1,28 +1,12 @@
 // Products with packed weights (packed_weight.py), computed in float32.
 #pragma once
-#include "vectors.h"
+#include "linear.h"
 
-constexpr int PANEL = 32;              // outputs whose weights lie side by side
-constexpr int BLOCK = 32;              // inputs; a group that shares a scale is a whole number of these
 constexpr int WIDE = PANEL / LANES;    // vectors across a panel
 constexpr int STRIP = NARROW * LANES;  // outputs of a tile
 constexpr int READ_AHEAD = 2048;       // bytes
 constexpr int MANY_ROWS = 4 * TALL;    // for more, weights are widened once instead of in every tile
 constexpr int PACKED_TALL = LANES == 8 ? 5 : TALL;  // unpacking needs a register, and AVX2's tallest tile takes all
-
-enum Format : int64_t { FLOAT32, BFLOAT16, FP8, INT8, UINT4, INT16 };  // INT16 is only for widened codes
-constexpr int BITS[] = {32, 16, 8, 8, 4, 16};
-
-struct Linear {  // output = input @ weight.T + bias, added to what is there if `accumulate`
-    const float* input;
-    const uint32_t* words;
-    const void* scales;
-    const int8_t* zeros;
-    const float* bias;
-    float* output;
-    Format format;
-    int64_t rows, inputs, outputs, depth, group_size, groups, has_float_scales, in_integers, accumulate;
-};
 
 struct Tile {
     const uint32_t* words;

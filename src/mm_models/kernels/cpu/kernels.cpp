@@ -1,12 +1,9 @@
 // The operations of a decoding step, a prefill and a vision tower on a CPU. Python lists them (program.py), and `run`
 // performs the list in one OpenMP region. Activations are float32.
 // Each operation's arguments are a struct, whose fields program.py declares in the same order.
-#include "float_products.h"
+#include "linear.h"
 #include "paged_attention.h"
 #include "span_attention.h"
-#ifdef __AVX2__
-#include "integer_products.h"
-#endif
 
 extern "C" int omp_get_thread_num(), omp_get_num_threads();  // Apple's compiler has no omp.h
 
@@ -41,36 +38,8 @@ struct Operation {
     const void* arguments;
 };
 
-// Intel's AVX-512 multiplies many rows of floats faster than AVX2 does integers. Not so AMD's Zen 4.
-#if defined(WIDEST_VECTORS) || !defined(__AVX2__)
-const bool PREFERS_INTEGERS = false;
-#else
-const bool PREFERS_INTEGERS = LANES == 8 || (__builtin_cpu_init(), __builtin_cpu_is("amd"));
-#endif
-
-// Some panels of one product, for some rows. `rounded` is the product whose inputs this thread rounded last.
-void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows,
-                     const Linear*& rounded) {
-#ifdef __AVX2__
-    if (op.in_integers && (rows > MANY_INTEGER_ROWS ? PREFERS_INTEGERS && op.format != FP8 : op.format >= INT8)) {
-        thread_local const InputBlock* blocks;
-        const bool is_known = rounded && rounded->input == op.input && rounded->format == op.format;
-        if (!is_known) blocks = rounded_inputs(op, row, rows), rounded = &op;
-        auto product = multiply_integer_panel<BFLOAT16>;
-        if (op.format >= INT8)
-            product = op.format == INT8 ? multiply_integer_panel<INT8> : multiply_integer_panel<UINT4>;
-        for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows, blocks);
-        return;
-    }
-#endif
-    auto product = op.format == FLOAT32 ? multiply_panel<FLOAT32> : multiply_panel<BFLOAT16>;
-    if (op.format == FP8) product = multiply_panel<FP8>;
-    if (op.format >= INT8) product = op.format == INT8 ? multiply_panel<INT8> : multiply_panel<UINT4>;
-    for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows);
-}
-
 // The threads share out blocks of rows times the panels of all the products, as if their weights were one matrix.
-void linears(const Operation* operations, int64_t count, const Member& member) {
+void linears(const Operation* operations, int64_t count, MultiplyPanels* const* libraries, const Member& member) {
     auto product = [&](int64_t i) -> const Linear& { return *(const Linear*)operations[i].arguments; };
     const int64_t rows = product(0).rows, row_blocks = rounded_up(rows, ROW_BLOCK);
     int64_t total = 0;
@@ -81,6 +50,7 @@ void linears(const Operation* operations, int64_t count, const Member& member) {
         const Linear* rounded = nullptr;
         for (int64_t i = 0; i < count; i++) {
             const int64_t panels = rounded_up(product(i).outputs, PANEL);
+            MultiplyPanels* multiply_panels = libraries[product(i).scales ? product(i).format : FLOAT32];
             if (begin < panels && end > 0)
                 multiply_panels(product(i), std::max<int64_t>(begin, 0), std::min(end, panels), row, tall, rounded);
             begin -= panels, end -= panels;
@@ -143,8 +113,8 @@ void reorder(const Reorder op, const Member& member) {
             op.output[row * op.width + c] = op.input[row * op.width + op.order[c]];
 }
 
-extern "C" __attribute__((visibility("default"))) void run(const Operation* operations, int64_t count,
-                                                           int64_t threads) {
+// `libraries` has the builds of products.cpp that these operations need, by their format.
+EXPORTED void run(const Operation* operations, int64_t count, MultiplyPanels* const* libraries, int64_t threads) {
     Team team;
 #pragma omp parallel num_threads(threads)
     {
@@ -152,7 +122,7 @@ extern "C" __attribute__((visibility("default"))) void run(const Operation* oper
         for (int64_t i = 0; i < count; i += operations[i].together) {
             const void* arguments = operations[i].arguments;
             switch (operations[i].kind) {
-                case LINEAR: linears(operations + i, operations[i].together, member); break;
+                case LINEAR: linears(operations + i, operations[i].together, libraries, member); break;
                 case NORM: norm(*(const Norm*)arguments, member); break;
                 case ATTENTION: attention(*(const Attention*)arguments, member); break;
                 case ADD: add(*(const Elementwise*)arguments, member); break;

@@ -119,10 +119,12 @@ def pack_linears(model: nn.Module) -> list[PackedLinear]:
     Returns the new layers.
     """
     layers = {name: layer for name, layer in model.named_modules() if is_packable(name, layer)}
-    if not layers or cpu_kernels() is None:
+    in_integers = any(isinstance(layer, QuantizedLinear) and layer.in_integers for layer in model.modules())
+    formats = {layer.code_dtype for layer in layers.values() if isinstance(layer, QuantizedLinear)}
+    formats |= {torch.float32, torch.bfloat16} if in_integers else {torch.float32}
+    if not layers or cpu_kernels(frozenset(formats)) is None:
         return []
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    in_integers = any(isinstance(layer, QuantizedLinear) and layer.in_integers for layer in model.modules())
     arena = Arena()
     for name, layer in layers.items():
         weight = layer.get_parameter("weight")

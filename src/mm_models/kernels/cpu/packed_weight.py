@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..quantized import FP8, QuantizedWeight
 
-PANEL, BLOCK = 32, 32  # as in float_products.h
+PANEL, BLOCK = 32, 32  # as in linear.h
 FORMATS = (torch.float32, torch.bfloat16, FP8, torch.int8, torch.uint8)  # likewise. A uint8 is two 4-bit codes
 LARGEST = 2**15 - 1  # as in integer_products.h
 PACKED_AT_ONCE = 2**18  # weights; the temporary copies then stay in the processor's cache
@@ -83,6 +83,11 @@ class PackedWeight(NamedTuple):
     @staticmethod
     def can_pack(weight: QuantizedWeight) -> bool:
         return weight.group_size % BLOCK == 0 or weight.group_size >= weight.inputs
+
+    @property
+    def library(self) -> torch.dtype:
+        """Which build of products.cpp multiplies by it."""
+        return torch.float32 if self.scales is None else self.format
 
     @property
     def bits(self) -> int:

@@ -62,6 +62,7 @@ class Program:
     def __init__(self) -> None:
         self.stages: list[Callable[[], object]] = []
         self.pending: list[int] = []  # kind, together and address of each operation since the last stage
+        self.formats: set[torch.dtype] = set()  # of the products
         self.kept: list[object] = []  # whatever the operations point to
 
     def linears(self, inputs: Tensor, products: Sequence[Product], accumulate: bool = False) -> None:
@@ -71,6 +72,7 @@ class Program:
             require(output, len(inputs), weight.outputs)
             if bias is not None:
                 require(bias, weight.outputs)
+            self.formats.add(weight.library)
             tensors = (source, weight.words, weight.scales, weight.zeros, bias, output)
             sizes = (FORMATS.index(weight.format), len(inputs), weight.inputs, weight.outputs, weight.words.shape[1])
             groups: tuple[int, ...] = (0, 0, 0)
@@ -172,7 +174,8 @@ class Program:
 
     def end_stage(self) -> None:
         if self.pending:
-            self.stages.append(partial(perform, (ctypes.c_int64 * len(self.pending))(*self.pending)))
+            operations = (ctypes.c_int64 * len(self.pending))(*self.pending)
+            self.stages.append(partial(perform, operations, frozenset(self.formats)))
             self.pending = []
 
     def run(self) -> None:
@@ -181,10 +184,10 @@ class Program:
             stage()
 
 
-def perform(operations: ctypes.Array[ctypes.c_int64]) -> None:
-    kernels = cpu_kernels()
-    assert kernels is not None
-    kernels.run(operations, len(operations) // 3, torch.get_num_threads())
+def perform(operations: ctypes.Array[ctypes.c_int64], formats: frozenset[torch.dtype]) -> None:
+    run = cpu_kernels(formats)
+    assert run is not None
+    run(operations)
 
 
 def require(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> None:

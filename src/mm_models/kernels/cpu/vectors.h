@@ -8,6 +8,7 @@
 #include <vector>
 
 #define INLINE inline __attribute__((always_inline))
+#define EXPORTED extern "C" __attribute__((visibility("default")))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // A product's tile keeps TALL rows by NARROW vectors of sums in registers.

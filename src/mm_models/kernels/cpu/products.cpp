@@ -1,0 +1,30 @@
+// The products for one format of weights, OWN_FORMAT. They take long to build, so a model gets only those that it needs.
+// FLOAT32 stands for all weights without scales, and so BFLOAT16 only for those that are multiplied in integers.
+#include "float_products.h"
+#if defined(__AVX2__) && defined(HAS_INTEGERS)
+#include "integer_products.h"
+
+// Intel's AVX-512 multiplies many rows of floats faster than AVX2 does integers. Not so AMD's Zen 4.
+#ifdef WIDEST_VECTORS
+const bool PREFERS_INTEGERS = false;
+#else
+const bool PREFERS_INTEGERS = LANES == 8 || (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#endif
+#endif
+
+EXPORTED void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows,
+                              const Linear*& rounded) {
+#if defined(__AVX2__) && defined(HAS_INTEGERS)
+    if (op.in_integers && (rows > MANY_INTEGER_ROWS ? PREFERS_INTEGERS : OWN_FORMAT != BFLOAT16)) {
+        thread_local const InputBlock* blocks;
+        const bool is_known = rounded && rounded->input == op.input && rounded->format == op.format;
+        if (!is_known) blocks = rounded_inputs(op, row, rows), rounded = &op;
+        for (int64_t panel = begin; panel < end; panel++)
+            multiply_integer_panel<OWN_FORMAT>(op, panel, row, rows, blocks);
+        return;
+    }
+#endif
+    constexpr Format OTHER_FORMAT = OWN_FORMAT == FLOAT32 ? BFLOAT16 : OWN_FORMAT;
+    auto product = op.format == OWN_FORMAT ? multiply_panel<OWN_FORMAT> : multiply_panel<OTHER_FORMAT>;
+    for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows);
+}
