@@ -72,10 +72,16 @@ class SiglipTower(nn.Module):
         else:
             hidden = hidden[None]
             step = Step(backend, Visibility.packed(torch.tensor(lengths, device=hidden.device)))
+        # The CPU kernels take a view at a time. Larger activations would be fresh pages from the system in every layer.
+        parts = hidden.split(1) if backend == "native" else [hidden]
+        hidden = torch.cat([self.encode(part, step) for part in parts])
+        features = hidden.flatten(0, 1).split([views.shape[:2].numel() for views in embedded])
+        return [flat.view_as(views) for flat, views in zip(features, embedded, strict=True)]
+
+    def encode(self, hidden: Tensor, step: Step) -> Tensor:
         for layer in self.layers:
             hidden = layer(hidden, step)
-        features = self.post_layernorm(hidden).flatten(0, 1).split([views.shape[:2].numel() for views in embedded])
-        return [flat.view_as(views) for flat, views in zip(features, embedded, strict=True)]
+        return self.post_layernorm(hidden)
 
     def embed(self, views: Tensor) -> Tensor:
         return embed_patches(self.patch_embedding, views) + self.position_embedding(self.positions(views))
