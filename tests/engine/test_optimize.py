@@ -4,6 +4,7 @@ import pickle
 import weakref
 from functools import cache, partial
 from itertools import product
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from mm_models.engine.optimize import MIN_CAPACITY
 from mm_models.kernels.cpu.build import built, cpu_kernels, library_of
 from mm_models.kernels.cpu.packed_linear import MANY_ROWS, PackedLinear
 from mm_models.kernels.quantized import QuantizedLinear
+from mm_models.layers.attend import BACKENDS
 from mm_models.layers.native import TowerMLP
 from tests.checkpoints import ALL, DRAWING, FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import check_chat, check_image, checks_of
@@ -240,6 +242,14 @@ def test_without_a_compiler_the_plain_path_runs_and_says_so_once(published, monk
         cpu_kernels.cache_clear()
     assert len(warned) == 1
     assert_close(scores(model, processor, MIXED), wanted, **CLOSE)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_only_bits_let_the_tower_attend_in_integers(published, monkeypatch, bits):
+    model, processor = published("smolvlm")
+    monkeypatch.setitem(BACKENDS, "integers", in_integers := Mock(wraps=BACKENDS["integers"]))
+    scores(optimize(model, bits), processor)
+    assert in_integers.called == bool(bits)
 
 
 def test_products_are_built_only_for_the_formats_in_use(published, monkeypatch):

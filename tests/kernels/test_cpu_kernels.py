@@ -194,6 +194,20 @@ def test_attention_of_many_queries_equals_the_definition(queries, keys, head_dim
     assert_close(found, eager_attention(query.double(), key.double(), value.double(), visibility).float(), **CLOSE)
 
 
+@given(st.integers(16, 70), st.integers(1, 430), st.integers(1, 41), st.sampled_from([0, 1, 3]), st.booleans(), SEEDS)
+def test_attention_in_integers_is_near_the_definition(queries, keys, head_dim, sharpness, has_spans, seed):
+    """Equal scores and values of one sign make the sums as large as they get. Keys and channels differ in size."""
+    torch.manual_seed(seed)
+    query = sharpness * torch.randn(2, 4, queries, head_dim)
+    key = torch.randn(2, 2, keys, head_dim) * torch.rand(keys, 1)
+    sizes = 10 ** torch.linspace(-3, 3, head_dim)
+    value = (torch.randn(2, 2, keys, head_dim) * bool(sharpness) + 1) * sizes
+    visibility = Visibility.spans(*torch.randint(-3, keys + 3, (2, 2, queries)), keys) if has_spans else None
+    wanted = eager_attention(query.double(), key.double(), value.double(), visibility).float()
+    found = native_attention(query, key, value, visibility, in_integers=True)
+    assert_close(found / sizes, wanted / sizes, atol=5e-3, rtol=0)
+
+
 @given(paged_steps(), THREADS)
 def test_attention_equals_the_definition(step, threads):
     wanted = step.in_float64()

@@ -1,7 +1,7 @@
 """Attention and the towers' MLP through the CPU kernels, for a model that `optimize` or an engine has packed."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..integrations.torch import is_observed
 from ..kernels.cpu.packed_linear import PackedLinear, is_native_half, needs_gradient
@@ -13,7 +13,9 @@ from .visibility import Visibility
 FEW_QUERIES = 16  # the kernel takes about so many at a time, and torch is faster with fewer
 
 
-def native_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None) -> Tensor:
+def native_attention(
+    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility | None, in_integers: bool = False
+) -> Tensor:
     batch, heads, queries, head_dim = query.shape
     suits = queries >= FEW_QUERIES and key.numel() and query.is_cpu and not is_native_half(query.dtype)
     if not suits or needs_gradient(query, key, value):
@@ -26,9 +28,14 @@ def native_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visi
     output, program = torch.empty(batch, queries, heads, head_dim, dtype=torch.float32), Program()
     parts = (part.float() if part.stride(-1) == 1 else part.float().contiguous() for part in (query, key, value))
     for row in zip(*parts, spans, output, strict=True):
-        program.span_attention(*row)
+        program.span_attention(*row, in_integers=in_integers)
     program.run()
     return output.transpose(1, 2).to(query.dtype)
+
+
+def multiplies_in_integers(module: nn.Module) -> bool:
+    """As a packed tower does if its user chose `bits`."""
+    return any(isinstance(layer, PackedLinear) and layer.packed.in_integers for layer in module.modules())
 
 
 def spans_of(visibility: Visibility) -> Tensor | None:

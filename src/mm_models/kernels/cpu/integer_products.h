@@ -91,12 +91,6 @@ INLINE __m256i zeros_at(const Linear& op, int64_t place) {
     return _mm256_set1_epi32(op.format == UINT4 ? 8 : 0);
 }
 
-// The compiler would reorder the additions, and spill their operands.
-INLINE __m256i in_order(__m256i value) {
-    asm volatile("" : "+x"(value));
-    return value;
-}
-
 // With the format INT16 the words are `widened_codes`, and with BFLOAT16 `rounded_weights`.
 template <Format FORMAT, int ROWS, int VECTORS>
 void multiply_integers(const Linear& op, const Tile& tile, const InputBlock* blocks) {

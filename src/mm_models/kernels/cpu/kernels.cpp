@@ -4,6 +4,9 @@
 #include "linear.h"
 #include "paged_attention.h"
 #include "span_attention.h"
+#ifdef __AVX2__
+#include "integer_attention.h"
+#endif
 
 extern "C" int omp_get_thread_num(), omp_get_num_threads();  // Apple's compiler has no omp.h
 
@@ -56,6 +59,14 @@ void linears(const Operation* operations, int64_t count, MultiplyPanels* const* 
             begin -= panels, end -= panels;
         }
     }
+}
+
+void attend_to_spans(const SpanAttention& op, Member& member) {
+#ifdef __AVX2__
+    if (op.in_integers && PREFERS_INTEGERS && op.head_dim % 2 == 0)
+        return span_attention<IntegerKeyHead, IntegerQueryBlock>(op, member);
+#endif
+    span_attention<KeyHead, QueryBlock>(op, member);
 }
 
 void norm(const Norm& op, const Member& member) {
@@ -128,7 +139,7 @@ EXPORTED void run(const Operation* operations, int64_t count, MultiplyPanels* co
                 case ADD: add(*(const Elementwise*)arguments, member); break;
                 case MULTIPLY: scale_by(*(const Elementwise*)arguments, member); break;
                 case SWIGLU: swiglu(*(const Elementwise*)arguments, member); break;
-                case SPAN_ATTENTION: span_attention(*(const SpanAttention*)arguments, member); break;
+                case SPAN_ATTENTION: attend_to_spans(*(const SpanAttention*)arguments, member); break;
                 case GELU: gelu(*(const Gelu*)arguments, member); break;
                 case REORDER: reorder(*(const Reorder*)arguments, member); break;
             }

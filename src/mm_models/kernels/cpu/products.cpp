@@ -1,15 +1,8 @@
-// The products for one format of weights, OWN_FORMAT. They take long to build, so a model gets only those that it needs.
+// The products for one format of weights, OWN_FORMAT. They are slow to build, so a model gets only its own.
 // FLOAT32 stands for all weights without scales, and so BFLOAT16 only for those that are multiplied in integers.
 #include "float_products.h"
 #if defined(__AVX2__) && defined(HAS_INTEGERS)
 #include "integer_products.h"
-
-// Intel's AVX-512 multiplies many rows of floats faster than AVX2 does integers. Not so AMD's Zen 4.
-#ifdef WIDEST_VECTORS
-const bool PREFERS_INTEGERS = false;
-#else
-const bool PREFERS_INTEGERS = LANES == 8 || (__builtin_cpu_init(), __builtin_cpu_is("amd"));
-#endif
 #endif
 
 EXPORTED void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows,

@@ -33,7 +33,7 @@ ARGUMENTS = {
     Kind.ADD: structure(2, 1),
     Kind.MULTIPLY: structure(2, 1),
     Kind.SWIGLU: structure(2, 1),
-    Kind.SPAN_ATTENTION: structure(6, 11),
+    Kind.SPAN_ATTENTION: structure(6, 12),
     Kind.GELU: structure(1, 2),
     Kind.REORDER: structure(3, 2),
 }
@@ -129,7 +129,9 @@ class Program:
         tensors = (query, key, value, *shared[:2], *cache, *shared[2:], output)
         self.record(Kind.ATTENTION, tensors, rows, heads, key_heads, head_dim, page_size, max_pages)
 
-    def span_attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, output: Tensor) -> None:
+    def span_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, output: Tensor, in_integers: bool = False
+    ) -> None:
         """Each is (heads, tokens, head_dim). `spans` (2, queries) has the start and the stop of each query's keys."""
         (heads, queries, head_dim), (key_heads, keys, _) = query.shape, key.shape
         require(query[0, 0], head_dim)
@@ -139,7 +141,7 @@ class Program:
         require(output, queries, heads // key_heads * key_heads, head_dim)
         strides = [stride for tensor in (query, key, value) for stride in tensor.stride()[:2]]
         tensors = (query, key, value, *spans.clamp(0, keys), output)
-        self.record(Kind.SPAN_ATTENTION, tensors, queries, keys, heads, key_heads, head_dim, *strides)
+        self.record(Kind.SPAN_ATTENTION, tensors, queries, keys, heads, key_heads, head_dim, *strides, in_integers)
 
     def gelu(self, target: Tensor, name: str) -> None:
         """In place. The name is one of GELU_FORMS."""

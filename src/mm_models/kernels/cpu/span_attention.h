@@ -15,6 +15,7 @@ struct SpanAttention {  // query q sees the keys from start[q] to stop[q]
     float* output;  // (queries, heads, head_dim)
     int64_t queries, keys, heads, key_heads, head_dim;
     Strides query_strides, key_strides, value_strides;
+    int64_t in_integers;
 };
 
 // results[r] = results[r] * kept + the sum over k of factors[r * row_step + k * step] * vectors[k]
@@ -31,6 +32,23 @@ INLINE void add_tile(int64_t rows, const float* factors, int64_t row_step, int64
         UNROLLED for (int v = 0; v < NARROW; v++)
             results[r * NARROW + v] = kept ? results[r * NARROW + v] * kept[v] + sums[r][v] : sums[r][v];
 }
+
+// As they lie among the other heads', a head's keys and values would share a few sets of the cache.
+struct KeyHead {
+    float *keys, *values;  // (keys, head_dim)
+
+    void read(const SpanAttention& op, int64_t head) {
+        thread_local std::vector<char> memory;
+        const int64_t width = op.head_dim;
+        keys = room<float>(memory, 2 * op.keys * width), values = keys + op.keys * width;
+        for (int64_t token = 0; token < op.keys; token++) {
+            std::copy_n(op.key + head * op.key_strides.head + token * op.key_strides.token, width,
+                        keys + token * width);
+            std::copy_n(op.value + head * op.value_strides.head + token * op.value_strides.token, width,
+                        values + token * width);
+        }
+    }
+};
 
 struct QueryBlock {
     Floats highest[NARROW], total[NARROW];
@@ -56,19 +74,24 @@ struct QueryBlock {
         std::fill_n((float*)mixed, op.head_dim * QUERIES, 0.f);
     }
 
-    void attend(const float* keys, const float* values, int64_t width, int64_t from, int64_t to) {
+    void hide_unseen(Floats* scores, int64_t from, int64_t to) const {
+        if (from >= open_from && to <= open_to) return;
+        for (int32_t key = from; key < to; key++)
+            UNROLLED for (int v = 0; v < NARROW; v++) {
+                Floats& score = scores[(key - from) * NARROW + v];
+                score = (start[v] <= key) & (key < stop[v]) ? score : Floats{} - INFINITY;
+            }
+    }
+
+    void attend(const KeyHead& head, int64_t width, int64_t from, int64_t to) {
+        const float *keys = head.keys, *values = head.values;
         from = std::max(from, earliest), to = std::min(to, latest);
         if (from >= to) return;
         const int64_t depth = to - from;
         alignas(64) Floats scores[KEYS * NARROW], kept[NARROW];
         for (int64_t k = 0; k < depth; k += TALL)
             add_tile(depth - k, keys + (from + k) * width, width, 1, queries, width, nullptr, scores + k * NARROW);
-        if (from < open_from || to > open_to)
-            for (int32_t key = from; key < to; key++)
-                UNROLLED for (int v = 0; v < NARROW; v++) {
-                    Floats& score = scores[(key - from) * NARROW + v];
-                    score = (start[v] <= key) & (key < stop[v]) ? score : Floats{} - INFINITY;
-                }
+        hide_unseen(scores, from, to);
         Floats peaks[NARROW], sums[NARROW] = {};
         UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = highest[v];
         for (int64_t k = 0; k < depth; k++)
@@ -98,22 +121,17 @@ struct QueryBlock {
     }
 };
 
+template <class Head, class Block>
 void span_attention(const SpanAttention& op, Member& member) {
     thread_local std::vector<char> memory;
     const int64_t width = op.head_dim, tasks = rounded_up(op.queries, BLOCKS_TOGETHER * QUERIES);  // for each head
-    float* own = room<float>(memory, 2 * width * (BLOCKS_TOGETHER * QUERIES + op.keys));
-    float *keys = own + 2 * width * BLOCKS_TOGETHER * QUERIES, *values = keys + op.keys * width;
+    float* own = room<float>(memory, 2 * width * BLOCKS_TOGETHER * QUERIES);
+    Head keys;
     for (int64_t copied = -1, task = member.begin(op.heads * tasks); task < member.end(op.heads * tasks); task++) {
         const int64_t head = task / tasks, key_head = head / (op.heads / op.key_heads);
-        // As they lie among the other heads', a head's keys and values would share a few sets of the cache.
-        for (int64_t token = 0; token < op.keys && key_head != copied; token++) {
-            std::copy_n(op.key + key_head * op.key_strides.head + token * op.key_strides.token, width,
-                        keys + token * width);
-            std::copy_n(op.value + key_head * op.value_strides.head + token * op.value_strides.token, width,
-                        values + token * width);
-        }
+        if (key_head != copied) keys.read(op, key_head);
         copied = key_head;
-        QueryBlock blocks[BLOCKS_TOGETHER];
+        Block blocks[BLOCKS_TOGETHER];
         const int64_t first = task % tasks * BLOCKS_TOGETHER * QUERIES;
         const int64_t count = std::min<int64_t>(BLOCKS_TOGETHER, rounded_up(op.queries - first, QUERIES));
         for (int64_t token = first; token < std::min(first + count * QUERIES, op.queries); token++) {
@@ -123,7 +141,7 @@ void span_attention(const SpanAttention& op, Member& member) {
         for (int b = 0; b < count; b++)
             blocks[b].begin(op, head, first + b * QUERIES, (Floats*)(own + 2 * b * width * QUERIES));
         for (int64_t key = 0; key < op.keys; key += KEYS)
-            for (int b = 0; b < count; b++) blocks[b].attend(keys, values, width, key, key + KEYS);
+            for (int b = 0; b < count; b++) blocks[b].attend(keys, width, key, key + KEYS);
         for (int b = 0; b < count; b++) blocks[b].finish(op, head);
     }
 }

@@ -21,6 +21,12 @@ constexpr int LANES = 4, TALL = 5, NARROW = 4;
 #else
 constexpr int LANES = 4, TALL = 4, NARROW = 2;
 #endif
+// Intel's AVX-512 multiplies many rows of floats faster than integers. Not so AMD's Zen 4.
+#if defined(WIDEST_VECTORS) || !defined(__AVX2__)
+const bool PREFERS_INTEGERS = false;
+#else
+const bool PREFERS_INTEGERS = LANES == 8 || (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#endif
 constexpr int PATIENCE = 100000;  // spins at a barrier before the core is offered to others
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -57,6 +63,13 @@ template <class Item>
 Item* room(std::vector<char>& memory, int64_t count) {
     memory.resize(std::max(memory.size(), count * sizeof(Item) + 64));
     return (Item*)(memory.data() + -(uintptr_t)memory.data() % 64);
+}
+
+// The compiler would reorder additions of integers, and spill their operands. AVX-512's tiles leave registers for that.
+template <class Vector>
+INLINE Vector in_order(Vector value) {
+    if constexpr (sizeof(Vector) == 32) asm volatile("" : "+x"(value));
+    return value;
 }
 
 INLINE void fetch(const float* values, int64_t count) {
