@@ -27,8 +27,8 @@ def native_attention(
         return sdpa_attention(query, key, value, visibility)
     output, program = torch.empty(batch, queries, heads, head_dim, dtype=torch.float32), Program()
     parts = (part.float() if part.stride(-1) == 1 else part.float().contiguous() for part in (query, key, value))
-    for row in zip(*parts, spans, output, strict=True):
-        program.span_attention(*row, in_integers=in_integers)
+    for queried, keys, values, own_spans, mixed in zip(*parts, spans, output, strict=True):
+        program.span_attention(queried, keys, values, own_spans, mixed, in_integers)
     program.run()
     return output.transpose(1, 2).to(query.dtype)
 
