@@ -70,7 +70,7 @@ def built(capability: str, formats: frozenset[torch.dtype]) -> Run:
         run = library_of("kernels.cpp", *flags).run
     products = (ctypes.c_void_p * len(FORMATS))()
     for format, build in builds.items():
-        products[FORMATS.index(format)] = ctypes.cast(build.result().multiply_panels, ctypes.c_void_p)
+        products[FORMATS.index(format)] = ctypes.cast(build.result().multiply_one_panel, ctypes.c_void_p)
     run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64], None
     return lambda operations: run(operations, len(operations) // 3, products, torch.get_num_threads())
 

@@ -11,6 +11,7 @@
 extern "C" int omp_get_thread_num(), omp_get_num_threads();  // Apple's compiler has no omp.h
 
 constexpr int ROW_BLOCK = 192;  // rows that stay in the processor's cache while the panels pass
+constexpr int FEW_ROWS = 4;     // memory sets the pace for these, and a thread reads it fastest in one stretch
 
 struct Norm {  // each of `count` vectors by itself; vector i takes row i % weight_rows of the weight and the bias
     const float *input, *weight, *bias;
@@ -42,23 +43,25 @@ struct Operation {
 };
 
 // The threads share out blocks of rows times the panels of all the products, as if their weights were one matrix.
-void linears(const Operation* operations, int64_t count, MultiplyPanels* const* libraries, const Member& member) {
+void linears(const Operation* operations, int64_t count, MultiplyPanel* const* libraries, Member& member) {
     auto product = [&](int64_t i) -> const Linear& { return *(const Linear*)operations[i].arguments; };
     const int64_t rows = product(0).rows, row_blocks = rounded_up(rows, ROW_BLOCK);
-    int64_t total = 0;
-    for (int64_t i = 0; i < count; i++) total += row_blocks * rounded_up(product(i).outputs, PANEL);
-    int64_t begin = member.begin(total), end = member.end(total);
-    for (int64_t block = 0; block < row_blocks; block++) {
-        const int64_t row = rows * block / row_blocks, tall = rows * (block + 1) / row_blocks - row;
-        const Linear* rounded = nullptr;
-        for (int64_t i = 0; i < count; i++) {
-            const int64_t panels = rounded_up(product(i).outputs, PANEL);
-            MultiplyPanels* multiply_panels = libraries[product(i).scales ? product(i).format : FLOAT32];
-            if (begin < panels && end > 0)
-                multiply_panels(product(i), std::max<int64_t>(begin, 0), std::min(end, panels), row, tall, rounded);
-            begin -= panels, end -= panels;
+    int64_t panels = 0, block = -1, row = 0, tall = 0;
+    for (int64_t i = 0; i < count; i++) panels += rounded_up(product(i).outputs, PANEL);
+    const Linear* rounded = nullptr;
+    auto multiply = [&](int64_t task) {
+        if (task / panels != block) {
+            block = task / panels, rounded = nullptr;
+            row = rows * block / row_blocks, tall = rows * (block + 1) / row_blocks - row;
         }
-    }
+        int64_t panel = task % panels, i = 0;
+        while (panel * PANEL >= product(i).outputs) panel -= rounded_up(product(i++).outputs, PANEL);
+        const Linear& op = product(i);
+        libraries[op.scales ? op.format : FLOAT32](op, panel, row, tall, rounded);
+    };
+    const int64_t tasks = row_blocks * panels;
+    if (rows > FEW_ROWS) return member.share(tasks, multiply);
+    for (int64_t task = member.begin(tasks), end = member.end(tasks); task < end; task++) multiply(task);
 }
 
 void attend_to_spans(const SpanAttention& op, Member& member) {
@@ -125,8 +128,9 @@ void reorder(const Reorder op, const Member& member) {
 }
 
 // `libraries` has the builds of products.cpp that these operations need, by their format.
-EXPORTED void run(const Operation* operations, int64_t count, MultiplyPanels* const* libraries, int64_t threads) {
+EXPORTED void run(const Operation* operations, int64_t count, MultiplyPanel* const* libraries, int64_t threads) {
     Team team;
+    team.taken = std::vector<Counter>(threads);
 #pragma omp parallel num_threads(threads)
     {
         Member member = {team, omp_get_thread_num(), omp_get_num_threads()};

@@ -19,6 +19,5 @@ struct Linear {  // output = input @ weight.T + bias, added to what is there if 
     int64_t rows, inputs, outputs, depth, group_size, groups, has_float_scales, in_integers, accumulate;
 };
 
-// Some panels of one product, for some rows. `rounded` is the product whose inputs this thread rounded last.
-typedef void MultiplyPanels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows,
-                            const Linear*& rounded);
+// One panel of a product, for some rows. `rounded` is the product whose inputs this thread rounded last.
+typedef void MultiplyPanel(const Linear& op, int64_t panel, int64_t row, int64_t rows, const Linear*& rounded);

@@ -5,19 +5,16 @@
 #include "integer_products.h"
 #endif
 
-EXPORTED void multiply_panels(const Linear& op, int64_t begin, int64_t end, int64_t row, int64_t rows,
-                              const Linear*& rounded) {
+EXPORTED void multiply_one_panel(const Linear& op, int64_t panel, int64_t row, int64_t rows, const Linear*& rounded) {
 #if defined(__AVX2__) && defined(HAS_INTEGERS)
     if (op.in_integers && (rows > MANY_INTEGER_ROWS ? PREFERS_INTEGERS : OWN_FORMAT != BFLOAT16)) {
         thread_local const InputBlock* blocks;
         const bool is_known = rounded && rounded->input == op.input && rounded->format == op.format;
         if (!is_known) blocks = rounded_inputs(op, row, rows), rounded = &op;
-        for (int64_t panel = begin; panel < end; panel++)
-            multiply_integer_panel<OWN_FORMAT>(op, panel, row, rows, blocks);
-        return;
+        return multiply_integer_panel<OWN_FORMAT>(op, panel, row, rows, blocks);
     }
 #endif
     constexpr Format OTHER_FORMAT = OWN_FORMAT == FLOAT32 ? BFLOAT16 : OWN_FORMAT;
     auto product = op.format == OWN_FORMAT ? multiply_panel<OWN_FORMAT> : multiply_panel<OTHER_FORMAT>;
-    for (int64_t panel = begin; panel < end; panel++) product(op, panel, row, rows);
+    product(op, panel, row, rows);
 }

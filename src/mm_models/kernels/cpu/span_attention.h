@@ -127,7 +127,8 @@ void span_attention(const SpanAttention& op, Member& member) {
     const int64_t width = op.head_dim, tasks = rounded_up(op.queries, BLOCKS_TOGETHER * QUERIES);  // for each head
     float* own = room<float>(memory, 2 * width * BLOCKS_TOGETHER * QUERIES);
     Head keys;
-    for (int64_t copied = -1, task = member.begin(op.heads * tasks); task < member.end(op.heads * tasks); task++) {
+    int64_t copied = -1;
+    member.share(op.heads * tasks, [&](int64_t task) {
         const int64_t head = task / tasks, key_head = head / (op.heads / op.key_heads);
         if (key_head != copied) keys.read(op, key_head);
         copied = key_head;
@@ -143,5 +144,5 @@ void span_attention(const SpanAttention& op, Member& member) {
         for (int64_t key = 0; key < op.keys; key += KEYS)
             for (int b = 0; b < count; b++) blocks[b].attend(keys, width, key, key + KEYS);
         for (int b = 0; b < count; b++) blocks[b].finish(op, head);
-    }
+    });
 }

@@ -36,18 +36,34 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef int8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
+INLINE int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }  // in units
+
+struct alignas(64) Counter : std::atomic<int64_t> {};
+
 // The threads of one run. OpenMP's own barrier goes to sleep at once in a process that has more threads than cores,
 // as a server has, and a step passes hundreds of barriers.
 struct Team {
     alignas(64) std::atomic<int64_t> arrivals{0};
     alignas(64) std::atomic<int64_t> tickets{0};  // for work that is taken piece by piece
+    std::vector<Counter> taken;                   // from each thread's stretch of tasks
 };
 struct Member {
     Team& team;
-    int64_t index, count, awaited = 0;
+    int64_t index, count, awaited = 0, taken_before = 0;
 
     int64_t begin(int64_t total) const { return total * index / count; }
     int64_t end(int64_t total) const { return total * (index + 1) / count; }
+    // Each thread does its own stretch of the tasks and then helps the others, as cores may differ in speed.
+    template <class Work>
+    void share(int64_t total, Work work) {
+        const int64_t stretch = rounded_up(total, count);
+        for (int64_t turn = 0; turn < count; turn++) {
+            const int64_t owner = (index + turn) % count;
+            for (int64_t place; (place = team.taken[owner]++ - taken_before) < stretch;)
+                if (owner * stretch + place < total) work(owner * stretch + place);
+        }
+        taken_before += stretch + count;  // every thread has asked once too often
+    }
     void wait_for_all() {
         awaited += count;
         team.arrivals++;
@@ -55,8 +71,6 @@ struct Member {
             if (spins > PATIENCE) std::this_thread::yield();
     }
 };
-
-INLINE int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }  // in units
 
 // Room for `count` items from a cache line on. Each thread keeps one such memory for each purpose.
 template <class Item>
