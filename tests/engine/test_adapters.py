@@ -63,7 +63,7 @@ def check_one_batch(model, processor, models, folders):
 )
 def test_adapters_of_different_ranks_and_the_base_model_share_a_batch(load, monkeypatch, tmp_path, name, native):
     if not native:
-        monkeypatch.setattr("mm_models.kernels.cpu.packed_linear.cpu_kernels", lambda _: None)
+        monkeypatch.setattr("mm_models.kernels.cpu.packed_linear.can_build", lambda _: False)
     model, processor = load(name)
     processor = processor.changed({"max_crops": 1}) if name.startswith("molmo") else processor
     models, folders = three_models(load, name, tmp_path)

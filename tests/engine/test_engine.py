@@ -57,7 +57,7 @@ def test_each_request_gets_what_generate_gives_it_alone(load, monkeypatch, name,
     model, processor = load(name)
     model.bfloat16().float()
     if not native:
-        monkeypatch.setattr("mm_models.kernels.cpu.packed_linear.cpu_kernels", lambda _: None)
+        monkeypatch.setattr("mm_models.kernels.cpu.packed_linear.can_build", lambda _: False)
     settings = [
         lengthy(9),
         {"do_sample": True, "temperature": 1.5, "top_k": 30, "max_new_tokens": 5, "seed": 1},

@@ -2,7 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from unittest.mock import Mock
 
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from mm_models import Chat, lora_config, optimize
 from mm_models.checkpoints.quantizer import round_weights
 from mm_models.engine.optimize import MIN_CAPACITY
-from mm_models.kernels.cpu.build import built, cpu_kernels, library_of
+from mm_models.kernels.cpu.build import can_build, cpu_kernels, library_of
 from mm_models.kernels.cpu.packed_linear import MANY_ROWS, PackedLinear
 from mm_models.kernels.quantized import QuantizedLinear
 from mm_models.layers.attend import BACKENDS
@@ -48,7 +48,7 @@ def assert_computes(fast, processor, wanted):
     """On AVX2 `bits` rounds products to 16-bit integers. The kernels for other CPUs stay in float32."""
     assert_close(scores(fast, processor), wanted, atol=2e-3, rtol=0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mm_models.kernels.cpu.program.cpu_kernels", cache(partial(built, "DEFAULT")))
+        patch.setattr("mm_models.kernels.cpu.program.cpu_kernels", partial(cpu_kernels, capability="DEFAULT"))
         assert_close(scores(fast, processor), wanted, **CLOSE)
 
 
@@ -233,13 +233,13 @@ def test_without_a_compiler_the_plain_path_runs_and_says_so_once(published, monk
     wanted = scores(model, processor, MIXED)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    cpu_kernels.cache_clear()
+    can_build.cache_clear()
     library_of.cache_clear()
     try:
         with pytest.warns(UserWarning, match="plain path") as warned:
             optimize(optimize(model))
     finally:
-        cpu_kernels.cache_clear()
+        can_build.cache_clear()
     assert len(warned) == 1
     assert_close(scores(model, processor, MIXED), wanted, **CLOSE)
 
@@ -262,7 +262,7 @@ def test_products_are_built_only_for_the_formats_in_use(published, monkeypatch):
         return library_of(source, *flags)
 
     monkeypatch.setattr("mm_models.kernels.cpu.build.library_of", only_exact)
-    cpu_kernels.cache_clear()
+    can_build.cache_clear()
     try:
         exact = optimize(copy.deepcopy(model))
         assert isinstance(exact.lm_head, PackedLinear)
@@ -272,7 +272,7 @@ def test_products_are_built_only_for_the_formats_in_use(published, monkeypatch):
         assert not any(isinstance(layer, PackedLinear) for layer in rounded.modules())
         assert scores(rounded, processor)[0].isfinite().any()
     finally:
-        cpu_kernels.cache_clear()
+        can_build.cache_clear()
 
 
 def test_an_offloaded_model_is_refused(load, tmp_path):

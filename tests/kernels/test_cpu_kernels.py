@@ -1,7 +1,7 @@
 """The native operations, held to the plain layers on odd sizes."""
 
 import shutil
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -38,7 +38,7 @@ def instructions(request):
     """Without flags the vectors have four lanes, as with NEON. The widest have AVX-512's sizes on any machine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(cpu_build.INSTRUCTIONS, "WIDEST", [*cpu_build.INSTRUCTIONS.get(OWN, []), "-DWIDEST_VECTORS"])
-        patch.setattr(cpu_program, "cpu_kernels", cache(partial(cpu_build.built, request.param)))
+        patch.setattr(cpu_program, "cpu_kernels", partial(cpu_build.cpu_kernels, capability=request.param))
         yield
 
 

@@ -49,10 +49,12 @@ PRODUCTS = {
 
 
 @cache
-def cpu_kernels(formats: frozenset[torch.dtype]) -> Run | None:
-    """With products for these formats. None, with one warning, where they cannot be built."""
+def can_build(formats: frozenset[torch.dtype]) -> bool:
+    """Builds the kernels for weights of these formats, side by side. If that fails, it warns once."""
     try:
-        return built(torch.backends.cpu.get_cpu_capability(), formats)
+        with ThreadPoolExecutor() as compilers:
+            builds = [compilers.submit(library_of, *recipe) for recipe in recipes(formats).values()]
+        return all(build.result() for build in builds)
     except (OSError, subprocess.CalledProcessError) as error:
         said = getattr(error, "stderr", "").strip().partition("\n")[0] or error
         warnings.warn(
@@ -60,19 +62,24 @@ def cpu_kernels(formats: frozenset[torch.dtype]) -> Run | None:
             "They need a C++17 compiler with OpenMP; the variable CXX names one.",
             stacklevel=2,
         )
-        return None
+        return False
 
 
-def built(capability: str, formats: frozenset[torch.dtype]) -> Run:
-    flags = [*FLAGS, *INSTRUCTIONS.get(capability, []), *openmp_flags()]
-    with ThreadPoolExecutor() as compilers:
-        builds = {format: compilers.submit(library_of, "products.cpp", *flags, *PRODUCTS[format]) for format in formats}
-        run = library_of("kernels.cpp", *flags).run
+@cache
+def cpu_kernels(formats: frozenset[torch.dtype], capability: str | None = None) -> Run:
+    libraries = {format: library_of(*recipe) for format, recipe in recipes(formats, capability).items()}
     products = (ctypes.c_void_p * len(FORMATS))()
-    for format, build in builds.items():
-        products[FORMATS.index(format)] = ctypes.cast(build.result().multiply_one_panel, ctypes.c_void_p)
+    for format in formats:
+        products[FORMATS.index(format)] = ctypes.cast(libraries[format].multiply_one_panel, ctypes.c_void_p)
+    run = libraries[None].run
     run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64], None
     return lambda operations: run(operations, len(operations) // 3, products, torch.get_num_threads())
+
+
+def recipes(formats: frozenset[torch.dtype], capability: str | None = None) -> dict[torch.dtype | None, list[str]]:
+    """The source and the flags of each format's library, and under None those of all other operations."""
+    flags = [*FLAGS, *INSTRUCTIONS.get(capability or torch.backends.cpu.get_cpu_capability(), []), *openmp_flags()]
+    return {None: ["kernels.cpp", *flags], **{it: ["products.cpp", *flags, *PRODUCTS[it]] for it in formats}}
 
 
 @cache

@@ -1,13 +1,12 @@
 // `span_attention` with both products in 16-bit integers, for a tower whose other products are so too.
-// Whole vectors are scaled to a length, so no sum can overflow (Cauchy-Schwarz). Results are float32's to about 1e-3.
+// Whole vectors are scaled to a length, so no sum can overflow (Cauchy-Schwarz). Results are float32's to about 2e-4.
 #pragma once
 #include "span_attention.h"
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
-constexpr float LONGEST = 32766;  // the length of a query, of a key, and of a channel's values for KEYS keys
-constexpr float CERTAIN = 4096;   // the highest probability among those keys
-static_assert(KEYS * CERTAIN * CERTAIN * LONGEST * LONGEST < 0.9 * 0x1p62);
+// The length of a query and of a key, and of a query's probabilities and a channel's values for KEYS keys.
+constexpr float LONGEST = 32766;
 
 // A 32-bit word holds two factors. This sums the two products of each.
 INLINE Ints multiply_pairs(Ints a, Ints b) {
@@ -101,10 +100,17 @@ struct IntegerKeyHead {
 
 // e^x for x <= 0, to 4e-6. It is 2^n * 2^r with |r| <= 1/2.
 INLINE Floats rough_decay(Floats x) {
-    x = x < -80.f ? Floats{} - 115 : x * 1.44269504f;
+    const Ints counts = ~(x < -40.f);
+    x *= 1.44269504f;
     const Floats shifted = x + (0x1.8p23f + 127), r = x - (shifted - (0x1.8p23f + 127));
     const Floats series = (((0.00958285f * r + 0.05590642f) * r + 0.24024099f) * r + 0.69312419f) * r + 1;
-    return series * (Floats)((Words)shifted << 23);
+    return (Floats)(counts & (Ints)(series * (Floats)((Words)shifted << 23)));
+}
+
+// Of the vectors that have these sums of squares.
+INLINE Floats scale_for(Floats squares) {
+    for (int lane = 0; lane < LANES; lane++) squares[lane] = std::sqrt(squares[lane]);
+    return squares / LONGEST + 1e-37f;
 }
 
 struct IntegerQueryBlock : QueryBlock {
@@ -113,10 +119,9 @@ struct IntegerQueryBlock : QueryBlock {
     void begin(const SpanAttention& op, int64_t head, int64_t first_query, Floats* memory) {
         QueryBlock::begin(op, head, first_query, memory);
         for (int v = 0; v < NARROW; v++) {
-            Floats length = {};
-            for (int64_t c = 0; c < op.head_dim; c++) length += queries[c * NARROW + v] * queries[c * NARROW + v];
-            for (int lane = 0; lane < LANES; lane++) length[lane] = std::sqrt(length[lane]);
-            query_scales[v] = length / LONGEST + 1e-37f;
+            Floats squares = {};
+            for (int64_t c = 0; c < op.head_dim; c++) squares += queries[c * NARROW + v] * queries[c * NARROW + v];
+            query_scales[v] = scale_for(squares);
             const Floats inverse = 1 / query_scales[v];
             for (int64_t c = 0; c < op.head_dim; c += 2)
                 ((Words*)queries)[c / 2 * NARROW + v] =
@@ -129,34 +134,35 @@ struct IntegerQueryBlock : QueryBlock {
         from = std::max(from, earliest & ~1), to = std::min(to, latest);
         if (from >= to) return;
         const int64_t depth = to - from, pairs = rounded_up(depth, 2);
-        alignas(64) Floats scores[KEYS * NARROW], kept[NARROW], shares[NARROW], peaks[NARROW], sums[NARROW] = {};
+        alignas(64) Floats scores[KEYS * NARROW], kept[NARROW], scales[NARROW], peaks[NARROW];
+        Floats sums[NARROW] = {}, squares[NARROW] = {};
         alignas(64) Words probabilities[KEYS / 2 * NARROW];
         for (int64_t k = 0; k < depth; k += TALL)
             add_integer_tile(depth - k, head.keys + (from + k) * width / 2, width / 2, 1, (const Words*)queries,
                              width / 2, head.key_scales + from + k, query_scales, nullptr, scores + k * NARROW);
         hide_unseen(scores, from, to);
-        if (depth % 2) std::fill_n((float*)(scores + depth * NARROW), QUERIES, -INFINITY);
-        // Probabilities count from these keys' own peak, so that they keep their bits beside a much higher one.
-        UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = Floats{} - 3e38f;
+        UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = highest[v];
         for (int64_t k = 0; k < depth; k++)
             UNROLLED for (int v = 0; v < NARROW; v++)
                 peaks[v] = peaks[v] > scores[k * NARROW + v] ? peaks[v] : scores[k * NARROW + v];
-        for (int64_t k = 0; k < pairs; k++)
+        for (int64_t k = 0; k < depth; k++)
             UNROLLED for (int v = 0; v < NARROW; v++) {
-                const Floats first = rough_decay(scores[2 * k * NARROW + v] - peaks[v]) * CERTAIN;
-                const Floats second = rough_decay(scores[(2 * k + 1) * NARROW + v] - peaks[v]) * CERTAIN;
-                probabilities[k * NARROW + v] = as_pair<Words>(first, second);
-                sums[v] += first + second;
+                const Floats probability = scores[k * NARROW + v] = rough_decay(scores[k * NARROW + v] - peaks[v]);
+                sums[v] += probability, squares[v] += probability * probability;
             }
-        UNROLLED for (int v = 0; v < NARROW; v++) {
-            const Floats higher = peaks[v] > highest[v] ? peaks[v] : highest[v];
-            kept[v] = decay(highest[v] - higher), shares[v] = decay(peaks[v] - higher);
-            total[v] = total[v] * kept[v] + sums[v] * shares[v], highest[v] = higher;
+        if (depth % 2) std::fill_n((float*)(scores + depth * NARROW), QUERIES, 0.f);
+        for (int v = 0; v < NARROW; v++) {
+            kept[v] = decay(highest[v] - peaks[v]);
+            total[v] = total[v] * kept[v] + sums[v], highest[v] = peaks[v];
+            scales[v] = scale_for(squares[v]);
+            const Floats inverse = 1 / scales[v], *own = scores + v;
+            for (int64_t k = 0; k < pairs; k++, own += 2 * NARROW)
+                probabilities[k * NARROW + v] = as_pair<Words>(own[0] * inverse, own[NARROW] * inverse);
         }
         for (int64_t tiles = rounded_up(width, TALL), c = 0; tiles > 0; tiles--) {
             const int64_t tall = (width - c) / tiles;
             add_integer_tile(tall, head.values + from / 2 * width + c, 1, width, probabilities, pairs,
-                             value_scales + c, shares, kept, mixed + c * NARROW);
+                             value_scales + c, scales, kept, mixed + c * NARROW);
             c += tall;
         }
     }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...integrations.torch import StateHooks
 from ..quantized import QuantizedLinear, QuantizedWeight
-from .build import cpu_kernels
+from .build import can_build
 from .packed_weight import Arena, PackedWeight, as_rows
 from .program import Product, Program
 
@@ -122,7 +122,7 @@ def pack_linears(model: nn.Module) -> list[PackedLinear]:
     in_integers = any(isinstance(layer, QuantizedLinear) and layer.in_integers for layer in model.modules())
     formats = {layer.code_dtype for layer in layers.values() if isinstance(layer, QuantizedLinear)}
     formats |= {torch.float32, torch.bfloat16} if in_integers else {torch.float32}
-    if not layers or cpu_kernels(frozenset(formats)) is None:
+    if not layers or not can_build(frozenset(formats)):
         return []
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     arena = Arena()

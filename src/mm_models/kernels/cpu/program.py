@@ -187,9 +187,7 @@ class Program:
 
 
 def perform(operations: ctypes.Array[ctypes.c_int64], formats: frozenset[torch.dtype]) -> None:
-    run = cpu_kernels(formats)
-    assert run is not None
-    run(operations)
+    cpu_kernels(formats)(operations)
 
 
 def require(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> None:

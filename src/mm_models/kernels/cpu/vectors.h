@@ -21,11 +21,11 @@ constexpr int LANES = 4, TALL = 5, NARROW = 4;
 #else
 constexpr int LANES = 4, TALL = 4, NARROW = 2;
 #endif
-// Intel's AVX-512 multiplies many rows of floats faster than integers. Not so AMD's Zen 4.
-#if defined(WIDEST_VECTORS) || !defined(__AVX2__)
-const bool PREFERS_INTEGERS = false;
+// On x86. Intel's AVX-512 multiplies many rows of floats faster than integers. Not so AMD's Zen 4.
+#ifdef __AVX512F__
+const bool PREFERS_INTEGERS = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
 #else
-const bool PREFERS_INTEGERS = LANES == 8 || (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+const bool PREFERS_INTEGERS = true;
 #endif
 constexpr int PATIENCE = 100000;  // spins at a barrier before the core is offered to others
 
