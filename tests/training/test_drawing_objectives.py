@@ -157,6 +157,7 @@ def test_grpo_raises_its_reward_on_other_prompts_and_seeds(name, checkpoint):
     size = {"size": "32"} if name in SIZES else {}
     arguments = {"max_steps": 10, "save_strategy": "no", "gradient_accumulation_steps": 2, "warmup_steps": 0}
     arguments |= {"num_inference_steps": 2} if name == "bagel" else {}
+    arguments |= {"max_steps": 30} if name == "chameleon_anole" else {}  # its reward is shared by 64 codes
     keywords = {"rewards": [red], "learning_rate": 1e-2, "batch_size": 16, "samples": 0, "guidance": 1, **size}
     held_out = [f"a plum {number}" for number in range(6)]
     run = mm_models.finetune(

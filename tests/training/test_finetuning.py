@@ -212,10 +212,8 @@ def test_a_reward_may_be_a_function_and_the_reference_is_the_loaded_model(finetu
 
 
 @pytest.mark.parametrize("rewards", [None, ["anls"]])
-def test_drawing_is_not_learnt_from_preferences_or_text_rewards(rewards, finetune, checkpoint):
-    for name in ("a.png", "b.png"):
-        RED.save(name)
-    row = {"prompt": "a cat", "answer": "x"} if rewards else {"prompt": "a cat", "chosen": "a.png", "rejected": "b.png"}
+def test_drawing_is_not_learnt_from_preferences_or_rewards_for_texts(rewards, finetune, checkpoint):
+    row = {"prompt": "a cat", "answer": "x"} if rewards else {"prompt": "a cat", "chosen": "Yes", "rejected": "No"}
     with pytest.raises(ValueError, match=r"(?i)draw"):
         finetune([row], model=checkpoint("janus_pro_hf"), task="draw", rewards=rewards)
     assert not Path("out").exists()

@@ -135,8 +135,9 @@ def test_grpo_scores_each_row_with_its_own_pictures(name, load, tmp_path, images
     seen = []
 
     def record(module, arguments, inputs):
-        if inputs.get("use_cache") is not True and inputs.get("image_sizes") is not None:
-            seen.extend(zip(inputs["input_ids"], inputs["image_sizes"], strict=True))
+        if inputs.get("use_cache") is not True:
+            ids, sizes = inputs["input_ids"], inputs.get("image_sizes")  # a batch may hold no picture at all
+            seen.extend(zip(ids, torch.zeros(len(ids), 1, 1) if sizes is None else sizes, strict=True))
 
     model.base_model.register_forward_pre_hook(record, with_kwargs=True)
     reward = lambda completions, **_: [float(index) for index in range(len(completions))]  # noqa: E731

@@ -35,7 +35,7 @@ def adapt_trl(patches: Patches, processor_class: type) -> None:
             if not isinstance(trainer.processing_class, processor_class):
                 return
             if name in ("GRPO", "RLOO"):
-                count_one_picture_a_row(trainer)
+                keep_pictures_by_row(trainer)
             elif type(trainer.data_collator).__name__.startswith("DataCollatorForVision"):
                 if any(map(has_tools, splits(data))):
                     raise InputError(f"TRL would leave out the `tools` of rows with pictures. {USE_TRAINER}")
@@ -98,12 +98,31 @@ def grpo_trainer(model: Any, **keywords: Any) -> Any:
     with Patches() as patches:
         patches.set_attribute(module, "create_model_from_path", lambda *_, **__: copy.deepcopy(model))
         trainer = module.GRPOTrainer(model, **keywords)
-    count_one_picture_a_row(trainer)
+    keep_pictures_by_row(trainer)
     return trainer
 
 
+def keep_pictures_by_row(trainer: Any) -> None:
+    """Our `pixel_values` and `image_sizes` have one entry for each row, whatever number of pictures it has."""
+    if hasattr(trainer, "_get_image_inputs"):
+        trainer._get_image_inputs = partial(with_empty_rows, trainer._get_image_inputs)
+    else:
+        count_one_picture_a_row(trainer)
+
+
+def with_empty_rows(prepare: Callable[..., dict[str, Any]], images: Sequence[Any], input_ids: Any) -> dict[str, Any]:
+    """From 1.21 on, GRPO and RLOO leave out the rows that have no picture."""
+    inputs, has_pictures = prepare(images, input_ids), list(map(bool, images))
+    for name in ("pixel_values", "image_sizes"):
+        if name in inputs and len(inputs[name]) < len(images):
+            whole = inputs[name].new_zeros(len(images), *inputs[name].shape[1:])
+            whole[has_pictures] = inputs[name]
+            inputs[name] = whole
+    return inputs
+
+
 def count_one_picture_a_row(trainer: Any) -> None:
-    """GRPO and RLOO cut `image_sizes` by each row's number of pictures. Ours has one entry a row, so they get 1."""
+    """In 1.20, they cut `image_sizes` by each row's number of pictures, so they are told that it is 1."""
     generate = trainer._generate_and_score_completions
     score = trainer._get_per_token_logps_and_entropies
 

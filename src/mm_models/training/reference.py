@@ -17,7 +17,11 @@ class Reference:
 
     def __init__(self, model: nn.Module) -> None:
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self.others = [weight.detach().clone() for weight in self.weights]
+        self.others = []
+        for weight in self.weights:
+            # Both are copies, since products round otherwise where a mapped file leaves a weight unaligned.
+            self.others.append(weight.detach().clone())
+            weight.data = weight.detach().clone()
 
     @contextmanager
     def active(self) -> Iterator[None]:
