@@ -4,11 +4,11 @@ import pickle
 import weakref
 from functools import partial
 from itertools import product
-from unittest.mock import Mock
+from unittest.mock import create_autospec
 
 import pytest
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -17,9 +17,9 @@ from mm_models.checkpoints.quantizer import round_weights
 from mm_models.engine.optimize import MIN_CAPACITY
 from mm_models.kernels.cpu.build import can_build, cpu_kernels, library_of
 from mm_models.kernels.cpu.packed_linear import MANY_ROWS, PackedLinear
+from mm_models.kernels.cpu.program import Program
 from mm_models.kernels.quantized import QuantizedLinear
-from mm_models.layers.attend import BACKENDS
-from mm_models.layers.native import TowerMLP
+from mm_models.layers.native_tower import TowerMLP
 from tests.checkpoints import ALL, DRAWING, FAMILIES, SETS, SETS_FOLDER
 from tests.conformance.checks import check_chat, check_image, checks_of
 from tests.conversations import ENCODE, GREEDY, MIXED, ONE_PICTURE, TEXT_ONLY, WIDE
@@ -247,9 +247,33 @@ def test_without_a_compiler_the_plain_path_runs_and_says_so_once(published, monk
 @pytest.mark.parametrize("bits", [None, 8])
 def test_only_bits_let_the_tower_attend_in_integers(published, monkeypatch, bits):
     model, processor = published("smolvlm")
-    monkeypatch.setitem(BACKENDS, "integers", in_integers := Mock(wraps=BACKENDS["integers"]))
+    recorded = create_autospec(Program.span_attention, side_effect=Program.span_attention)
+    monkeypatch.setattr(Program, "span_attention", recorded)
     scores(optimize(model, bits), processor)
-    assert in_integers.called == bool(bits)
+    assert any(call.args[-1] is True for call in recorded.call_args_list) == bool(bits)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "janus_pro", "bagel"])
+def test_siglips_blocks_run_without_python(published, monkeypatch, name):
+    model, processor = published(name)
+    wanted = scores(model, processor)
+    monkeypatch.setattr(TowerMLP, "forward", None)
+    assert_close(scores(optimize(model), processor), wanted, **CLOSE)
+
+
+@pytest.mark.parametrize("change", ["hook", "lora", "own norm"])
+def test_a_change_to_siglips_blocks_is_honoured(published, change):
+    model, processor = published("smolvlm")
+    before, block = scores(model, processor), model.model.vision_model.layers[-1]
+    if change == "hook":
+        block.self_attn.register_forward_hook(lambda _, __, output: 3 * output)
+    elif change == "lora":
+        inject_adapter_in_model(LoraConfig(target_modules=["fc1"], init_lora_weights=False), model).eval()
+    else:
+        block.input_layernorm = torch.nn.RMSNorm(block.mlp.fc1.in_features)
+    wanted = scores(model, processor)
+    assert not torch.allclose(wanted[0], before[0], **CLOSE)
+    assert_close(scores(optimize(model), processor), wanted, **CLOSE)
 
 
 def test_products_are_built_only_for_the_formats_in_use(published, monkeypatch):

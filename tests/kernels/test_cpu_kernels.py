@@ -1,7 +1,7 @@
 """The native operations, held to the plain layers on odd sizes."""
 
 import shutil
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import pytest
@@ -204,7 +204,9 @@ def test_attention_in_integers_is_near_the_definition(queries, keys, head_dim, s
     value = (torch.randn(2, 2, keys, head_dim) * bool(sharpness) + 1) * sizes
     visibility = Visibility.spans(*torch.randint(-3, keys + 3, (2, 2, queries)), keys) if has_spans else None
     wanted = eager_attention(query.double(), key.double(), value.double(), visibility).float()
-    found = native_attention(query, key, value, visibility, in_integers=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Program, "span_attention", partialmethod(Program.span_attention, in_integers=True))
+        found = native_attention(query, key, value, visibility)
     assert_close(found / sizes, wanted / sizes, atol=5e-3, rtol=0)
 
 

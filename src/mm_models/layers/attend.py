@@ -1,7 +1,6 @@
 """The one attention function, and its plain definition."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -48,7 +47,6 @@ BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Visibility | None], Tensor
     "sdpa": sdpa_attention,
     "triton": triton_attention,
     "native": native_attention,  # stands for sdpa in a model that is packed for the CPU kernels
-    "integers": partial(native_attention, in_integers=True),
     "planless": planless_attention,
     "repeated": repeated_attention,
 }

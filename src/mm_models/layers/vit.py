@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from .attention import Attention, AttentionSpec
 from .block import Block
-from .native import TowerMLP, multiplies_in_integers
+from .native_tower import TowerMLP, is_wholly_packed, native_blocks
 from .step import Step
 from .visibility import Visibility
 
@@ -63,10 +63,9 @@ class SiglipTower(nn.Module):
 
     def forward(self, images: Sequence[Tensor], backend: str) -> list[Tensor]:
         """Each picture's views (views, 3, height, width) to (views, patches, width). Views do not see each other."""
-        is_native = backend == "native"
-        if is_native and multiplies_in_integers(self.layers[0]):
-            backend = "integers"
         embedded = [self.embed(views) for views in images]
+        if backend == "native":  # larger activations would be fresh pages from the system in every layer
+            return [torch.stack([self.encode_natively(view) for view in views]) for views in embedded]
         lengths = [views.shape[1] for views in embedded for _ in views]
         hidden = torch.cat([views.flatten(0, 1) for views in embedded])
         if len(set(lengths)) == 1:
@@ -75,16 +74,18 @@ class SiglipTower(nn.Module):
         else:
             hidden = hidden[None]
             step = Step(backend, Visibility.packed(torch.tensor(lengths, device=hidden.device)))
-        # The CPU kernels take a view at a time. Larger activations would be fresh pages from the system in every layer.
-        parts = hidden.split(1) if is_native else [hidden]
-        hidden = torch.cat([self.encode(part, step) for part in parts])
-        features = hidden.flatten(0, 1).split([views.shape[:2].numel() for views in embedded])
+        features = self.encode(hidden, step).flatten(0, 1).split([views.shape[:2].numel() for views in embedded])
         return [flat.view_as(views) for flat, views in zip(features, embedded, strict=True)]
 
     def encode(self, hidden: Tensor, step: Step) -> Tensor:
         for layer in self.layers:
             hidden = layer(hidden, step)
         return self.post_layernorm(hidden)
+
+    def encode_natively(self, view: Tensor) -> Tensor:  # (patches, width)
+        if is_wholly_packed(self.layers):
+            return self.post_layernorm(native_blocks(self.layers, view))
+        return self.encode(view[None], Step("native"))[0]
 
     def embed(self, views: Tensor) -> Tensor:
         return embed_patches(self.patch_embedding, views) + self.position_embedding(self.positions(views))

@@ -134,26 +134,15 @@ struct IntegerQueryBlock : QueryBlock {
         from = std::max(from, earliest & ~1), to = std::min(to, latest);
         if (from >= to) return;
         const int64_t depth = to - from, pairs = rounded_up(depth, 2);
-        alignas(64) Floats scores[KEYS * NARROW], kept[NARROW], scales[NARROW], peaks[NARROW];
-        Floats sums[NARROW] = {}, squares[NARROW] = {};
+        alignas(64) Floats scores[KEYS * NARROW], kept[NARROW], scales[NARROW];
+        Floats squares[NARROW] = {};
         alignas(64) Words probabilities[KEYS / 2 * NARROW];
         for (int64_t k = 0; k < depth; k += TALL)
             add_integer_tile(depth - k, head.keys + (from + k) * width / 2, width / 2, 1, (const Words*)queries,
                              width / 2, head.key_scales + from + k, query_scales, nullptr, scores + k * NARROW);
-        hide_unseen(scores, from, to);
-        UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = highest[v];
-        for (int64_t k = 0; k < depth; k++)
-            UNROLLED for (int v = 0; v < NARROW; v++)
-                peaks[v] = peaks[v] > scores[k * NARROW + v] ? peaks[v] : scores[k * NARROW + v];
-        for (int64_t k = 0; k < depth; k++)
-            UNROLLED for (int v = 0; v < NARROW; v++) {
-                const Floats probability = scores[k * NARROW + v] = rough_decay(scores[k * NARROW + v] - peaks[v]);
-                sums[v] += probability, squares[v] += probability * probability;
-            }
+        soften<rough_decay>(scores, from, to, kept, squares);
         if (depth % 2) std::fill_n((float*)(scores + depth * NARROW), QUERIES, 0.f);
         for (int v = 0; v < NARROW; v++) {
-            kept[v] = decay(highest[v] - peaks[v]);
-            total[v] = total[v] * kept[v] + sums[v], highest[v] = peaks[v];
             scales[v] = scale_for(squares[v]);
             const Floats inverse = 1 / scales[v], *own = scores + v;
             for (int64_t k = 0; k < pairs; k++, own += 2 * NARROW)

@@ -76,9 +76,7 @@ void norm(const Norm& op, const Member& member) {
     for (int64_t i = member.begin(op.count); i < member.end(op.count); i++) {
         const float* input = op.input + i * op.width;
         float *output = op.output + i * op.width, mean = 0;
-        if (op.centred)
-            for (int64_t c = 0; c < op.width; c++) mean += input[c];
-        mean /= op.width;
+        if (op.centred) mean = sum_of(input, op.width) / op.width;
         for (int64_t c = 0; c < op.width; c++) output[c] = input[c] - mean;
         const float scale = 1 / std::sqrt(dot(output, output, op.width) / op.width + (float)op.eps);
         const int64_t own = i % op.weight_rows * op.width;

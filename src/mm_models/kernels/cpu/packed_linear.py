@@ -50,8 +50,11 @@ class PackedLinear(StateHooks, nn.Linear):
     def record(self, program: Program, rows: Tensor) -> Tensor:
         """Returns the tensor that running the program fills."""
         output = rows.new_empty(len(rows), self.out_features)
-        program.linears(rows, [Product(self.packed, None if self.bias is None else self.bias.float(), output)])
+        program.linears(rows, [self.product(output)])
         return output
+
+    def product(self, output: Tensor) -> Product:
+        return Product(self.packed, None if self.bias is None else self.bias.float(), output)
 
     def saved_weight(self) -> Tensor:
         (parameter,) = self.set_aside

@@ -5,8 +5,8 @@
 constexpr int KEYS_AHEAD = 8;    // the processor's own prefetching stops at the end of each page of keys
 constexpr int KEYS_AT_ONCE = 4;  // whose values are added in one pass over the channels
 
-struct
-    Attention {  // rotates each row's new key, stores it as the last of its `lengths` tokens, and attends to them
+// Rotates each row's new key, stores it as the last of its `lengths` tokens, and attends to them.
+struct Attention {
     float* query;
     const float *key, *value, *cos, *signed_sin;
     float *cached_keys, *cached_values;  // (pages, key heads, page_size, head_dim)
@@ -56,7 +56,7 @@ void attend_one_head(const Attention& op, int64_t row, int64_t head) {
     thread_local std::vector<float> weight_memory;
     thread_local std::vector<int64_t> place_memory;
     weight_memory.resize(count), place_memory.resize(count + KEYS_AHEAD);
-    float *weights = weight_memory.data(), highest = -3e38f, total = 0;
+    float *weights = weight_memory.data(), highest = -3e38f;
     int64_t* places = place_memory.data();
     std::fill_n(places + count, KEYS_AHEAD, 0);
     for (int64_t first = 0; first < count; first += op.page_size) {
@@ -72,12 +72,10 @@ void attend_one_head(const Attention& op, int64_t row, int64_t head) {
         highest = std::max(highest, weights[k]);
     }
     transform(weights, count, [=](Floats scores) { return decay(scores - highest); });
-#pragma omp simd reduction(+ : total)
-    for (int64_t k = 0; k < count; k++) total += weights[k];
+    const float total = sum_of(weights, count);
 
     std::fill_n(output, width, 0.f);
-    for (int64_t first = 0; first < count;
-         first += KEYS_AT_ONCE) {  // a few at a time, so that memory is read in order
+    for (int64_t first = 0; first < count; first += KEYS_AT_ONCE) {  // so that memory is read in order
         const int64_t keys = std::min<int64_t>(KEYS_AT_ONCE, count - first), *own = places + first;
         const float *values = op.cached_values, *shares = weights + first;
         int64_t c = 0;
@@ -96,10 +94,11 @@ void attention(const Attention& op, Member& member) {
         rotate(op, row, op.key + i * width, op.cached_keys + place);
         std::copy_n(op.value + i * width, width, op.cached_values + place);
     }
-    if (member.index == 0) member.team.tickets = 0;
     member.wait_for_all();
-    // Rows differ in length, so threads take heads as they come: those that share keys together, if all get some.
+    // Heads that share keys go to one thread, if all threads get some.
     const int64_t together = rows * op.key_heads >= 2 * member.count ? op.heads / op.key_heads : 1;
-    for (int64_t first; (first = together * member.team.tickets++) < rows * op.heads;)
-        for (int64_t i = first; i < first + together; i++) attend_one_head(op, i / op.heads, i % op.heads);
+    member.share(rows * op.heads / together, [&](int64_t task) {
+        for (int64_t i = task * together; i < (task + 1) * together; i++)
+            attend_one_head(op, i / op.heads, i % op.heads);
+    });
 }

@@ -83,6 +83,27 @@ struct QueryBlock {
             }
     }
 
+    // One step of the online softmax. Scores become probabilities, and `kept` the factor of what was mixed before.
+    template <Floats DECAY(Floats)>
+    INLINE void soften(Floats* scores, int64_t from, int64_t to, Floats* kept, Floats* squares) {
+        hide_unseen(scores, from, to);
+        Floats peaks[NARROW], sums[NARROW] = {};
+        UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = highest[v];
+        for (int64_t k = 0; k < to - from; k++)
+            UNROLLED for (int v = 0; v < NARROW; v++)
+                peaks[v] = peaks[v] > scores[k * NARROW + v] ? peaks[v] : scores[k * NARROW + v];
+        for (int64_t k = 0; k < to - from; k++)
+            UNROLLED for (int v = 0; v < NARROW; v++) {
+                const Floats probability = scores[k * NARROW + v] = DECAY(scores[k * NARROW + v] - peaks[v]);
+                sums[v] += probability;
+                if (squares) squares[v] += probability * probability;
+            }
+        UNROLLED for (int v = 0; v < NARROW; v++) {
+            kept[v] = decay(highest[v] - peaks[v]);
+            total[v] = total[v] * kept[v] + sums[v], highest[v] = peaks[v];
+        }
+    }
+
     void attend(const KeyHead& head, int64_t width, int64_t from, int64_t to) {
         const float *keys = head.keys, *values = head.values;
         from = std::max(from, earliest), to = std::min(to, latest);
@@ -91,19 +112,7 @@ struct QueryBlock {
         alignas(64) Floats scores[KEYS * NARROW], kept[NARROW];
         for (int64_t k = 0; k < depth; k += TALL)
             add_tile(depth - k, keys + (from + k) * width, width, 1, queries, width, nullptr, scores + k * NARROW);
-        hide_unseen(scores, from, to);
-        Floats peaks[NARROW], sums[NARROW] = {};
-        UNROLLED for (int v = 0; v < NARROW; v++) peaks[v] = highest[v];
-        for (int64_t k = 0; k < depth; k++)
-            UNROLLED for (int v = 0; v < NARROW; v++)
-                peaks[v] = peaks[v] > scores[k * NARROW + v] ? peaks[v] : scores[k * NARROW + v];
-        for (int64_t k = 0; k < depth; k++)
-            UNROLLED for (int v = 0; v < NARROW; v++)
-                sums[v] += scores[k * NARROW + v] = decay(scores[k * NARROW + v] - peaks[v]);
-        UNROLLED for (int v = 0; v < NARROW; v++) {
-            kept[v] = decay(highest[v] - peaks[v]);
-            total[v] = total[v] * kept[v] + sums[v], highest[v] = peaks[v];
-        }
+        soften<decay>(scores, from, to, kept, nullptr);
         for (int64_t tiles = rounded_up(width, TALL), c = 0; tiles > 0; tiles--) {
             const int64_t tall = (width - c) / tiles;
             add_tile(tall, values + from * width + c, 1, width, scores, depth, kept, mixed + c * NARROW);

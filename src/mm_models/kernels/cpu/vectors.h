@@ -44,8 +44,7 @@ struct alignas(64) Counter : std::atomic<int64_t> {};
 // as a server has, and a step passes hundreds of barriers.
 struct Team {
     alignas(64) std::atomic<int64_t> arrivals{0};
-    alignas(64) std::atomic<int64_t> tickets{0};  // for work that is taken piece by piece
-    std::vector<Counter> taken;                   // from each thread's stretch of tasks
+    std::vector<Counter> taken;  // from each thread's stretch of tasks
 };
 struct Member {
     Team& team;
@@ -115,6 +114,13 @@ INLINE void transform(float* values, int64_t count, Function function) {
     for (int lane = 0; lane < count; lane++) rest[lane] = values[lane];
     rest = function(rest);
     for (int lane = 0; lane < count; lane++) values[lane] = rest[lane];
+}
+
+INLINE float sum_of(const float* values, int64_t count) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < count; i++) sum += values[i];
+    return sum;
 }
 
 INLINE float dot(const float* a, const float* b, int64_t count) {
