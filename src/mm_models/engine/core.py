@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..core.ranks import has_process_group
 from ..errors import ContextLengthError
 from ..integrations.deepspeed import shard_count, shard_group
 from .adapters import Adapters
@@ -242,4 +243,4 @@ class EngineCore:
 
 
 def ranks_of(model: MultimodalForCausalLM) -> Any:
-    return shard_group() if shard_count(model) > 1 else None
+    return shard_group() if has_process_group() and shard_count(model) > 1 else None

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..integrations.torch import times_written
+from ..integrations.torch import all_modules, own_parameters, times_written
 from ..kernels.cpu.packed_linear import PackedLinear
 
 
@@ -39,8 +39,12 @@ def switches_of(layers: list[Any]) -> list[str]:
 
 def weights_of(model: nn.Module) -> list[Tensor]:
     """Without the offloaded ones, which come and go."""
-    set_aside = [module.set_aside[0] for module in model.modules() if isinstance(module, PackedLinear)]
-    return [weight for weight in (*model.parameters(), *set_aside) if not weight.is_meta]
+    weights: list[Tensor] = []
+    for module in all_modules(model):
+        weights += own_parameters(module)
+        if isinstance(module, PackedLinear):
+            weights += module.set_aside
+    return [weight for weight in weights if not weight.is_meta]
 
 
 def marks_of(weights: list[Tensor]) -> dict[int, tuple[object, ...]]:

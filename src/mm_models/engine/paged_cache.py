@@ -1,9 +1,11 @@
 """Keys and values in pages, and the plain attention over them, which defines what the kernels compute."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.model import MultimodalModel
@@ -28,6 +30,9 @@ class KVPool:
         self.dtype = like.dtype  # of the arithmetic. The memory's may be FP8
         # Never cleared: a CPU gives memory only to pages that are written, and attention reads no unwritten key.
         self.memory = like.new_empty(2, layers, pages, num_kv_heads, page_size, head_dim, dtype=dtype)
+        # The memory as rows of head_dim, from each layer's keys on. So the same `slots` serve all layers.
+        vectors, layer_rows = self.memory.view(-1, head_dim), pages * num_kv_heads * page_size
+        self.vectors_from = [vectors[index * layer_rows :] for index in range(layers)]
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:  # each (pages, key heads, page_size, head_dim)
         return self.memory[0, index], self.memory[1, index]
@@ -40,6 +45,29 @@ class KVPool:
         """Pages (..., n) of the pool as pages (..., n * stacked) of an `image_layer`."""
         offsets = torch.arange(self.stacked, device=pages.device) * self.memory.shape[2]
         return (pages[..., None] + offsets).flatten(-2)
+
+    def slots(self, page: Tensor, offset: Tensor) -> Tensor:
+        """Where some tokens' keys and values lie in `vectors_from`: (2, tokens, key heads)."""
+        heads = self.memory.shape[3]
+        keys = (page[:, None] * heads + torch.arange(heads, device=page.device)) * self.page_size + offset[:, None]
+        return torch.stack([keys, keys + self.memory.shape[1:-1].numel()])
+
+    def slots_of(self, pages: Tensor, length: int) -> Tensor:
+        """Those of a sequence's first tokens."""
+        token = torch.arange(length, device=pages.device)
+        return self.slots(pages[token // self.page_size], token % self.page_size)
+
+    def read(self, layer_index: int, slots: Tensor) -> tuple[Tensor, ...]:
+        """Keys and values, each (1, key heads, tokens, head_dim)."""
+        vectors = F.embedding(slots, self.vectors_from[layer_index])  # which is the fastest way to take rows
+        return vectors.to(self.dtype).transpose(1, 2).chunk(2)
+
+    def write(self, layer_index: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        """Takes them as `read` gives them."""
+        new = torch.cat([key, value]).transpose(1, 2)
+        if self.memory.dtype == FP8:
+            new = new.clamp(-FP8_MAX, FP8_MAX)
+        self.vectors_from[layer_index][slots] = new.to(self.memory)
 
 
 class PageTable(NamedTuple):
@@ -83,47 +111,42 @@ class DecodeCache:
         self.pool, self.table, self.images, self.attention = pool, table, images, attention
         self.sees_images = None if images is None else images.lengths[:, None, None] > 0
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_index: int) -> Tensor:
+    @cached_property
+    def new_slots(self) -> Tensor:
         last = self.table.lengths - 1
         page = self.table.pages.gather(1, last[:, None] // self.pool.page_size)[:, 0]
-        layer = self.pool.layer(layer_index)
-        store(layer, page, last % self.pool.page_size, key[:, :, 0], value[:, :, 0])
-        return self.mixed(query, *layer, self.table)
+        return self.pool.slots(page, last % self.pool.page_size)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_index: int) -> Tensor:
+        self.pool.write(layer_index, self.new_slots, key.transpose(0, 2), value.transpose(0, 2))
+        return self.mixed(query, *self.pool.layer(layer_index), self.table)
 
     def attend_images(self, query: Tensor, layer_index: int) -> Tensor:
         assert self.images is not None
         return self.mixed(query, *self.pool.image_layer(layer_index), self.images)
 
     def mixed(self, query: Tensor, keys: Tensor, values: Tensor, table: PageTable) -> Tensor:
-        return self.attention(query.flatten(1).to(keys.device, self.pool.dtype), keys, values, table).to(query.device)[
-            :, None
-        ]
+        mixed = self.attention(query.flatten(1).to(keys.device, self.pool.dtype), keys, values, table)
+        return mixed.to(query.device)[:, None]
 
 
 class Span(NamedTuple):
     """What some consecutive queries of a prefill attend to."""
 
-    pages: Tensor  # (pages,)
+    slots: Tensor  # (2, keys, key heads)
     visibility: Visibility
 
 
-class JoinedSpans(NamedTuple):
+def join_spans(spans: Sequence[Span]) -> Span:
     """All spans' keys end to end, for one call of flash attention."""
-
-    page: Tensor  # (keys,)
-    offset: Tensor
-    visibility: Visibility
-
-
-def join_spans(spans: Sequence[Span], page_size: int) -> JoinedSpans:
     columns, queries, keys = [], 0, 0
-    for pages, seen in spans:
-        shifted = seen.start[0] + keys, seen.stop[0] + keys, seen.expiry[0].clamp(0, seen.queries) + queries
-        columns.append((*locate(pages, 0, seen.keys, page_size), *shifted))
+    for slots, seen in spans:
+        expiry = seen.expiry.clamp(0, seen.queries) + queries
+        columns.append((slots, seen.start + keys, seen.stop + keys, expiry))
         queries += seen.queries
         keys += seen.keys
-    page, offset, start, stop, expiry = map(torch.cat, zip(*columns, strict=True))
-    return JoinedSpans(page, offset, Visibility(start[None], stop[None], expiry[None]))
+    slots, start, stop, expiry = (torch.cat(column, dim=1) for column in zip(*columns, strict=True))
+    return Span(slots, Visibility(start, stop, expiry))
 
 
 class PrefillCache:
@@ -131,52 +154,38 @@ class PrefillCache:
 
     def __init__(self, pool: KVPool, backend: str, texts: Sequence[Span], images: Sequence[Span]) -> None:
         self.pool, self.backend, self.texts, self.images = pool, backend, texts, images
-        places = [locate(pages, seen.keys - seen.queries, seen.keys, pool.page_size) for pages, seen in texts]
-        self.page, self.offset = (torch.cat(parts) for parts in zip(*places, strict=True))
-        self.joined: dict[int, JoinedSpans] = {}
+        self.new_slots = torch.cat([slots[:, -seen.queries :] for slots, seen in texts], dim=1)
+        self.joined: dict[int, list[Span]] = {}
         self.sees_images = None
         if any(span.visibility.keys for span in images):
             self.sees_images = torch.cat([span.visibility.stop for span in images], dim=1)[..., None] > 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_index: int) -> Tensor:
-        layer = self.pool.layer(layer_index)
-        store(layer, self.page, self.offset, key[0].transpose(0, 1), value[0].transpose(0, 1))
-        return self.mixed(query, layer, self.texts)
+        self.pool.write(layer_index, self.new_slots, key, value)
+        return self.mixed(query, layer_index, self.texts)
 
     def attend_images(self, query: Tensor, layer_index: int) -> Tensor:
-        return self.mixed(query, self.pool.image_layer(layer_index), self.images)
+        return self.mixed(query, layer_index * self.pool.stacked, self.images)
 
-    def mixed(self, query: Tensor, layer: tuple[Tensor, Tensor], spans: Sequence[Span]) -> Tensor:
-        device, query = query.device, query.to(layer[0].device, self.pool.dtype)
+    def mixed(self, query: Tensor, layer_index: int, spans: Sequence[Span]) -> Tensor:
+        device, query = query.device, query.to(self.pool.memory.device, self.pool.dtype)
         if has_flash(query) and self.backend != "eager":
             if id(spans) not in self.joined:
-                self.joined[id(spans)] = join_spans(spans, self.pool.page_size)
-            page, offset, visibility = self.joined[id(spans)]
-            keys, values = (part[page, :, offset].to(query.dtype).transpose(0, 1)[None] for part in layer)
-            return attend(query, keys, values, Step(self.backend, visibility)).to(device)
-        outputs = []
+                self.joined[id(spans)] = [join_spans(spans)]
+            spans = self.joined[id(spans)]
+        if len(spans) == 1:
+            return self.attend_to(spans[0], query, layer_index).to(device)
         queries = query.split([span.visibility.queries for span in spans], dim=2)
-        for own, (pages, visibility) in zip(queries, spans, strict=True):
-            if visibility.keys:
-                keys, values = (part[pages].to(query.dtype).transpose(0, 1).flatten(1, 2)[None] for part in layer)
-                outputs.append(attend(own, keys, values, Step(self.backend, visibility)))
-            else:
-                outputs.append(torch.zeros_like(own.transpose(1, 2).flatten(2)))
+        outputs = [self.attend_to(span, own, layer_index) for span, own in zip(spans, queries, strict=True)]
         return torch.cat(outputs, dim=1).to(device)
+
+    def attend_to(self, span: Span, query: Tensor, layer_index: int) -> Tensor:
+        if not span.visibility.keys:
+            return torch.zeros_like(query.transpose(1, 2).flatten(2))
+        keys, values = self.pool.read(layer_index, span.slots)
+        return attend(query, keys, values, Step(self.backend, span.visibility))
 
 
 def stacked_layers(model: MultimodalModel) -> int:
     cross = model.cross_attention_layers
     return max((len(model.language_model.layers) - cross) // cross, 1) if cross else 1
-
-
-def locate(pages: Tensor, start: int, stop: int, page_size: int) -> tuple[Tensor, Tensor]:
-    """The page of each of these tokens, and its place in that page."""
-    token = torch.arange(start, stop, device=pages.device)
-    return pages[token // page_size], token % page_size
-
-
-def store(layer: tuple[Tensor, Tensor], page: Tensor, offset: Tensor, *new: Tensor) -> None:
-    """Write keys and values (tokens, key heads, head_dim)."""
-    for cached, own in zip(layer, new, strict=True):
-        cached[page, :, offset] = (own.clamp(-FP8_MAX, FP8_MAX) if cached.dtype == FP8 else own).to(cached)

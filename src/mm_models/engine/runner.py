@@ -24,7 +24,7 @@ from .adapters import EMBEDDING, Adapters
 from .decoding_step import DecodingStep, can_fuse
 from .fast_layers import DecodeBatch
 from .page_pool import PAGE_SIZE, SPARE_PAGE, pages_for
-from .paged_cache import KVPool, PageTable, PrefillCache, Span, locate, stacked_layers, store
+from .paged_cache import KVPool, PageTable, PrefillCache, Span, stacked_layers
 from .request import CodeRequest, TokenRequest
 from .scheduler import Piece
 from .scoring import ScoreRequest
@@ -111,8 +111,10 @@ class ModelRunner:
     def store_image_keys(self, sequence: Sequence) -> None:
         assert sequence.image_group is not None
         pages = self.pool.image_pages(upload(sequence.image_pages, self.like.device))
-        for index, new in enumerate(self.base.image_keys_and_values(encoded(sequence.image_group.images))):
-            store(self.pool.image_layer(index), *locate(pages, 0, len(new[0]), PAGE_SIZE), *new)
+        layers = self.base.image_keys_and_values(encoded(sequence.image_group.images))
+        slots = self.pool.slots_of(pages, len(layers[0][0]))
+        for index, (key, value) in enumerate(layers):  # each (tokens, key heads, head_dim)
+            self.pool.write(index * self.pool.stacked, slots, key.transpose(0, 1)[None], value.transpose(0, 1)[None])
 
     def prefill(self, pieces: list[tuple[TokenRequest, Piece]]) -> Logits:
         """Pieces of one adapter, end to end in one pass. One whose family gives it a step of its own passes alone.
@@ -161,14 +163,15 @@ class ModelRunner:
 
     def text_span(self, piece: Piece, step: Step) -> Span:
         assert step.visibility is not None
-        return Span(upload(piece.sequence.pages[: pages_for(piece.stop)], self.like.device), step.visibility)
+        pages = upload(piece.sequence.pages[: pages_for(piece.stop)], self.like.device)
+        return Span(self.pool.slots_of(pages, step.visibility.keys), step.visibility)
 
     def image_span(self, piece: Piece) -> Span:
         group, device = piece.sequence.image_group, self.like.device
         seen = [group.keys_seen_by(token) if group else 0 for token in range(piece.start, piece.stop)]
         stop = upload([seen], device)
         pages = self.pool.image_pages(upload(piece.sequence.image_pages, device))
-        return Span(pages, Visibility.spans(torch.zeros_like(stop), stop, seen[-1]))
+        return Span(self.pool.slots_of(pages, seen[-1]), Visibility.spans(torch.zeros_like(stop), stop, seen[-1]))
 
     def decode(self, requests: list[TokenRequest], pending: Tensor | None) -> Logits:
         """The logits that follow each request's last token.

@@ -14,6 +14,18 @@ def is_observed(module: nn.Module) -> bool:
     return bool(own or modules._global_forward_hooks or modules._global_forward_pre_hooks)
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """As `modules()`, which spends most of its time on names. A shared module comes more than once."""
+    found = [model]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    return [weight for weight in module._parameters.values() if weight is not None]
+
+
 def times_written(tensor: Tensor) -> int | None:
     """The counter that in-place operations raise. Tensors made in inference mode have none."""
     return None if tensor.is_inference() else tensor._version
