@@ -1,5 +1,6 @@
 import base64
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -49,10 +50,14 @@ def test_two_workers_give_one_process_answers_although_one_is_killed(command, ch
     with Path("log").open("w") as log, subprocess.Popen(shared, env=impatient, stderr=log) as process:
         while process.poll() is None and not (draft.exists() and draft.stat().st_size):
             time.sleep(0.01)
-        workers = cluster.processes("BlockWorker")
-        assert len(workers) == 2, Path("log").read_text()
-        max(workers, key=lambda worker: worker.cpu_times().user).kill()
-        assert draft.read_bytes().count(b"\n") < 100
+        process.send_signal(signal.SIGSTOP)  # so that rows are left, however long the search for workers takes
+        try:
+            workers = cluster.processes("BlockWorker")
+            assert len(workers) == 2, Path("log").read_text()
+            max(workers, key=lambda worker: worker.cpu_times().user).kill()
+            assert draft.read_bytes().count(b"\n") < 100
+        finally:
+            process.send_signal(signal.SIGCONT)
     assert process.returncode == 0, Path("log").read_text()
     assert "120 new, 1 failed" in command(*arguments, "alone.jsonl").out
     assert table("shared.jsonl") == table("alone.jsonl")
