@@ -13,16 +13,16 @@ BIN = $(VENV)/bin
 # Each worker starts on its own half of the tests, and the one that ends first takes over some of the other's.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-full test-quick test-oldest test-devices test-install lint docs
+.PHONY: demo test test-full test-quick test-oldest test-devices test-install checks collect lint docs
 
 demo: $(VENV)/with-demo
 	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/cat.png', data.chelsea())"
 	$(BIN)/mm-models ask "Describe this photo in one sentence." $(VENV)/cat.png
 
-test: lint docs
-	$(PYTEST)
+test: checks
+	$(PYTEST) --one-family
 
-test-full: lint docs
+test-full: checks
 	$(PYTEST) -m ""
 
 test-quick: $(VENV)/with-dev
@@ -40,6 +40,13 @@ test-devices: $(VENV)/with-dev $(VENV)/torch-$(CUDA_TORCH)
 test-install: $(VENV)/with-dev
 	scripts/check_install.sh $(BIN)/python
 
+# Side by side. Collecting compiles what the tests import, which each worker would otherwise do for itself.
+checks: $(VENV)/with-dev
+	$(MAKE) --no-print-directory --jobs 2 lint collect docs
+
+collect: $(VENV)/with-dev
+	$(BIN)/python -m pytest -qqq --collect-only
+
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -52,9 +59,15 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Python compiles the few modules that it imports. Compiling all of them would only slow the install.
-$(VENV)/with-%: pyproject.toml | $(BIN)/python
+$(VENV)/with-demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[demo]"
+	touch $@
+
+# uv installs these 200 packages in a quarter of pip's time.
+$(VENV)/with-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" "uv>=0.14"
+	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
 $(VENV)/transformers-%: | $(BIN)/python

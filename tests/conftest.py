@@ -43,8 +43,23 @@ def tiny(load):
     return cache(load)
 
 
-def pytest_collection_finish():
+def pytest_addoption(parser):
+    parser.addoption("--one-family", action="store_true", help="run each check on one family; conformance on all")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-family"):
+        from tests.checkpoints import ALL
+        from tests.sweeps import with_one_family_each
+
+        items[:] = with_one_family_each(items, ALL)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
     """The imported libraries are a million objects, which each full garbage collection would walk again."""
+    gc.collect()
     gc.freeze()
 
 

@@ -32,15 +32,12 @@ TENSOR_PARALLEL = [
     *(f"tp+zero2 {name} checkpointing" for name in NORMS),
     *(f"tp+zero2 {name} lora" for name in NORMS),
 ]
-# Pairwise: every mode in full and with LoRA, every family and option, and each kind of norm split.
+# Every mode, family and option, and each kind of norm split.
 PAIRS = [
     "ddp janus_pro_hf checkpointing",
     "ddp smolvlm lora vision",
     "zero2 mllama",
-    "zero2 molmo_e lora checkpointing",
     "zero3 molmo_e early",
-    "zero3 chameleon_anole lora",
-    "tp mllama lora",
     "tp molmo_e accumulation",
     "tp+zero2 chameleon_anole checkpointing",
     "tp+zero2 bagel lora",

@@ -62,6 +62,7 @@ def test_an_adapter_of_stock_peft_gives_stocks_logits(tmp_path):
     compare(our_logits(ours), their_logits(theirs), theirs, their_logits)
 
 
+@pytest.mark.exhaustive
 def test_stock_peft_gives_our_adapters_logits(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     ours = trained(model, mm_models.lora_config(model, ["language", "vision", "connector"], r=8, lora_alpha=8))

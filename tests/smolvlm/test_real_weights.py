@@ -93,6 +93,7 @@ def test_ask_reads_a_small_pictures_number_on_a_cpu(tmp_path, capsys):
     assert "48213" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_the_default_pipeline_describes_a_photo_also_when_optimized():
     captioner = pipeline("image-to-text", dtype=torch.float32, longest_edge=512, max_new_tokens=32)
     caption = captioner(CAT)

@@ -152,7 +152,8 @@ def test_a_step_makes_the_better_pictures_likelier(name, method, run, monkeypatc
     assert Path("out/loss.png").exists() and Path("out/samples.png").exists()
 
 
-@pytest.mark.parametrize("name", sweep(DRAWING, "janus_pro_hf"))
+@pytest.mark.exhaustive  # test_a_step_makes_the_better_pictures_likelier has the direction
+@pytest.mark.parametrize("name", DRAWING)
 def test_grpo_raises_its_reward_on_other_prompts_and_seeds(name, checkpoint):
     size = {"size": "32"} if name in SIZES else {}
     arguments = {"max_steps": 10, "save_strategy": "no", "gradient_accumulation_steps": 2, "warmup_steps": 0}
@@ -209,7 +210,7 @@ def test_only_the_last_picture_counts_and_a_pair_shares_its_noise(name, tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "objective"), sweep([(n, o) for n in DRAWING for o in ("dpo", "grpo")], ("bagel", "grpo"))
+    ("name", "objective"), sweep([(n, o) for n in DRAWING for o in ("dpo", "grpo")], ("janus_pro_hf", "grpo"))
 )
 def test_a_run_resumes_to_the_weights_of_an_unbroken_one(name, objective, run, interrupted):
     options, yaml = ("pairs.jsonl",), "max_steps: 4, save_steps: 2"

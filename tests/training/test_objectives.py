@@ -87,6 +87,7 @@ def test_a_reward_runs_grpo(name, method, run, rows):
     assert any(not torch.equal(first[key], last[key]) for key in first)
 
 
+@pytest.mark.exhaustive
 def test_the_command_alone_sets_trl_up_and_never_imports_deepspeed(rows, checkpoint, tmp_path):
     """Unlike this process, the command starts with nothing registered. With beta, TRL needs a reference model."""
     (tmp_path / "a.yaml").write_text(f"{{max_steps: 1, beta: 0.1, {GROUPS}}}")
