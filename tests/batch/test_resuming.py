@@ -20,6 +20,7 @@ from tests.batch.helpers import column, counts, files, interrupt, questions, tab
 from tests.conversations import SMALL, TALL, WIDE
 from tests.data.helpers import write_rows
 from tests.processes import run
+from tests.sweeps import sweep
 
 SAMPLED = {"device": "cpu", "temperature": 1, "max_new_tokens": 8, "max_batch_size": 2}
 
@@ -288,7 +289,7 @@ def test_two_runs_cannot_share_an_output(batch):
         batch("photos", "out.csv")
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("suffix", sweep(["jsonl", "parquet"], "parquet"))
 def test_memory_does_not_grow_with_the_rows(batch, echo, monkeypatch, suffix):
     monkeypatch.setattr(AnswerJob, "check", lambda _: None)
     monkeypatch.setattr("mm_models.batch.outputs.GROUP_ROWS", 50)

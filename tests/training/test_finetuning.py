@@ -157,7 +157,7 @@ def test_the_checkpoints_picture_size_holds(finetune, load):
     assert mm_models.load(result)[1].settings.longest_edge == 1024
 
 
-@pytest.mark.parametrize(("full", "optimized"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("full", "optimized"), sweep([(False, False), (True, False), (False, True)], (False, True)))
 def test_a_loaded_pair_trains_as_its_name_and_stays_as_it_was(full, optimized, finetune, checkpoint):
     model, processor = mm_models.load(checkpoint("smolvlm"), device="cpu")
     before = weights(model)

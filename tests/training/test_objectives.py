@@ -117,7 +117,7 @@ def test_grpo_raises_its_reward_on_held_out_rows(run, rows):
     assert after >= before + 1
 
 
-@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+@pytest.mark.parametrize("objective", sweep(["dpo", "grpo"], "dpo"))
 def test_a_run_from_an_adapter_resumes_to_the_weights_of_an_unbroken_one(objective, run, interrupted, rows):
     run(rows("smolvlm", completion="A pear."), "--learning-rate", 1e-2, output="start")
     if objective == "dpo":
