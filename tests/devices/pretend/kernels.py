@@ -6,8 +6,8 @@ tests/kernels holds the real kernels and this plain attention to the same float6
 import torch
 import torch.nn.functional as F
 
-from mm_models.engine.paged_cache import PageTable, plain_paged_attention, store
-from mm_models.kernels.quantized import QuantizedWeight
+from mm_models.engine.paged_cache import PageTable, plain_paged_attention
+from mm_models.kernels.quantized import FP8, FP8_MAX, QuantizedWeight
 from mm_models.kernels.triton import decoding, elementwise, quantized
 from mm_models.layers.rotary import rotate
 from tests.devices.pretend.ledger import ledger
@@ -35,7 +35,9 @@ def rotate_and_store(query, key, value, cos, signed_sin, keys, values, pages, le
     query, key, value = (part.unflatten(1, (-1, head_dim)) for part in (query, key, value))
     rotation = cos.view(-1, 1, head_dim), signed_sin.view(-1, 1, head_dim)
     query.copy_(rotate(query, *rotation))
-    store((keys, values), pages[range(len(pages)), last // page_size], last % page_size, rotate(key, *rotation), value)
+    page, offset = pages[range(len(pages)), last // page_size], last % page_size
+    for cached, new in ((keys, rotate(key, *rotation)), (values, value)):
+        cached[page, :, offset] = (new.clamp(-FP8_MAX, FP8_MAX) if cached.dtype == FP8 else new).to(cached)
 
 
 @decoding.paged_attention.register_kernel("cpu")
