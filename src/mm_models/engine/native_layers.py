@@ -78,7 +78,7 @@ class NativeLayers(FastLayers):
         products = []
         for layer in layers:
             base, loras = base_and_loras(layer)
-            products.append(Product(base.packed, base.bias, self.scratch(base.out_features)))
+            products.append(base.product(self.scratch(base.out_features)))
             if layer not in self.loras:
                 self.loras[layer] = [(PackedWeight.exact(a), PackedWeight.exact(b), masked) for a, b, masked in loras]
         self.program.linears(hidden, products)
